@@ -1,0 +1,127 @@
+"""Aggregators as the SDK must see them: they never raise, and keep each run's state apart."""
+
+import copy
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from aggregators.errors import AggregationError, printable
+from aggregators.named.calibration import CalibrationAggregator, Standing
+from aggregators.pipeline import Aggregator
+from aggregators.report import for_broadcast
+from aggregators.rounds import Context
+from aggregators.sdk import AppAggregator, FLNetSerializer
+
+logger = logging.getLogger(__name__)
+
+#: A communication id that starts like this belongs to the run that the handshake named.
+_RUN = re.compile(r"run-([0-9a-f]{16})-")
+_MAX_RUNS = 8
+
+
+@dataclass
+class _Run:
+    aggregators: dict[str, AppAggregator] = field(default_factory=dict)
+    standing: Standing | None = None
+
+
+class Coordinator:
+    def __init__(
+        self, aggregators: Mapping[str, AppAggregator], on_reply: Callable[[dict[str, Any]], None] | None = None
+    ) -> None:
+        """`on_reply` sees each reply with its exact weights, before they are rounded for the clinics."""
+        for name, aggregator in aggregators.items():
+            if isinstance(aggregator, type) or not callable(getattr(aggregator, "aggregate", None)):
+                raise AggregationError(f"{printable(name)}: register an instance with an aggregate method")
+        self._aggregators = dict(aggregators)
+        self._on_reply = on_reply
+        self._unnamed_run = _Run(dict(aggregators))
+        self._runs: dict[str, _Run] = {}
+
+    def register(self, engine_or_runner: Any) -> None:
+        for name in self._aggregators:
+            engine_or_runner.register_aggregator(_Registered(self, name), name)
+
+    def aggregate(self, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
+        context = Context.of(meta)
+        try:
+            reply = self._reply(self._run_of(context), name, data, n_clients, meta)
+        except Exception as error:  # raising here would leave every clinic waiting for its timeout
+            known = isinstance(error, AggregationError)
+            cause = printable(error if known else f"{name} raised {type(error).__name__}: {error}", 2000)
+            logger.log(logging.INFO if known else logging.ERROR, "round failed: %s", cause, exc_info=not known)
+            report = getattr(error, "report", None) if known else None
+            reply = context.envelope("failed", name, context.round) | {"error": cause}
+            reply["report"] = (report or _blank_report()) | {"error": cause}
+        if self._on_reply is not None:
+            self._on_reply(reply)
+        return reply | {"report": for_broadcast(reply["report"])}
+
+    def reset(self, name: str) -> None:
+        for run in (self._unnamed_run, *self._runs.values()):
+            if reset := getattr(run.aggregators.get(name), "reset", None):
+                reset()
+
+    def _run_of(self, context: Context) -> _Run:
+        match = _RUN.match(context.communication_id or "")
+        if match is None:
+            return self._unnamed_run
+        run = self._runs[match[1]] = self._runs.pop(match[1], None) or _Run()
+        for stale in list(self._runs)[:-_MAX_RUNS]:
+            self._runs.pop(stale, None)
+        return run
+
+    def _reply(self, run: _Run, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
+        if name not in run.aggregators:
+            run.aggregators[name] = _for_a_new_run(self._aggregators[name])
+        aggregator = run.aggregators[name]
+        if not isinstance(aggregator, Aggregator):
+            return _foreign_reply(aggregator, name, data, meta)
+        if isinstance(aggregator, CalibrationAggregator) and run is not self._unnamed_run:
+            aggregator.standing = run.standing
+        reply = aggregator.aggregate(data, n_clients, meta)
+        if aggregator.trains:
+            run.standing = Standing.after(reply["report"])
+        return reply
+
+
+class _Registered(AppAggregator):
+    def __init__(self, coordinator: Coordinator, name: str) -> None:
+        self._coordinator, self.name = coordinator, name
+
+    def aggregate(self, data: list[Any], n_clients: int | None = None, meta: Any = None) -> dict[str, Any]:
+        return self._coordinator.aggregate(self.name, data, n_clients, meta)
+
+    def reset(self) -> None:
+        self._coordinator.reset(self.name)
+
+
+def _for_a_new_run(registered: AppAggregator) -> AppAggregator:
+    if not isinstance(registered, Aggregator):
+        try:
+            return copy.deepcopy(registered)
+        except TypeError:  # it holds a lock or a file, so runs must share it
+            return registered
+    own = copy.copy(registered)
+    own.reset()
+    return own
+
+
+def _blank_report() -> dict[str, Any]:
+    return {"clients": [], "device": "cpu", "weighting": "unknown", "options": {}, "notes": []}
+
+
+def _foreign_reply(aggregator: AppAggregator, name: str, data: list[Any], meta: Any) -> dict[str, Any]:
+    """An aggregator from outside the pipeline validates nothing, but at least must not hang the run."""
+    result = aggregator.aggregate(data, len(data), meta)
+    if not isinstance(result, dict):
+        raise AggregationError(f"{name} must return a dict, such as {{'vector': [...]}}")
+    try:
+        json.dumps(FLNetSerializer().serialize(result), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise AggregationError(f"the result of {name} cannot be sent as JSON: {error}") from None
+    context = Context.of(meta)
+    return copy.deepcopy(result) | context.envelope("ok", name, context.round) | {"report": _blank_report()}

@@ -1,0 +1,1 @@
+"""The aggregators that the registry offers, each a subclass of the one pipeline."""

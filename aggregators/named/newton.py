@@ -1,0 +1,100 @@
+"""Exact logistic regression: Newton's method on the clients' summed statistics."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, StrictBool, model_validator
+
+from aggregators.payloads.envelope import Bounded, Layout, Payload, Reals, Samples
+from aggregators.payloads.fields import NonNegative, Options
+from aggregators.pipeline import Aggregator
+from aggregators.rounds import Outcome, Round
+from aggregators.rules.devices import Array
+from aggregators.rules.mean import shares
+from aggregators.rules.newton import is_possible_hessian, newton_step
+
+SUMMED = "the clients' statistics are summed, so each counts by its rows"
+#: g' H^-1 g below this means that the step is under a millionth of a standard error.
+_CONVERGED = 1e-12
+
+
+class NewtonPayload(Payload):
+    """Sums over a client's rows, at the last reply's `coefficients`; at zero in round 1."""
+
+    n_samples: Samples
+    gradient: Reals
+    hessian: Reals
+    loss: Annotated[Bounded, Field(ge=0)]
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        size = self.gradient.size
+        if not size or self.gradient.shape != (size,) or self.hessian.shape != (size, size):
+            raise ValueError("gradient and hessian: must be a vector X'(y - p), and a square matrix of its size")
+        if not is_possible_hessian(self.hessian):
+            raise ValueError("hessian: must be symmetric and positive semi-definite, as X'WX is")
+        return self
+
+    def layout(self) -> Layout:
+        return {"gradient": f"of length {self.gradient.size}"}
+
+
+class NewtonOptions(Options):
+    l2: NonNegative = Field(0.0, description="the penalty l2/2 |b|^2 on the summed loss; scikit-learn's 1/C")
+    intercept: StrictBool = Field(True, description="column 0 is the intercept, and is not penalized")
+
+
+@dataclass(frozen=True)
+class Search:
+    """The best point so far, and the step from it that the clients are now trying."""
+
+    origin: Array
+    objective: float
+    step: Array
+    errors: Array
+    first_errors: Array
+    converged: bool
+    #: Losses can be compared only among the same clients.
+    cohort: list[tuple[str, float]]
+
+
+class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
+    """The pooled logistic regression, with standard errors, for any features."""
+
+    name = "logistic_newton"
+    schema = NewtonPayload
+    option_kinds = (NewtonOptions,)
+
+    def combine(self, this: Round[NewtonPayload]) -> Outcome:
+        options, payloads = this.settings[NewtonOptions], this.payloads
+        last: Search | None = this.state
+        point = last.origin + last.step if last else np.zeros_like(payloads[0].gradient)
+        penalty = np.full(len(point), options.l2)
+        penalty[0] *= not options.intercept
+        objective = sum(payload.loss for payload in payloads) + float(penalty @ point**2) / 2
+        cohort = list(zip(this.ids, this.sizes.tolist(), strict=True))
+        notes = []
+        if last and cohort == last.cohort and objective > last.objective * (1 + 1e-10):
+            search = replace(last, step=last.step / 2)
+            notes.append("the loss rose, so the step was halved")
+        else:
+            gradient = sum(payload.gradient for payload in payloads) - penalty * point
+            step, errors = newton_step(gradient, sum(payload.hessian for payload in payloads) + np.diag(penalty))
+            converged = bool(gradient @ step < _CONVERGED)
+            search = Search(point, objective, step, errors, last.first_errors if last else errors, converged, cohort)
+        dropped = np.flatnonzero(search.errors == 0)
+        # Under separation the step keeps its length, while everything else converges.
+        unsettled = np.flatnonzero(np.abs(search.step) > 1e-2 * search.first_errors)
+        if len(dropped):
+            notes.append(f"{len(dropped)} columns are empty or collinear with earlier ones, and were left out")
+        if len(unsettled) and (search.converged or this.number >= 10):
+            notes.append(f"{len(unsettled)} coefficients keep growing, which suggests separation; set l2 above 0")
+        fields = {
+            "coefficients": search.origin + search.step,
+            "standard_errors": [error or None for error in search.errors.tolist()],
+            "dropped": dropped,
+            "unsettled": unsettled,
+            "done": search.converged,
+        }
+        return Outcome(fields, SUMMED, shares(this.sizes), search, {"size_share": shares(this.sizes)}, notes)

@@ -1,0 +1,1 @@
+"""The interchangeable parts of a dense round: weighting, rule and server optimizer."""

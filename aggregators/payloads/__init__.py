@@ -1,0 +1,1 @@
+"""What may arrive in a payload: pydantic schemas, limits and the tensor codec."""

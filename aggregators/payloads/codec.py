@@ -1,0 +1,238 @@
+"""Tensors in every form that a client may send, and back."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+import pybase64
+
+from aggregators.errors import PayloadError, printable
+from aggregators.payloads.fields import whole
+from aggregators.payloads.limits import Limits
+from aggregators.rules.devices import Array
+
+Form = Literal["list", "array", "packed"]
+
+#: Marks a packed tensor; its value is the version of the format.
+PACKED = "__packed__"
+_RESERVED_NAMES = (PACKED, "__flnet_type__")
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_WIRE_TYPES = {
+    name: np.dtype("uint16" if name == "bfloat16" else name).newbyteorder("<")
+    for name in ["float16", "bfloat16", "float32", "float64", "bool", *_INTEGERS]
+}
+_NAMES = {(dtype.kind, dtype.itemsize): name for name, dtype in _WIRE_TYPES.items() if name != "bfloat16"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """Numbers, with the type and form in which they travel. `values` may be the caller's: never write."""
+
+    values: Array
+    dtype: str
+    form: Form
+
+    @property
+    def kind(self) -> str:
+        return "float" if "float" in self.dtype else "bool" if self.dtype == "bool" else "integer"
+
+    @property
+    def layout(self) -> str:
+        # The SDK's wire turns shape (0, 3) into (0,), but not for the coordinator's own payload.
+        return f"{self.kind} of shape {self.values.shape if self.values.size else (0,)}"
+
+    def within(self, low: float, high: float) -> bool:
+        """Whether every value lies in the range; NaN does not."""
+        values = self.values
+        return values.size == 0 or (low <= values.min().item() and values.max().item() <= high)
+
+
+def value_range(dtype: str) -> tuple[float, float]:
+    if "float" in dtype:
+        largest = 3.38e38 if dtype == "bfloat16" else float(np.finfo(dtype).max)
+        return -largest, largest
+    return (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def is_packed(value: Any) -> bool:
+    return isinstance(value, Mapping) and PACKED in value
+
+
+def is_array(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # whoever sends a torch tensor has imported torch
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+class Decoder:
+    """Reads the tensors of one payload, charging each to the limits before it is allocated.
+
+    Raises plain `ValueError`, to which the schema adds the name of the field.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._tensors = 0
+        self._elements = 0
+
+    def name(self, name: Any) -> str:
+        longest = self.limits.max_name_length
+        if not isinstance(name, str) or not 0 < len(name) <= longest or not name.isprintable():
+            raise ValueError(f"names must be printable text of 1 to {longest} characters")
+        if name in _RESERVED_NAMES:
+            raise ValueError(f"the name {name} is reserved; choose another")
+        return str(name)
+
+    def named(self, mapping: Any, what: str) -> dict[str, Any]:
+        if not isinstance(mapping, Mapping) or not mapping or is_packed(mapping):
+            raise ValueError(f"must be a non-empty dict of names to {what}")
+        if len(mapping) > self.limits.max_tensors:
+            raise ValueError(f"has more than max_tensors={self.limits.max_tensors} entries; send fewer")
+        return {self.name(name): value for name, value in mapping.items()}
+
+    def screen(self, tensor: Tensor) -> Tensor:
+        bound = self.limits.max_magnitude
+        if not tensor.within(-bound, bound):
+            raise ValueError(
+                f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; "
+                "check that training did not diverge"
+            )
+        return tensor
+
+    def tensor(self, value: Any, *, counter: bool = False) -> Tensor:
+        """Decode without looking at the values: `screen` does, or a rule as it reads them."""
+        if is_packed(value):
+            return self._from_packed(value)
+        if is_array(value):
+            self._charge(tuple(value.shape))
+            return _from_numpy(value) if isinstance(value, np.ndarray) else _from_torch(value)
+        return self._from_lists(value, counter)
+
+    def _charge(self, shape: tuple[int, ...]) -> None:
+        limits = self.limits
+        self._tensors += 1
+        # An empty tensor of shape (10**9, 0) would still become 10**9 lists on the wire.
+        self._elements += math.prod(max(size, 1) for size in shape)
+        if len(shape) > limits.max_nesting:
+            raise ValueError(f"has more than max_nesting={limits.max_nesting} dimensions; flatten it")
+        if self._tensors > limits.max_tensors:
+            raise ValueError(f"is past max_tensors={limits.max_tensors}; send fewer tensors")
+        if self._elements > limits.max_elements:
+            raise ValueError(f"is past max_elements={limits.max_elements}; send a smaller model")
+
+    def _from_packed(self, packed: Mapping[str, Any]) -> Tensor:
+        version, dtype, sizes, data = (packed.get(key) for key in (PACKED, "dtype", "shape", "data"))
+        if type(version) not in (int, float) or version != 1:
+            raise ValueError("is packed in an unknown format version; upgrade flnet-aggregators")
+        if not isinstance(dtype, str) or dtype not in _WIRE_TYPES:
+            raise ValueError(f"dtype must be one of {', '.join(_WIRE_TYPES)}")
+        if not isinstance(sizes, list | tuple) or not isinstance(data, str):
+            raise ValueError("needs a list as shape and base64 text as data; use aggregators.pack")
+        shape = tuple(whole(size) for size in sizes[: self.limits.max_nesting + 1])
+        if any(size < 0 for size in shape):
+            raise ValueError("shape must not be negative; use aggregators.pack")
+        self._charge(shape)
+        wire = _WIRE_TYPES[dtype]
+        length = math.prod(shape) * wire.itemsize
+        try:
+            fits = len(data) == (length + 2) // 3 * 4
+            raw = pybase64.b64decode(data, validate=True) if fits else None
+        except ValueError:
+            raw = None
+        if raw is None or len(raw) != length:
+            raise ValueError("data is not the base64 of its declared shape and dtype; use aggregators.pack")
+        values = np.frombuffer(raw, wire)
+        if dtype == "bfloat16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        elif dtype == "bool":
+            values = values.view(np.uint8) != 0
+        return Tensor(values.reshape(shape), dtype, "packed")
+
+    def _from_lists(self, value: Any, counter: bool) -> Tensor:
+        shape: tuple[int, ...] = ()
+        first = value
+        while isinstance(first, list | tuple) and len(shape) <= self.limits.max_nesting:
+            shape += (len(first),)
+            first = first[0] if first else None
+        self._charge(shape)
+        level = [value]
+        for size in shape:
+            if not all(isinstance(row, list | tuple) and len(row) == size for row in level):
+                raise ValueError("has rows of different lengths; send a rectangular tensor")
+            level = list(chain.from_iterable(level))
+        types = set(map(type, level))
+        if types == {bool}:
+            return Tensor(np.array(level).reshape(shape), "bool", "list")
+        if bool in types or not all(issubclass(t, int | float | np.integer | np.floating) for t in types):
+            raise ValueError("must hold numbers only: nested lists, an ndarray, a torch tensor or packed")
+        try:
+            values = np.array(level, dtype=np.float64).reshape(shape)
+        except OverflowError:
+            raise ValueError("holds a number too large for float64; rescale it") from None
+        if not counter:
+            return Tensor(values, "float64", "list")
+        if not np.all((np.abs(values) <= 2**53) & (values == np.rint(values))):
+            raise ValueError("must hold whole numbers")
+        return Tensor(values.astype(np.int64), "int64", "list")
+
+
+def _from_numpy(array: Array) -> Tensor:
+    dtype = _NAMES.get((array.dtype.kind, array.dtype.itemsize))
+    if dtype is None or isinstance(array, np.ma.MaskedArray):
+        raise ValueError("must be a plain array of floats, integers or booleans")
+    return Tensor(np.asarray(array), dtype, "array")
+
+
+def _from_torch(tensor: Any) -> Tensor:
+    try:
+        tensor = tensor.detach().cpu()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return Tensor(tensor.float().numpy(), "bfloat16", "array")
+        return _from_numpy(tensor.numpy())
+    except (TypeError, RuntimeError):
+        raise ValueError("must be a dense torch tensor of floats, integers or booleans") from None
+
+
+def encode(tensor: Tensor) -> Any:
+    """The tensor as it travels. An array is returned as it is, so the caller must own it."""
+    bfloat = tensor.dtype == "bfloat16"
+    values = np.asarray(tensor.values, dtype="float32" if bfloat else tensor.dtype)
+    if tensor.form != "packed":
+        return values if tensor.form == "array" else values.tolist()
+    flat = values.reshape(-1)
+    if bfloat:  # round to nearest, ties to even
+        bits = flat.view(np.uint32)
+        flat = np.where(np.isnan(flat), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    data = pybase64.b64encode_as_string(np.ascontiguousarray(flat, _WIRE_TYPES[tensor.dtype]).data)
+    return {PACKED: 1, "dtype": tensor.dtype, "shape": list(values.shape), "data": data}
+
+
+def _each(tensors: Any, convert: Any) -> Any:
+    decoder = Decoder(Limits())
+
+    def one(name: Any, value: Any) -> Any:
+        try:
+            return convert(decoder.tensor(value, counter=is_counter(name)))
+        except ValueError as error:
+            raise PayloadError(f"{printable(name)}: {error}") from None
+
+    if isinstance(tensors, Mapping) and not is_packed(tensors):
+        return {name: one(name, value) for name, value in tensors.items()}
+    return one("tensor", tensors)
+
+
+def is_counter(name: object) -> bool:
+    return isinstance(name, str) and name.endswith("num_batches_tracked")
+
+
+def pack(tensors: Any) -> Any:
+    """A dict of arrays or torch tensors (or a single one) in a compact, JSON-safe form."""
+    return _each(tensors, lambda tensor: encode(Tensor(tensor.values, tensor.dtype, "packed")))
+
+
+def unpack(packed: Any) -> Any:
+    """The inverse of `pack`: fresh numpy arrays. Lists and arrays are read too."""
+    return _each(packed, lambda tensor: np.array(tensor.values))

@@ -1,0 +1,45 @@
+"""Comparing validated payloads by content, reading no more of them than it takes."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from aggregators.payloads.codec import Tensor
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, BaseModel):
+        for _, item in value:
+            yield from _pieces(item)
+    elif isinstance(value, dict):
+        yield b"dict %d" % len(value)
+        for name in sorted(value):
+            yield repr(name).encode()
+            yield from _pieces(value[name])
+    elif isinstance(value, list | tuple):
+        yield b"list %d" % len(value)
+        for item in value:
+            yield from _pieces(item)
+    elif isinstance(value, Tensor):
+        yield from _pieces(value.values)
+        yield value.dtype.encode()
+    elif isinstance(value, np.ndarray):
+        yield f"array {value.shape}".encode()
+        flat = value.reshape(-1)
+        start, step = 0, 16  # two models nearly always differ in their first numbers
+        while start < flat.size:
+            yield flat[start : start + step].tobytes()
+            start, step = start + step, min(step * 16, 1 << 18)
+    else:
+        yield repr(value).encode()
+
+
+def compare(first: BaseModel, second: BaseModel) -> int:
+    """A total order on payloads, in which only equal content ties."""
+    for mine, theirs in zip_longest(_pieces(first), _pieces(second), fillvalue=b""):
+        if mine != theirs:
+            return -1 if mine < theirs else 1
+    return 0

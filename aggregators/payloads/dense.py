@@ -1,0 +1,133 @@
+"""The dense families: payloads that are a fixed set of tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import BeforeValidator, PlainValidator, ValidationInfo
+
+from aggregators.errors import PayloadError
+from aggregators.payloads.codec import Decoder, Tensor, is_array, is_counter, is_packed
+from aggregators.payloads.envelope import Bounded, Layout, Payload, decoder_of
+from aggregators.payloads.fields import Fraction
+
+FAMILIES = {
+    "vector": ("vector",),
+    "parameters": ("parameters",),
+    "coef": ("coef", "intercept"),
+    "weights": ("weights", "bias"),
+    "state_dict": ("state_dict",),
+    "delta": ("delta",),
+    "gradient": ("gradient",),
+}
+_MODEL_FIELDS = [field for fields in FAMILIES.values() for field in fields if field != "coef"]
+
+#: The tensors of one field: by name in a dict, by position in a list, or under None when alone.
+Bundle = dict[Any, Tensor]
+
+
+class Key(NamedTuple):
+    field: str
+    name: Any
+
+    def __str__(self) -> str:
+        return self.field if self.name is None else f"{self.field}[{self.name!r}]"
+
+
+def _read_all(items: Mapping[Any, Any], decoder: Decoder) -> Bundle:
+    bundle = {}
+    for name, value in items.items():
+        try:
+            tensor = bundle[name] = decoder.tensor(value, counter=is_counter(name))
+            if tensor.kind == "integer":  # these bypass the combining pass
+                decoder.screen(tensor)
+        except ValueError as error:
+            raise ValueError(str(error) if name is None else f"{name!r} {error}") from None
+    return bundle
+
+
+def _single(value: Any, info: ValidationInfo) -> Bundle:
+    return _read_all({None: value}, decoder_of(info))
+
+
+def _named(value: Any, info: ValidationInfo) -> Bundle:
+    return _read_all(decoder_of(info).named(value, "tensors"), decoder_of(info))
+
+
+def _any_structure(value: Any, info: ValidationInfo) -> Bundle:
+    if isinstance(value, Mapping) and not is_packed(value):
+        return _named(value, info)
+    if isinstance(value, list | tuple) and value and (is_array(value[0]) or is_packed(value[0])):
+        if len(value) > decoder_of(info).limits.max_tensors:
+            raise ValueError("has more than max_tensors entries; send fewer")
+        return _read_all(dict(enumerate(value)), decoder_of(info))
+    return _single(value, info)
+
+
+def _screened_structure(value: Any, info: ValidationInfo) -> Bundle:
+    return {name: decoder_of(info).screen(tensor) for name, tensor in _any_structure(value, info).items()}
+
+
+def restore(bundle: Bundle) -> Any:
+    """The structure that the bundle was read from."""
+    if None in bundle:
+        return bundle[None]
+    return [bundle[index] for index in range(len(bundle))] if 0 in bundle else bundle
+
+
+Single = Annotated[Bundle, PlainValidator(_single)]
+AnyStructure = Annotated[Bundle, PlainValidator(_any_structure)]
+ScreenedStructure = Annotated[Bundle, PlainValidator(_screened_structure)]
+Coefficients = Annotated[
+    dict[str, Bounded], BeforeValidator(lambda value, info: decoder_of(info).named(value, "numbers"))
+]
+
+
+class DensePayload(Payload):
+    """Holds the fields of one family, and those that the aggregator's parts ask for."""
+
+    oui: Fraction | None = None
+    vector: Single | None = None
+    parameters: AnyStructure | None = None
+    coef: Coefficients | None = None
+    intercept: Single | None = None
+    weights: Single | None = None
+    bias: Single | None = None
+    state_dict: Annotated[Bundle, PlainValidator(_named)] | None = None
+    delta: AnyStructure | None = None
+    gradient: AnyStructure | None = None
+    control_delta: ScreenedStructure | None = None
+    base_state: ScreenedStructure | None = None
+
+    def tensors(self, coefficient_names: Sequence[str] = ()) -> dict[Key, Tensor]:
+        """The model's tensors. Coefficients become one vector, with 0 for a name that is absent."""
+        found = {}
+        if self.coef is not None and coefficient_names:
+            values = np.array([self.coef.get(name, 0.0) for name in coefficient_names])
+            found[Key("coef", None)] = Tensor(values, "float64", "list")
+        for field in _MODEL_FIELDS:
+            for name, tensor in (getattr(self, field) or {}).items():
+                found[Key(field, name)] = tensor
+        return found
+
+    def layout(self) -> Layout:
+        return {str(key): tensor.layout for key, tensor in self.tensors().items()}
+
+    def screen(self, decoder: Decoder) -> None:
+        for key, tensor in self.tensors().items():
+            try:
+                decoder.screen(tensor)
+            except ValueError as error:
+                raise PayloadError(f"{key}: {error}") from None
+
+
+def family_fields(raw: Mapping[Any, Any], families: Sequence[str]) -> tuple[str, ...]:
+    """The fields of the one family, among those allowed, that this payload is written in."""
+    begun = [FAMILIES[family] for family in families if family in raw]
+    complete = [fields for fields in begun if all(field in raw for field in fields)]
+    if len(complete) > 1:
+        raise PayloadError(f"{complete[0][0]} and {complete[1][0]}: send one of them, not both")
+    if not begun:
+        wanted = " or ".join("+".join(FAMILIES[family]) for family in families)
+        raise PayloadError(f"{wanted}: is missing; add it")
+    return (complete or begun)[0]

@@ -1,0 +1,103 @@
+"""The fields that any payload may carry, and the field types that schemas are built from."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationInfo
+
+from aggregators.payloads.codec import Decoder, Tensor
+from aggregators.payloads.fields import PositiveCount, real, whole
+from aggregators.rules.devices import Array
+
+_MAX_OPTIONS = 64
+
+
+def decoder_of(info: ValidationInfo) -> Decoder:
+    assert isinstance(info.context, Decoder)
+    return info.context
+
+
+def client_id(value: Any, decoder: Decoder) -> str | int:
+    if isinstance(value, str):
+        return decoder.name(value)
+    try:
+        return whole(value)
+    except ValueError:
+        raise ValueError("must be text or a whole number") from None
+
+
+def _samples(value: Any, info: ValidationInfo) -> int:
+    most = decoder_of(info).limits.max_samples
+    count = whole(value)
+    if not 1 <= count <= most:
+        raise ValueError(f"must be the number of training rows, from 1 to max_samples={most}")
+    return count
+
+
+def _bounded(value: Any, info: ValidationInfo) -> float:
+    bound = decoder_of(info).limits.max_magnitude
+    number = real(value)
+    if abs(number) > bound:
+        raise ValueError(f"is beyond max_magnitude={bound:g}; check that training did not diverge")
+    return number
+
+
+def _options(value: Any, info: ValidationInfo) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or len(value) > _MAX_OPTIONS:
+        raise ValueError(f"must be a dict of at most {_MAX_OPTIONS} option names to values")
+    if not all(item is None or np.isscalar(item) for item in value.values()):
+        raise ValueError("values must be numbers, text, booleans or null")
+    return {decoder_of(info).name(name): item for name, item in value.items()}
+
+
+def _screened(value: Any, info: ValidationInfo) -> Tensor:
+    decoder = decoder_of(info)
+    return decoder.screen(decoder.tensor(value))
+
+
+def _reals(value: Any, info: ValidationInfo) -> Array:
+    tensor = _screened(value, info)
+    if tensor.kind == "bool":
+        raise ValueError("must hold numbers, not booleans")
+    return np.asarray(tensor.values, dtype=np.float64)
+
+
+def _wholes(value: Any, info: ValidationInfo) -> Array:
+    tensor = decoder_of(info).tensor(value)
+    values = tensor.values
+    exact = tensor.kind == "integer" or (tensor.kind == "float" and np.array_equal(values, np.rint(values)))
+    if not exact or not tensor.within(-(2**56), 2**56):
+        raise ValueError("must hold whole numbers below 2**56")
+    return np.asarray(values, dtype=np.int64)
+
+
+ClientId = Annotated[str | int, PlainValidator(lambda value, info: client_id(value, decoder_of(info)))]
+Name = Annotated[str, PlainValidator(lambda value, info: decoder_of(info).name(value))]
+Samples = Annotated[int, PlainValidator(_samples)]
+Bounded = Annotated[float, PlainValidator(_bounded)]
+Screened = Annotated[Tensor, PlainValidator(_screened)]
+Reals = Annotated[Array, PlainValidator(_reals)]
+Wholes = Annotated[Array, PlainValidator(_wholes)]
+
+#: What payloads must agree on before they can be combined: a description of each named piece.
+Layout = dict[str, str]
+
+
+class Schema(BaseModel):
+    """Validated with a `Decoder` as its context."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+
+class Payload(Schema):
+    client_id: ClientId | None = None
+    round: PositiveCount | None = None
+    n_samples: Samples | None = None
+    options: Annotated[dict[str, Any], PlainValidator(_options)] = {}
+
+    def layout(self) -> Layout:
+        return {}
+
+    def screen(self, decoder: Decoder) -> None:
+        """Check the values that validation left for the combining pass to check."""

@@ -1,0 +1,58 @@
+"""Strict scalar types, and the base class of every set of options."""
+
+import math
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from aggregators.errors import PayloadError, printable
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def real(value: Any) -> float:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise ValueError("must be a number")
+    if (isinstance(value, int) and value.bit_length() > 1000) or not math.isfinite(value):
+        raise ValueError("must be finite")
+    return float(value)
+
+
+def whole(value: Any) -> int:
+    """The controller may re-encode numbers, so 150.0 counts as 150."""
+    number = real(value)
+    if not number.is_integer() or abs(number) > 2**53:
+        raise ValueError("must be a whole number below 2**53")
+    return int(number)
+
+
+Real = Annotated[float, BeforeValidator(real)]
+Whole = Annotated[int, BeforeValidator(whole)]
+Count = Annotated[Whole, Field(ge=0)]
+PositiveCount = Annotated[Whole, Field(ge=1)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+# Bounded, so that no agreed option can overflow a round.
+Positive = Annotated[Real, Field(ge=1e-30, le=1e12)]
+NonNegative = Annotated[Real, Field(ge=0, le=1e12)]
+
+
+class Options(BaseModel):
+    """Settings of one part of a round. Its fields are the aggregator's options."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+
+
+def validated(schema: type[Model], raw: Any, context: Any = None, within: str = "") -> Model:
+    """Validate `raw`, and turn pydantic's first complaint into one line that holds no data."""
+    try:
+        return schema.model_validate(raw, context=context)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        where = ".".join(printable(step, 60) for step in (within, *first["loc"]) if step != "")
+        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
+        if first["type"] == "missing":
+            cause = "is missing; add it"
+        raise PayloadError(f"{where}: {cause}" if where else cause) from None

@@ -1,0 +1,259 @@
+"""The one round that every aggregator runs.
+
+validate -> agree -> order -> check the quorum -> combine -> check -> commit -> reply
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cmp_to_key
+from typing import Any, ClassVar, Generic
+
+import numpy as np
+
+from aggregators.errors import AggregationError, PayloadError, printable
+from aggregators.payloads.codec import Decoder
+from aggregators.payloads.content import compare
+from aggregators.payloads.envelope import Layout, client_id
+from aggregators.payloads.fields import Options, validated
+from aggregators.payloads.limits import Limits
+from aggregators.payloads.replies import plain, require_finite
+from aggregators.report import build_report, common_reasons
+from aggregators.rounds import Context, Outcome, Round
+from aggregators.rules.columns import SuspectValuesError
+from aggregators.rules.devices import Device, cuda_available
+from aggregators.sdk import AppAggregator
+from aggregators.settings import RoundOptions, Settings, build_settings
+from aggregators.voting import Entry, P, agree, drop_repeats, in_conflict, present
+
+
+@dataclass(frozen=True)
+class Memory:
+    """All that an aggregator keeps from one round to the next."""
+
+    round: int
+    options: dict[str, Any]
+    layout: Layout | None
+    state: Any
+
+
+class Aggregator(AppAggregator, Generic[P]):
+    """A subclass names its `schema` and `option_kinds`, and writes `combine`.
+
+    Options given to the constructor are pinned; clients may set the others by majority.
+    """
+
+    name: ClassVar[str] = "custom"
+    schema: type[P]
+    option_kinds: tuple[type[Options], ...] = ()
+    #: Whether its weights say how far the run trusts each client.
+    trains = True
+
+    def __init__(self, *, device: str | Device = "auto", **options: Any) -> None:
+        if not isinstance(device, Device) and device not in ("auto", "cpu", "cuda"):
+            raise AggregationError("device: must be 'auto', 'cpu' or 'cuda'")
+        if device == "cuda" and not cuda_available():
+            raise AggregationError("device: 'cuda' was asked for, but torch finds no GPU; use 'auto' or 'cpu'")
+        self.device = device
+        limits = {name: options.pop(name) for name in Limits.model_fields if name in options}
+        self.limits = validated(Limits, limits, within="options")
+        self.pinned = {name: value for name, value in options.items() if value is not None}
+        self.pinned_layout: Layout | None = None
+        self.settings_for({})
+        self._memory: Memory | None = None
+
+    def reset(self) -> None:
+        """Forget the run so far."""
+        self._memory = None
+
+    def settings_for(self, options: Mapping[str, Any]) -> Settings:
+        """The settings of a round whose clients ask for `options`."""
+        return self._build({**options, **self.pinned})
+
+    def _build(self, options: Mapping[str, Any]) -> Settings:
+        return build_settings((RoundOptions, *self.parts(options)), options)
+
+    # What subclasses may refine.
+
+    def parts(self, options: Mapping[str, Any]) -> Iterable[type[Options]]:
+        return self.option_kinds
+
+    def read(self, raw: Mapping[Any, Any], decoder: Decoder) -> tuple[P, Collection[str]]:
+        """The validated payload, and the fields that it was read from."""
+        return validated(self.schema, raw, decoder), self.schema.model_fields
+
+    def layout(self, payload: P, settings: Settings) -> Layout:
+        return payload.layout()
+
+    def admit(self, payload: P, settings: Settings, state: Any) -> None:
+        """Raise `PayloadError` if a valid payload does not fit the agreed settings or the run's state."""
+
+    def reconcile(self, entries: list[Entry[P]], state: Any) -> None:
+        """Set aside payloads that do not fit the others in more than their layout."""
+
+    def quorum(self, settings: Settings) -> tuple[int, str]:
+        """How many clients the method needs, and what to do about fewer."""
+        return 1, "fix the payloads"
+
+    @abstractmethod
+    def combine(self, this: Round[P]) -> Outcome:
+        """Pure: reads the round, and returns the result with any new state."""
+
+    # The pipeline.
+
+    def aggregate(self, data: list[Any], n_clients: int | None = None, meta: Any = None) -> dict[str, Any]:
+        """Combine one round's payloads, or raise `AggregationError` and change nothing."""
+        context = Context.of(meta)
+        entries: list[Entry[P]] = []
+        try:
+            if not isinstance(data, list | tuple) or not 0 < len(data) <= self.limits.max_clients:
+                raise AggregationError(f"a round needs a list of 1 to max_clients={self.limits.max_clients} payloads")
+            with np.errstate(all="ignore"):  # bad numbers are caught by checks, not by warnings
+                entries = [self._validate(raw) for raw in data]
+                drop_repeats(entries)
+                this, outcome = self._settle(entries, context)
+                require_finite([outcome.fields, outcome.weights, outcome.signals, outcome.details], "result")
+                require_finite(outcome.state, "new state")
+        except AggregationError as error:
+            error.report = build_report(entries, [], Outcome({}, "none: the round failed"), {})
+            raise
+        reply: dict[str, Any] = plain(outcome.fields) | context.envelope("ok", self.name, this.number)
+        reply["report"] = build_report(entries, this.entries, outcome, this.settings.values)
+        if outcome.state is not None:
+            layout = self.layout(this.payloads[0], this.settings)
+            self._memory = Memory(this.number, this.settings.values, layout or None, outcome.state)
+        return reply
+
+    def _validate(self, raw: Any) -> Entry[P]:
+        entry: Entry[P] = Entry()
+        if not isinstance(raw, Mapping):
+            entry.fault = "payload: must be a dict of field names to values"
+            return entry
+        decoder = Decoder(self.limits)
+        raw = {name: value for name, value in raw.items() if value is not None}
+        try:
+            entry.client_id = client_id(raw["client_id"], decoder) if "client_id" in raw else None
+        except ValueError as error:
+            entry.fault = f"client_id: {error}"
+            return entry
+        if (abstain := raw.pop("abstain", False)) is not False:
+            entry.fault = f"abstained: {printable(abstain, 400) if isinstance(abstain, str) else 'no reason given'}"
+            entry.excused = True
+            return entry
+        try:
+            entry.payload, known = self.read(raw, decoder)
+            if entry.payload.options:
+                self._check_options(entry.payload.options)
+        except PayloadError as error:
+            entry.fault = str(error)
+            return entry
+        if unknown := [printable(name, 40) for name in raw if name not in known]:
+            entry.notes.append(f"unknown fields were ignored: {', '.join(sorted(unknown)[:10])}")
+        return entry
+
+    def _check_options(self, options: dict[str, Any]) -> None:
+        if reserved := sorted(options.keys() & {"device", *Limits.model_fields}):
+            raise PayloadError(f"options.{reserved[0]}: only the coordinator can set this; leave it out")
+        try:
+            self._build(self.pinned | options)
+        except PayloadError:
+            if self._memory is None:
+                raise
+            self._build(self._memory.options | options)  # they may belong to a rule chosen in round 1
+
+    def _settle(self, entries: list[Entry[P]], context: Context) -> tuple[Round[P], Outcome]:
+        """Combine the valid payloads, just as if the others had never come.
+
+        A clean round reads each tensor once, checking it as it goes. At the first sign of trouble
+        all values are checked, and the votes are taken again without the faulty.
+        """
+        try:
+            this = self._convene(entries, context, screened=False)
+            return this, self.combine(this)
+        except (SuspectValuesError, AggregationError):
+            for entry in entries:
+                try:
+                    if entry.fault is None:
+                        entry.payload.screen(Decoder(self.limits))
+                except PayloadError as error:
+                    entry.fault = str(error)
+        this = self._convene(entries, context, screened=True)
+        return this, self.combine(this)
+
+    def _convene(self, entries: list[Entry[P]], context: Context, screened: bool) -> Round[P]:
+        for entry in entries:
+            entry.outvoted = None
+        number, memory = self._agree_on_round(entries, context)
+        settings = self._agree_on_options(self._someone(entries), memory)
+        state = memory.state if memory else None
+        for entry in self._someone(entries):
+            try:
+                self.admit(entry.payload, settings, state)
+            except PayloadError as error:
+                entry.outvoted = str(error)
+        layouts = {entry: self.layout(entry.payload, settings) for entry in self._someone(entries)}
+        if any(layouts.values()):
+            agree(layouts, "layout", self.pinned_layout or (memory.layout if memory else None))
+        self.reconcile(self._someone(entries), state)
+        if not screened and any(entry.outvoted for entry in entries):
+            raise SuspectValuesError  # a payload with bad values must not have swayed a vote
+        self._check_quorum(entries, settings)
+        order = cmp_to_key(lambda first, second: compare(first.payload, second.payload))  # type: ignore[attr-defined]
+        outvoted = [entry.payload for entry in entries if entry.outvoted]
+        return Round(number, sorted(present(entries), key=order), settings, state, screened, outvoted)
+
+    @staticmethod
+    def _someone(entries: list[Entry[P]]) -> list[Entry[P]]:
+        if remaining := present(entries):
+            return remaining
+        raise AggregationError(f"no usable payload: {common_reasons(entries)}")
+
+    def _agree_on_round(self, entries: list[Entry[P]], context: Context) -> tuple[int, Memory | None]:
+        memory = self._memory
+        implied = context.round or (memory.round + 1 if memory else 1)
+        ballots = {entry: {"round": entry.payload.round or implied} for entry in self._someone(entries)}
+        # A sender of several payloads has no vote, but a replay of its old one must not cost it the round.
+        doubles = in_conflict(entries)
+        voters = {entry: ballot for entry, ballot in ballots.items() if entry not in doubles}
+        number: int = agree(ballots, "round", agree(voters or ballots, "round"))["round"]
+        for entry in in_conflict(entries):
+            entry.outvoted = "client_id: came with different payloads; give each client its own id"
+        if number == 1:
+            return number, None
+        if memory and number <= memory.round:
+            raise AggregationError(
+                f"round {number} is over; send round {memory.round + 1}, or round 1 to start a new run"
+            )
+        return number, memory
+
+    def _agree_on_options(self, entries: list[Entry[P]], memory: Memory | None) -> Settings:
+        default = self.settings_for(memory.options if memory else {})
+        wishes = {}
+        for entry in entries:
+            try:
+                asks = entry.payload.options and not memory
+                wishes[entry] = self.settings_for(entry.payload.options) if asks else default
+            except PayloadError as error:
+                entry.outvoted = str(error)
+        self._someone(entries)
+        agree({entry: {f"options.{k}": v for k, v in wish.values.items()} for entry, wish in wishes.items()}, "options")
+        settings = wishes[present(entries)[0]]
+        for entry in present(entries):
+            overruled = [k for k, v in entry.payload.options.items() if settings.values.get(k) != v]
+            note = f"options fixed by the coordinator or the run's first round: {', '.join(sorted(overruled))}"
+            if overruled and note not in entry.notes:
+                entry.notes.append(note)
+        return settings
+
+    def _check_quorum(self, entries: list[Entry[P]], settings: Settings) -> None:
+        options = settings[RoundOptions]
+        invalid = [entry for entry in entries if entry.reason and not entry.excused]
+        if invalid and options.on_invalid == "fail":
+            raise AggregationError(f"on_invalid is 'fail', and a payload is invalid: {common_reasons(invalid)}")
+        needed, fix = max(self.quorum(settings), (options.min_clients, "lower min_clients"))
+        if (count := len(self._someone(entries))) < needed:
+            reasons = common_reasons(entries)
+            raise AggregationError(
+                f"{self.name} needs at least {needed} clients, but has {count}; add clients or {fix}"
+                + (f". Set aside: {reasons}" if reasons else "")
+            )

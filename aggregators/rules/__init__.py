@@ -1,0 +1,1 @@
+"""Pure mathematics on arrays: no pydantic, no SDK, no I/O."""

@@ -1,0 +1,113 @@
+"""Where the arithmetic runs: numpy on the CPU, or torch on any of its devices."""
+
+import ctypes
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+#: An ndarray or a torch tensor, whichever the device works with.
+DeviceArray = Any
+
+
+class Device:
+    """numpy, in blocks that stay in the processor's cache."""
+
+    name = "cpu"
+    xp: Any = np
+    out_of_memory: tuple[type[BaseException], ...] = ()
+
+    def block_bytes(self) -> int:
+        return 1 << 19
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        # Vector loads that straddle cache lines run at half speed, and malloc aligns to 16 bytes only.
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        raw = np.empty(size + 64, np.uint8)
+        start = -raw.ctypes.data % 64
+        return raw[start : start + size].view(dtype).reshape(shape)
+
+    def put(self, values: DeviceArray, dtype: str | None = None) -> DeviceArray:
+        return np.asarray(to_host(values), dtype)
+
+    def fill(self, block: DeviceArray, start: int, rows: list[Array]) -> None:
+        """Copy one equally long piece of each client into the block, from column `start`."""
+        for target, row in zip(block[:, start : start + len(rows[0])], rows, strict=True):
+            target[:] = row
+
+    def sum_of_squares(self, block: DeviceArray) -> float:
+        return float(np.vecdot(block, block).sum())
+
+    def weighted_sum(self, weights: DeviceArray, block: DeviceArray, out: DeviceArray) -> None:
+        np.matmul(weights, block, out=out)
+
+    def sort(self, block: DeviceArray) -> DeviceArray:
+        block.sort(axis=0)
+        return block
+
+
+class TorchDevice(Device):
+    """torch, in blocks sized to the device's free memory.
+
+    No float32 matrix product is used, so TF32 cannot apply whatever torch's global switches say.
+    """
+
+    def __init__(self, name: str) -> None:
+        import torch
+
+        self.name = name if name.startswith("cuda") else f"torch-{name}"
+        self._target = name
+        self.out_of_memory = (torch.cuda.OutOfMemoryError,)
+
+    @property
+    def xp(self) -> Any:  # type: ignore[override]
+        return sys.modules["torch"]
+
+    def block_bytes(self) -> int:
+        if self._target == "cpu":
+            return 1 << 21
+        # A sort needs room for its values, its int64 indices and its workspace.
+        return int(min(self.xp.cuda.mem_get_info(self._target)[0] // 16, 1 << 29))
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        return self.xp.empty(shape, dtype=getattr(self.xp, dtype), device=self._target)
+
+    def put(self, values: DeviceArray, dtype: str | None = None) -> DeviceArray:
+        if isinstance(values, np.ndarray):  # torch takes only writable, contiguous, native arrays
+            values = self.xp.from_numpy(np.require(values, values.dtype.newbyteorder("="), "CW"))
+        return values.to(self._target, getattr(self.xp, dtype) if dtype else None)
+
+    def fill(self, block: DeviceArray, start: int, rows: list[Array]) -> None:
+        for index, row in enumerate(rows):
+            block[index, start : start + len(row)] = self.put(row)
+
+    def sum_of_squares(self, block: DeviceArray) -> float:
+        return float((block * block).sum())
+
+    def weighted_sum(self, weights: DeviceArray, block: DeviceArray, out: DeviceArray) -> None:
+        self.xp.sum(block * weights[:, None], 0, out=out)
+
+    def sort(self, block: DeviceArray) -> DeviceArray:
+        return self.xp.sort(block, dim=0).values
+
+
+CPU = Device()
+
+
+def to_host(values: DeviceArray) -> Array:
+    host: Array = values if isinstance(values, np.ndarray) else values.cpu().numpy()
+    return host
+
+
+@cache
+def cuda_available() -> bool:
+    """Asks for NVIDIA's driver first, so that a machine without one never pays for importing torch."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        import torch
+    except (OSError, ImportError):
+        return False
+    return torch.cuda.is_available()

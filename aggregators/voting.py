@@ -1,0 +1,98 @@
+"""Who takes part in a round: repeats, and what a strict majority agrees on."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from aggregators.errors import AggregationError, printable
+from aggregators.payloads.content import compare
+from aggregators.payloads.envelope import Payload
+
+P = TypeVar("P", bound=Payload)
+Choice = TypeVar("Choice")
+
+
+@dataclass(eq=False)
+class Entry(Generic[P]):
+    """One payload on its way through a round."""
+
+    client_id: str | int | None = None
+    payload: P = field(init=False)
+    #: Why it can take no part, whatever the others sent.
+    fault: str | None = None
+    #: Why it lost a vote. Votes are taken anew whenever another payload turns out to be faulty.
+    outvoted: str | None = None
+    #: Abstaining, or repeating oneself, does not fail a round under on_invalid="fail".
+    excused: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def reason(self) -> str | None:
+        return self.fault or self.outvoted
+
+
+def present(entries: list[Entry[P]]) -> list[Entry[P]]:
+    return [entry for entry in entries if entry.reason is None]
+
+
+def _by_sender(entries: list[Entry[P]]) -> list[list[Entry[P]]]:
+    senders = defaultdict(list)
+    for entry in present(entries):
+        if entry.client_id is not None:
+            senders[str(entry.client_id)].append(entry)
+    return list(senders.values())
+
+
+def drop_repeats(entries: list[Entry[P]]) -> None:
+    for group in _by_sender(entries):
+        for index, entry in enumerate(group):
+            if any(compare(entry.payload, earlier.payload) == 0 for earlier in present(group[:index])):
+                entry.fault, entry.excused = "client_id: a repeat of the same payload; counted once", True
+
+
+def in_conflict(entries: list[Entry[P]]) -> list[Entry[P]]:
+    """The payloads whose sender also sent a different one."""
+    return [entry for group in _by_sender(entries) if len(group) > 1 for entry in group]
+
+
+def difference(mine: Mapping[str, Any], agreed: Mapping[str, Any]) -> str:
+    """The first thing in which two descriptions differ."""
+    name = min(key for key in {*mine, *agreed} if key not in mine or mine[key] != agreed.get(key, ...))
+    found, wanted = (printable(side.get(name, "absent"), 80) for side in (mine, agreed))
+    return f"{printable(name)}: is {found}, but the round's is {wanted}"
+
+
+def majority(
+    ballots: list[Choice],
+    subject: str,
+    contrast: Callable[[Choice, Choice], str],
+    same: Callable[[Choice, Choice], bool] = operator.eq,
+) -> Choice:
+    """The choice of more than half of the ballots (Boyer and Moore's vote, which needs no hashing)."""
+    leader, lead = ballots[0], 0
+    for ballot in ballots:
+        leader = ballot if lead == 0 else leader
+        lead += 1 if ballot is leader or same(ballot, leader) else -1
+    rivals = [ballot for ballot in ballots if ballot is not leader and not same(ballot, leader)]
+    if 2 * len(rivals) >= len(ballots):
+        example = contrast(rivals[0], leader).replace("but the round's is", "and for another")
+        raise AggregationError(
+            f"no majority of the {len(ballots)} payloads agrees on {subject} ({example}); "
+            "give every client the same settings"
+        )
+    return leader
+
+
+def agree(
+    ballots: Mapping[Entry[P], Mapping[str, Any]],
+    subject: str,
+    reference: Mapping[str, Any] | None = None,
+) -> Mapping[str, Any]:
+    """Set aside whoever differs from the reference; without one, from the majority."""
+    agreed = majority(list(ballots.values()), subject, difference) if reference is None else reference
+    for entry, ballot in ballots.items():
+        if ballot != agreed:
+            entry.outvoted = f"{difference(ballot, agreed)}; use the same {subject} as the others"
+    return agreed
