@@ -113,14 +113,14 @@ class DenseAggregator(Aggregator[DensePayload]):
     def layout(self, payload: DensePayload, settings: Settings) -> Layout:
         layout = payload.layout()
         if payload.coef and settings[DenseOptions].align == "strict":
-            layout |= {str(Key("coef", name)): "present" for name in payload.coef}
-        return layout | {str(Key("control_delta", name)): "present" for name in payload.control_delta or ()}
+            layout |= {Key("coef", name): "present" for name in payload.coef}
+        return layout | {Key("control_delta", name): "present" for name in payload.control_delta or ()}
 
     def _weighs(self, settings: Settings) -> bool:
         return settings[Rule].uses_weights or self.weighting_kind is not Weighting
 
     def _update(self, payload: DensePayload) -> Bundle:
-        return {key.name: tensor for key, tensor in payload.tensors().items()}
+        return {key.name: tensor for key, tensor in payload.tensors.items()}
 
     def admit(self, payload: DensePayload, settings: Settings, state: Any) -> None:
         if payload.n_samples is None and self._weighs(settings):
@@ -147,7 +147,7 @@ class DenseAggregator(Aggregator[DensePayload]):
 
     def combine(self, this: Round[DensePayload]) -> Outcome:
         names = sorted({name for payload in this.payloads for name in payload.coef or ()})
-        models = Models([payload.tensors(names) for payload in this.payloads])
+        models = Models([payload.aligned(names) for payload in this.payloads])
         device = self._device_for(models)
         try:
             outcome = self._combine_on(device, this, models)
@@ -214,11 +214,11 @@ class DenseAggregator(Aggregator[DensePayload]):
 
 def _set_aside_overflows(entries: list[Entry[DensePayload]]) -> None:
     """One client's float64 must not overflow the float16 of everyone's reply."""
-    sent = [entry.payload.tensors() for entry in entries]
+    sent = [entry.payload.tensors for entry in entries]
+    if len({tensor.dtype for model in sent for tensor in model.values()}) == 1:
+        return
     for key in sent[0]:
         tensors = [model[key] for model in sent]
-        if len({tensor.dtype for tensor in tensors}) == 1:
-            continue
         dtype = pattern(tensors).dtype
         for entry, tensor in zip(entries, tensors, strict=True):
             if tensor.dtype != dtype and not tensor.within(*value_range(dtype)):

@@ -57,9 +57,9 @@ def in_conflict(entries: list[Entry[P]]) -> list[Entry[P]]:
     return [entry for group in _by_sender(entries) if len(group) > 1 for entry in group]
 
 
-def difference(mine: Mapping[str, Any], agreed: Mapping[str, Any]) -> str:
+def difference(mine: Mapping[Any, Any], agreed: Mapping[Any, Any]) -> str:
     """The first thing in which two descriptions differ."""
-    name = min(key for key in {*mine, *agreed} if key not in mine or mine[key] != agreed.get(key, ...))
+    name = min((key for key in {*mine, *agreed} if mine.get(key, ...) != agreed.get(key, ...)), key=str)
     found, wanted = (printable(side.get(name, "absent"), 80) for side in (mine, agreed))
     return f"{printable(name)}: is {found}, but the round's is {wanted}"
 
@@ -86,10 +86,10 @@ def majority(
 
 
 def agree(
-    ballots: Mapping[Entry[P], Mapping[str, Any]],
+    ballots: Mapping[Entry[P], Mapping[Any, Any]],
     subject: str,
-    reference: Mapping[str, Any] | None = None,
-) -> Mapping[str, Any]:
+    reference: Mapping[Any, Any] | None = None,
+) -> Mapping[Any, Any]:
     """Set aside whoever differs from the reference; without one, from the majority."""
     agreed = majority(list(ballots.values()), subject, difference) if reference is None else reference
     for entry, ballot in ballots.items():

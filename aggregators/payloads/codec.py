@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any, Literal
 
@@ -25,10 +26,19 @@ _WIRE_TYPES = {
     name: np.dtype("uint16" if name == "bfloat16" else name).newbyteorder("<")
     for name in ["float16", "bfloat16", "float32", "float64", "bool", *_INTEGERS]
 }
-_NAMES = {(dtype.kind, dtype.itemsize): name for name, dtype in _WIRE_TYPES.items() if name != "bfloat16"}
+_KINDS = {name: "float" if "float" in name else "integer" if "int" in name else name for name in _WIRE_TYPES}
+_NAMES = {
+    dtype.newbyteorder(order): name for name, dtype in _WIRE_TYPES.items() for order in "<>" if name != "bfloat16"
+}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@lru_cache(4096)
+def _describe(dtype: str, shape: tuple[int, ...]) -> str:
+    # The SDK's wire turns shape (0, 3) into (0,), but not for the coordinator's own payload.
+    return f"{_KINDS[dtype]} of shape {(0,) if 0 in shape else shape}"
+
+
+@dataclass(slots=True, eq=False)
 class Tensor:
     """Numbers, with the type and form in which they travel. `values` may be the caller's: never write."""
 
@@ -38,12 +48,11 @@ class Tensor:
 
     @property
     def kind(self) -> str:
-        return "float" if "float" in self.dtype else "bool" if self.dtype == "bool" else "integer"
+        return _KINDS[self.dtype]
 
     @property
     def layout(self) -> str:
-        # The SDK's wire turns shape (0, 3) into (0,), but not for the coordinator's own payload.
-        return f"{self.kind} of shape {self.values.shape if self.values.size else (0,)}"
+        return _describe(self.dtype, self.values.shape)
 
     def within(self, low: float, high: float) -> bool:
         """Whether every value lies in the range; NaN does not."""
@@ -59,7 +68,7 @@ def value_range(dtype: str) -> tuple[float, float]:
 
 
 def is_packed(value: Any) -> bool:
-    return isinstance(value, Mapping) and PACKED in value
+    return isinstance(value, dict) and PACKED in value
 
 
 def is_array(value: Any) -> bool:
@@ -102,20 +111,23 @@ class Decoder:
             )
         return tensor
 
-    def tensor(self, value: Any, *, counter: bool = False) -> Tensor:
+    def tensor(self, value: Any, name: object = None) -> Tensor:
         """Decode without looking at the values: `screen` does, or a rule as it reads them."""
+        if isinstance(value, np.ndarray):
+            self._charge(value.shape)
+            return _from_numpy(value)
         if is_packed(value):
             return self._from_packed(value)
         if is_array(value):
             self._charge(tuple(value.shape))
-            return _from_numpy(value) if isinstance(value, np.ndarray) else _from_torch(value)
-        return self._from_lists(value, counter)
+            return _from_torch(value)
+        return self._from_lists(value, isinstance(name, str) and name.endswith("num_batches_tracked"))
 
     def _charge(self, shape: tuple[int, ...]) -> None:
         limits = self.limits
         self._tensors += 1
         # An empty tensor of shape (10**9, 0) would still become 10**9 lists on the wire.
-        self._elements += math.prod(max(size, 1) for size in shape)
+        self._elements += math.prod(filter(None, shape))
         if len(shape) > limits.max_nesting:
             raise ValueError(f"has more than max_nesting={limits.max_nesting} dimensions; flatten it")
         if self._tensors > limits.max_tensors:
@@ -180,8 +192,8 @@ class Decoder:
 
 
 def _from_numpy(array: Array) -> Tensor:
-    dtype = _NAMES.get((array.dtype.kind, array.dtype.itemsize))
-    if dtype is None or isinstance(array, np.ma.MaskedArray):
+    dtype = _NAMES.get(array.dtype)
+    if dtype is None or hasattr(array, "mask"):
         raise ValueError("must be a plain array of floats, integers or booleans")
     return Tensor(np.asarray(array), dtype, "array")
 
@@ -215,17 +227,13 @@ def _each(tensors: Any, convert: Any) -> Any:
 
     def one(name: Any, value: Any) -> Any:
         try:
-            return convert(decoder.tensor(value, counter=is_counter(name)))
+            return convert(decoder.tensor(value, name))
         except ValueError as error:
             raise PayloadError(f"{printable(name)}: {error}") from None
 
     if isinstance(tensors, Mapping) and not is_packed(tensors):
         return {name: one(name, value) for name, value in tensors.items()}
     return one("tensor", tensors)
-
-
-def is_counter(name: object) -> bool:
-    return isinstance(name, str) and name.endswith("num_batches_tracked")
 
 
 def pack(tensors: Any) -> Any:

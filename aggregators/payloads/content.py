@@ -12,8 +12,10 @@ from aggregators.payloads.codec import Tensor
 
 def _pieces(value: Any) -> Iterator[bytes]:
     if isinstance(value, BaseModel):
-        for _, item in value:
-            yield from _pieces(item)
+        for name, item in vars(value).items():
+            if item is not None and name in value.model_fields:
+                yield name.encode()
+                yield from _pieces(item)
     elif isinstance(value, dict):
         yield b"dict %d" % len(value)
         for name in sorted(value):

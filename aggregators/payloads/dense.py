@@ -1,13 +1,14 @@
 """The dense families: payloads that are a fixed set of tensors."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, PlainValidator, ValidationInfo
 
 from aggregators.errors import PayloadError
-from aggregators.payloads.codec import Decoder, Tensor, is_array, is_counter, is_packed
+from aggregators.payloads.codec import Decoder, Tensor, is_array, is_packed
 from aggregators.payloads.envelope import Bounded, Layout, Payload, decoder_of
 from aggregators.payloads.fields import Fraction
 
@@ -38,7 +39,7 @@ def _read_all(items: Mapping[Any, Any], decoder: Decoder) -> Bundle:
     bundle = {}
     for name, value in items.items():
         try:
-            tensor = bundle[name] = decoder.tensor(value, counter=is_counter(name))
+            tensor = bundle[name] = decoder.tensor(value, name)
             if tensor.kind == "integer":  # these bypass the combining pass
                 decoder.screen(tensor)
         except ValueError as error:
@@ -99,22 +100,24 @@ class DensePayload(Payload):
     control_delta: ScreenedStructure | None = None
     base_state: ScreenedStructure | None = None
 
-    def tensors(self, coefficient_names: Sequence[str] = ()) -> dict[Key, Tensor]:
-        """The model's tensors. Coefficients become one vector, with 0 for a name that is absent."""
-        found = {}
-        if self.coef is not None and coefficient_names:
-            values = np.array([self.coef.get(name, 0.0) for name in coefficient_names])
-            found[Key("coef", None)] = Tensor(values, "float64", "list")
-        for field in _MODEL_FIELDS:
-            for name, tensor in (getattr(self, field) or {}).items():
-                found[Key(field, name)] = tensor
-        return found
+    @cached_property
+    def tensors(self) -> dict[Key, Tensor]:
+        """The model's tensors, without the named coefficients."""
+        bundles = ((field, getattr(self, field) or {}) for field in _MODEL_FIELDS)
+        return {Key(field, name): tensor for field, bundle in bundles for name, tensor in bundle.items()}
+
+    def aligned(self, names: Sequence[str]) -> dict[Key, Tensor]:
+        """The tensors, and the coefficients as one vector with 0 for a name that is absent."""
+        if self.coef is None:
+            return self.tensors
+        values = np.array([self.coef.get(name, 0.0) for name in names])
+        return {Key("coef", None): Tensor(values, "float64", "list")} | self.tensors
 
     def layout(self) -> Layout:
-        return {str(key): tensor.layout for key, tensor in self.tensors().items()}
+        return {key: tensor.layout for key, tensor in self.tensors.items()}
 
     def screen(self, decoder: Decoder) -> None:
-        for key, tensor in self.tensors().items():
+        for key, tensor in self.tensors.items():
             try:
                 decoder.screen(tensor)
             except ValueError as error:

@@ -81,7 +81,7 @@ Reals = Annotated[Array, PlainValidator(_reals)]
 Wholes = Annotated[Array, PlainValidator(_wholes)]
 
 #: What payloads must agree on before they can be combined: a description of each named piece.
-Layout = dict[str, str]
+Layout = dict[Any, str]
 
 
 class Schema(BaseModel):

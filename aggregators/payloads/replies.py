@@ -10,6 +10,11 @@ from aggregators.errors import AggregationError
 from aggregators.payloads.codec import Tensor, encode, is_array, value_range
 
 
+def _is_small(tensor: Tensor) -> bool:
+    """A quick proof of finiteness: one dot product, where the exact check takes two passes."""
+    return tensor.dtype in ("float32", "float64") and bool(np.vdot(tensor.values, tensor.values) < 1e38)
+
+
 def require_finite(value: Any, what: str) -> None:
     """Raise unless every number in a result or a state is finite."""
     if isinstance(value, dict | list | tuple):
@@ -17,7 +22,7 @@ def require_finite(value: Any, what: str) -> None:
             require_finite(item, what)
         return
     if isinstance(value, Tensor):
-        finite = value.within(*value_range(value.dtype))
+        finite = _is_small(value) or value.within(*value_range(value.dtype))
     elif is_array(value):
         finite = 0 in value.shape or (math.isfinite(value.min()) and math.isfinite(value.max()))
     elif is_dataclass(value):

@@ -1,6 +1,7 @@
 """Where the arithmetic runs: numpy on the CPU, or torch on any of its devices."""
 
 import ctypes
+import math
 import sys
 from functools import cache
 from typing import Any
@@ -25,7 +26,7 @@ class Device:
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
         # Vector loads that straddle cache lines run at half speed, and malloc aligns to 16 bytes only.
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        size = math.prod(shape) * np.dtype(dtype).itemsize
         raw = np.empty(size + 64, np.uint8)
         start = -raw.ctypes.data % 64
         return raw[start : start + size].view(dtype).reshape(shape)
@@ -40,9 +41,6 @@ class Device:
 
     def sum_of_squares(self, block: DeviceArray) -> float:
         return float(np.vecdot(block, block).sum())
-
-    def weighted_sum(self, weights: DeviceArray, block: DeviceArray, out: DeviceArray) -> None:
-        np.matmul(weights, block, out=out)
 
     def sort(self, block: DeviceArray) -> DeviceArray:
         block.sort(axis=0)
@@ -86,9 +84,6 @@ class TorchDevice(Device):
 
     def sum_of_squares(self, block: DeviceArray) -> float:
         return float((block * block).sum())
-
-    def weighted_sum(self, weights: DeviceArray, block: DeviceArray, out: DeviceArray) -> None:
-        self.xp.sum(block * weights[:, None], 0, out=out)
 
     def sort(self, block: DeviceArray) -> DeviceArray:
         return self.xp.sort(block, dim=0).values

@@ -1,18 +1,40 @@
 """Weighted sums, and the weights that go into them."""
 
 import numpy as np
+from scipy.linalg.blas import get_blas_funcs
 
 from aggregators.rules.columns import Columns
-from aggregators.rules.devices import Array, DeviceArray
+from aggregators.rules.devices import CPU, Array, DeviceArray
+
+_PIECE = 1 << 17
 
 
 def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> DeviceArray:
     """sum_k w_k x_k. [1] and [3] with weights 0.25 and 0.75 give [2.5]."""
     out = columns.output() if out is None else out
-    factors = columns.device.put(weights, columns.dtype)
+    if columns.device is CPU:
+        _accumulate(columns, weights.tolist(), out)
+        return out
+    factors = columns.device.put(weights[:, None], columns.dtype)
     for span, block in columns.blocks():
-        columns.device.weighted_sum(factors, block, out[span])
+        columns.device.xp.sum(block * factors, 0, out=out[span])  # no matrix product, so no TF32
     return out
+
+
+def _accumulate(columns: Columns, weights: list[float], out: Array) -> None:
+    """Adds each client's piece straight from its own memory, and screens it while it is in cache."""
+    axpy, dot = get_blas_funcs(("axpy", "dot"), dtype=out.dtype)
+    squares = 0.0
+    for span, rows in zip(columns.spans, columns.tensors, strict=True):
+        for start in range(0, rows[0].size, _PIECE):
+            total = out[span][start : start + _PIECE]
+            total.fill(0)
+            for row, weight in zip(rows, weights, strict=True):
+                piece = row[start : start + _PIECE].astype(out.dtype, copy=False)
+                axpy(piece, total, a=weight)
+                if columns.limit is not None:
+                    squares += dot(piece, piece)
+    columns.screen(squares)
 
 
 def shares(amounts: Array) -> Array:
