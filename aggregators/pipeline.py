@@ -73,6 +73,10 @@ class Aggregator(AppAggregator, Generic[P]):
     def _build(self, options: Mapping[str, Any]) -> Settings:
         return build_settings((RoundOptions, *self.parts(options)), options)
 
+    def needs(self, settings: Settings) -> tuple[int, str]:
+        """The fewest clients for a round, and what else to do about fewer."""
+        return max(self.quorum(settings), (settings[RoundOptions].min_clients, "lower min_clients"))
+
     # What subclasses may refine.
 
     def parts(self, options: Mapping[str, Any]) -> Iterable[type[Options]]:
@@ -143,7 +147,7 @@ class Aggregator(AppAggregator, Generic[P]):
         try:
             entry.payload, known = self.read(raw, decoder)
             if entry.payload.options:
-                self._check_options(entry.payload.options)
+                self.check_options(entry.payload.options)
         except PayloadError as error:
             entry.fault = str(error)
             return entry
@@ -151,15 +155,16 @@ class Aggregator(AppAggregator, Generic[P]):
             entry.notes.append(f"unknown fields were ignored: {', '.join(sorted(unknown)[:10])}")
         return entry
 
-    def _check_options(self, options: dict[str, Any]) -> None:
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Raise `PayloadError` unless a payload may carry these options."""
         if reserved := sorted(options.keys() & {"device", *Limits.model_fields}):
             raise PayloadError(f"options.{reserved[0]}: only the coordinator can set this; leave it out")
         try:
-            self._build(self.pinned | options)
+            self._build({**self.pinned, **options})
         except PayloadError:
             if self._memory is None:
                 raise
-            self._build(self._memory.options | options)  # they may belong to a rule chosen in round 1
+            self._build({**self._memory.options, **options})  # they may belong to a rule chosen in round 1
 
     def _settle(self, entries: list[Entry[P]], context: Context) -> tuple[Round[P], Outcome]:
         """Combine the valid payloads, just as if the others had never come.
@@ -246,11 +251,10 @@ class Aggregator(AppAggregator, Generic[P]):
         return settings
 
     def _check_quorum(self, entries: list[Entry[P]], settings: Settings) -> None:
-        options = settings[RoundOptions]
         invalid = [entry for entry in entries if entry.reason and not entry.excused]
-        if invalid and options.on_invalid == "fail":
+        if invalid and settings[RoundOptions].on_invalid == "fail":
             raise AggregationError(f"on_invalid is 'fail', and a payload is invalid: {common_reasons(invalid)}")
-        needed, fix = max(self.quorum(settings), (options.min_clients, "lower min_clients"))
+        needed, fix = self.needs(settings)
         if (count := len(self._someone(entries))) < needed:
             reasons = common_reasons(entries)
             raise AggregationError(

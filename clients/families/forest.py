@@ -1,0 +1,191 @@
+"""Random forests: each clinic grows its own trees, and the federation joins them."""
+
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+from scipy.special import logit
+
+from aggregators import pack
+from aggregators.payloads.envelope import Schema
+from aggregators.payloads.fields import Count, Fraction, Options, PositiveCount
+from aggregators.payloads.trees import LEAF, Tree
+from aggregators.rules.devices import Array
+from clients.errors import InputError
+from clients.families.base import Job, Learner, Predictor, checked
+from clients.tables.cohort import Cohort
+from clients.tables.vocabulary import COLUMN_NAMES
+
+_TREES_IN_ALL = 200
+
+
+def export_forest(forest: Any) -> dict[str, Any]:
+    """A fitted scikit-learn forest, or one tree, as the `trees` and `n_features` of a `forest_union` payload."""
+    trees = getattr(forest, "estimators_", [forest])
+    if not hasattr(forest, "classes_") or hasattr(forest, "estimator_weights_") or not all(hasattr(t, "tree_") for t in trees):
+        raise InputError("export_forest takes a fitted RandomForest, ExtraTrees or DecisionTree classifier; fit it first")
+    if hasattr(forest, "estimators_features_") or np.ndim(forest.classes_[0]) or len(forest.classes_) > 2:
+        raise InputError("export_forest takes a forest on all features with one binary label; fit it on 0 and 1")
+    classes = list(forest.classes_)
+    if len(classes) == 1 and classes[0] not in (0, 1):
+        raise InputError("export_forest cannot tell which outcome the forest's only class is; label it 0 or 1")
+
+    def export(tree: Any) -> Any:
+        counts = tree.value[:, 0]
+        probability = counts[:, -1] / counts.sum(axis=1) if len(classes) == 2 else np.full(len(counts), float(classes[0]))
+        return pack(
+            {
+                "left": tree.children_left.astype(np.int32),
+                "right": tree.children_right.astype(np.int32),
+                "feature": tree.feature.astype(np.int32),
+                "threshold": tree.threshold,
+                "probability": probability,
+            }
+        )
+
+    if not all(np.isfinite(tree.tree_.threshold).all() for tree in trees):
+        raise InputError("export_forest cannot export splits on missing values; impute them before fitting")
+    return {"trees": [export(tree.tree_) for tree in trees], "n_features": int(forest.n_features_in_)}
+
+
+def _walk(tree: dict[str, Array], features: Array) -> Array:
+    """All rows step down together, and those that have reached a leaf drop out now and then."""
+    leaf = tree["left"] == LEAF
+    own = np.arange(len(leaf))
+    children = np.stack([np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1).ravel()
+    column, threshold = np.where(leaf, 0, tree["feature"]).astype(np.intp), tree["threshold"]
+    flat, result = features.ravel(), np.empty(len(features))
+    rows, nodes = np.arange(len(features)), np.zeros(len(features), np.intp)
+    while len(rows):
+        starts = rows * features.shape[1]
+        for _ in range(4):
+            nodes = children.take(2 * nodes + (flat.take(starts + column.take(nodes)) > threshold.take(nodes)))
+        result[rows] = tree["probability"].take(nodes)
+        going = np.flatnonzero(~leaf.take(nodes))
+        rows, nodes = rows.take(going), nodes.take(going)
+    return result
+
+
+class Member(Schema):
+    tree: Tree
+    weight: Fraction
+
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        return self.tree.arrays()
+
+
+class Forest(Predictor):
+    kind = "forest"
+    forest: Annotated[list[Member], Field(min_length=1)]
+    n_features: PositiveCount
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if max(member.tree.features_used for member in self.forest) > self.n_features:
+            raise ValueError("forest: a feature must be below n_features")
+        if abs(sum(member.weight for member in self.forest) - 1) > 1e-6:
+            raise ValueError("forest: the weights must add up to 1")
+        return self
+
+    def probabilities(self, features: Array) -> Array:
+        features = np.ascontiguousarray(features, np.float32)  # as scikit-learn compares them
+        if features.shape[1:] != (self.n_features,) or not np.isfinite(features).all():
+            raise InputError(f"the forest needs {self.n_features} finite features a row; encode them as in training")
+        total = np.zeros(len(features))
+        for member in self.forest:
+            total += member.weight * _walk(member.arrays, features)
+        return total
+
+    def _scores(self, cohort: Cohort) -> Array:
+        return _log_odds(self.probabilities(cohort.design()))
+
+
+def _log_odds(probabilities: Array) -> Array:
+    scores: Array = logit(probabilities.clip(1e-6, 1 - 1e-6))
+    return scores
+
+
+def predict_forest(reply: dict[str, Any], features: Array) -> Array:
+    """Each row's probability under the forest in a `forest_union` reply."""
+    return checked(Forest, reply).probabilities(features)
+
+
+class ForestSettings(Options):
+    trees: Annotated[PositiveCount, Field(le=2000)] | None = Field(None, description="at each clinic; 200 in all if unset")
+    min_leaf_rows: Annotated[Count, Field(ge=1)] = Field(20, description="the fewest rows in a leaf")
+    max_depth: Annotated[PositiveCount, Field(le=128)] = Field(24, description="levels of a tree")
+
+
+class ForestLearner(Learner):
+    """A random forest: the union of every clinic's trees."""
+
+    name = "forest"
+    default_aggregator = "forest_union"
+    settings_kind: Any = ForestSettings
+    #: Its training scores are out of bag, so they may be sharpened.
+    calibration = {"max_slope": 5.0}
+    default_rounds = max_rounds = 1
+
+    def __init__(self, cohort: Cohort, job: Job) -> None:
+        super().__init__(cohort, job)
+        self.features = cohort.design()
+        self.fitted: Any = None
+
+    def estimator(self) -> Any:
+        from sklearn.ensemble import RandomForestClassifier
+
+        settings = self.job.settings
+        return RandomForestClassifier(
+            settings.trees or max(_TREES_IN_ALL // self.job.clinics, 4),
+            min_samples_leaf=settings.min_leaf_rows,
+            max_depth=settings.max_depth,
+            max_features=0.1,
+            n_jobs=-1 if self.job.clinics == 1 else 1,
+        )
+
+    def payload(self) -> dict[str, Any]:
+        forest = self.estimator()
+        forest.set_params(random_state=int(self.job.random().integers(2**31)))
+        self.fitted = forest.fit(self.features, self.cohort.labels)
+        self.own = export_forest(self.fitted)
+        # The trees' weights are broadcast exactly, so the count behind them must not be exact.
+        return self.own | {"n_samples": int(float(f"{len(self.cohort):.2g}"))}
+
+    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
+        self.union = checked(Forest, reply)
+        if self.union.n_features != len(COLUMN_NAMES):
+            raise InputError(f"n_features: must be {len(COLUMN_NAMES)}")
+
+    def predictor(self) -> Forest:
+        return self.union
+
+    def training_scores(self) -> Array:
+        """Each row is scored only by trees that have not seen it."""
+        bags = self.fitted.estimators_samples_ if getattr(self.fitted, "bootstrap", False) else None
+        seen = {
+            checked(Tree, tree).arrays()["probability"].tobytes(): bags[index] if bags else slice(None)
+            for index, tree in enumerate(self.own["trees"])
+        }
+        total, weight, plain = np.zeros((3, len(self.cohort)))
+        for member in self.union.forest:
+            counts = np.full(len(self.cohort), member.weight)
+            counts[seen.get(member.arrays["probability"].tobytes(), [])] = 0
+            probabilities = _walk(member.arrays, self.features)
+            total += counts * probabilities
+            weight += counts
+            plain += member.weight * probabilities
+        return _log_odds(np.divide(total, weight, out=plain, where=weight > 0))
+
+
+class OwnForestLearner(ForestLearner):
+    """A team's own scikit-learn forest."""
+
+    name = "own-forest"
+    settings_kind = Options
+
+    def estimator(self) -> Any:
+        from sklearn.base import clone
+
+        return clone(self.job.template)

@@ -1,0 +1,78 @@
+"""The meaning of one cell, however a spreadsheet has spelled it. A `ValueError` gives the cause."""
+
+import hashlib
+import re
+
+_MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
+_WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]0*)?")
+_GROUPED = re.compile(r"[0-9]{1,3}([,.' ])[0-9]{3}(\1[0-9]{3})*")
+_MAX_COUNT = 1000
+_YES, _NO = {"1", "yes", "y", "true"}, {"0", "no", "n", "false"}
+
+
+def plain_value(cell: str) -> str:
+    """Without case and spaces, and 3.0 or 3,0 as 3. Empty for a missing value."""
+    text = "".join(cell.split()).casefold().removeprefix("'")
+    if match := _WHOLE.fullmatch(text):
+        return str(int(match[1]))
+    return "" if text in _MISSING else text
+
+
+def count(cell: str) -> float:
+    text = plain_value(cell)
+    if not text:
+        return float("nan")
+    if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) <= _MAX_COUNT):
+        raise ValueError(f"is not a whole number from 0 to {_MAX_COUNT}; correct it, or leave the cell empty")
+    return float(text)
+
+
+def age_decade(cell: str) -> str:
+    """A bracket such as [70-80), or an age in years, as the first year of its decade."""
+    text = plain_value(cell)
+    if not text:
+        return text
+    if years := re.fullmatch(r"([0-9]{1,3})([.,][0-9]+)?", text):
+        if int(years[1]) <= 125:
+            return str(min(int(years[1]) // 10 * 10, 90))
+    elif (span := re.fullmatch(r"\[?([0-9]?0)[-\u2013,]([0-9]+)[)\]]?", text)) and int(span[2]) - int(span[1]) in (9, 10):
+        return str(int(span[1]))
+    raise ValueError("is not an age; write years, or a bracket such as [70-80)")
+
+
+def label(cell: str) -> int:
+    """1 for a readmission within 30 days, 0 for none or a later one, -1 if unknown."""
+    text = plain_value(cell)
+    if not text:
+        return -1
+    if text in _YES | {"<30"}:
+        return 1
+    if text in _NO | {">30"}:
+        return 0
+    raise ValueError("is not a label; write <30, >30 and NO, or 1 and 0, or yes and no")
+
+
+def is_yes(cell: str) -> bool:
+    return plain_value(cell) in _YES
+
+
+def identifier(cell: str) -> str:
+    """An id as it was before a spreadsheet added .0 or thousands separators."""
+    text = cell.strip().replace("\u00a0", " ").replace("\u202f", " ")
+    if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+", text):
+        raise ValueError("has lost digits to scientific notation; export the column as text")
+    if _GROUPED.fullmatch(text):
+        return re.sub(r"\D", "", text)
+    if match := re.fullmatch(r"([0-9]+)[.,]0*", text):
+        return match[1]
+    return "" if text.casefold() in _MISSING else text
+
+
+def patient_key(cell: str) -> int:
+    """A patient's number, or a stable stand-in for an id that is text; -1 if missing."""
+    text = identifier(cell)
+    if not text:
+        return -1
+    if text.isascii() and text.isdigit() and len(text) <= 18:
+        return int(text)
+    return int.from_bytes(hashlib.sha256(text.casefold().encode()).digest()[:7])

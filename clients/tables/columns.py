@@ -1,0 +1,46 @@
+"""The columns that we read, under UCI's names and the platform export's."""
+
+import re
+
+ENCOUNTER, PATIENT, LABEL, DISCHARGE = "encounter_id", "patient_nbr", "readmitted", "discharge_disposition_id"
+
+#: By UCI's name, the other names of a column. The first one that holds any value is read.
+ALIASES: dict[str, tuple[str, ...]] = {
+    ENCOUNTER: ("encounter_identifier",),
+    PATIENT: ("patient_number", "patient_id"),
+    LABEL: ("hospital_readmission",),
+    "race": (),
+    "gender": ("sex_assigned_at_birth", "gender_observable_entity", "sex"),
+    "age": ("age_age_group_bracket", "age_age_years"),
+    "admission_type_id": ("admission_type",),
+    DISCHARGE: ("discharge_disposition",),
+    "admission_source_id": ("admission_source",),
+    "time_in_hospital": ("length_of_stay",),
+    "payer_code": (),
+    "medical_specialty": (),
+    "num_lab_procedures": ("number_of_lab_procedures",),
+    "num_procedures": ("number_of_procedures",),
+    "num_medications": ("number_of_medications",),
+    "number_outpatient": ("number_of_outpatient_visits",),
+    "number_emergency": ("number_of_emergency_visits",),
+    "number_inpatient": ("number_of_inpatient_visits",),
+    "number_diagnoses": ("number_of_diagnoses",),
+    "diag_1": ("primary_diagnosis",),
+    "diag_2": ("secondary_diagnosis",),
+    "diag_3": ("tertiary_diagnosis",),
+    "max_glu_serum": ("maximum_glucose_serum",),
+    "A1Cresult": ("hb_a1c",),
+    "change": ("medication_change",),
+    "diabetesMed": ("diabetes_medication_prescribed",),
+}
+#: The other 15 drug columns are nearly constant: under 1% of encounters have any one of them.
+DRUGS = ("insulin", "metformin", "glipizide", "glyburide", "pioglitazone", "rosiglitazone", "glimepiride", "repaglinide")
+ALIASES |= dict.fromkeys(DRUGS, ())
+
+
+def plain_name(name: str) -> str:
+    """A header without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+KNOWN_NAMES = {plain_name(name) for column, others in ALIASES.items() for name in (column, *others)}

@@ -1,0 +1,142 @@
+"""From a path to rows of text: CSV in any common dialect and encoding, .xlsx, a zip or a folder."""
+
+import codecs
+import csv
+import io
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from aggregators.errors import printable
+from clients.errors import InputError
+from clients.tables.columns import KNOWN_NAMES, plain_name
+
+#: Each row with its number in the file, as a spreadsheet would show it.
+Rows = Iterator[tuple[int, list[str]]]
+
+MAX_FILE_BYTES = 2 << 30
+HEADER_SEARCH_ROWS = 100
+_SUFFIXES = (".csv", ".tsv", ".xlsx")
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One table's file, not yet read."""
+
+    name: str
+    read: Callable[[], bytes]
+
+    def rows(self) -> Rows:
+        try:
+            data = self.read()
+        except (OSError, *_ZIP_ERRORS) as error:
+            raise InputError(f"{self.name}: cannot be read ({printable(error)}); save it again") from None
+        if data.startswith(b"\xd0\xcf\x11\xe0"):
+            raise InputError(f"{self.name}: is an old or encrypted Excel file; save it as .xlsx or CSV")
+        return _sheet_rows(data, self.name) if data.startswith(b"PK\x03\x04") else _text_rows(data, self.name)
+
+
+def known_columns(cells: Iterable[str]) -> int:
+    return sum(plain_name(cell) in KNOWN_NAMES for cell in cells)
+
+
+def _is_table(path: PurePosixPath) -> bool:
+    hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.parts)
+    return path.suffix.lower() in _SUFFIXES and not hidden and path.stem.lower() != "ids_mapping"
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(f"{name}: holds more than {MAX_FILE_BYTES >> 30} GB; split it into smaller files")
+
+
+def _read_file(path: Path) -> bytes:
+    _check_size(printable(path.name), path.stat().st_size)
+    return path.read_bytes()
+
+
+def _read_member(path: Path, member: zipfile.ZipInfo) -> bytes:
+    _check_size(printable(member.filename), member.file_size)
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(member)
+
+
+def sources(path: Path) -> list[Source]:
+    """The tables at a path: a file is one, and a folder or a zip may hold one for each clinic."""
+    if not path.exists():
+        raise InputError(f"{printable(path)}: does not exist; check the path")
+    found = [Source(printable(path.name), partial(_read_file, path))]
+    try:
+        if path.is_dir():
+            files = sorted(file for file in path.iterdir() if _is_table(PurePosixPath(file.name)))
+            found = [Source(printable(file.name), partial(_read_file, file)) for file in files]
+        elif zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                members = sorted(archive.infolist(), key=lambda member: member.filename)
+            if not any(member.filename == "[Content_Types].xml" for member in members):
+                tables = [member for member in members if _is_table(PurePosixPath(member.filename))]
+                found = [Source(printable(m.filename), partial(_read_member, path, m)) for m in tables]
+    except (OSError, *_ZIP_ERRORS) as error:
+        raise InputError(f"{printable(path)}: cannot be read ({printable(error)}); save it again") from None
+    if not found:
+        raise InputError(f"{printable(path)}: holds no .csv, .tsv or .xlsx file; put the tables directly in it")
+    return found
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if data[:400].count(0) > len(data[:400]) // 3:
+        return "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        data.isascii() or data.decode("utf-8")
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8-sig"
+
+
+def _text_rows(data: bytes, name: str) -> Rows:
+    text = io.TextIOWrapper(io.BytesIO(data), _encoding(data), errors="replace", newline="")
+    first_lines = [line[:10_000] for line in islice(text, HEADER_SEARCH_ROWS)] or [""]
+    delimiter = max(",;\t|", key=lambda mark: max(known_columns(line.split(mark)) for line in first_lines))
+    text.seek(0)
+    number = 0
+    try:
+        for number, row in enumerate(csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 1):
+            yield number, row
+    except csv.Error as error:
+        raise InputError(f"{name}, row {number + 1}: is not valid CSV ({error}); check its quotes") from None
+
+
+def _sheet_rows(data: bytes, name: str) -> Rows:
+    import openpyxl
+
+    def texts(rows: Iterable[tuple[object, ...]]) -> Iterator[list[str]]:
+        return (["" if cell is None else str(cell) for cell in row] for row in rows)
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            _check_size(name, sum(member.file_size for member in archive.infolist()))
+        with warnings.catch_warnings(action="ignore"):  # about styles, which we do not read
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        sheets = []
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs declare a wrong size
+            if any(known_columns(row) >= 5 for row in texts(islice(sheet.values, HEADER_SEARCH_ROWS))):
+                sheets.append(sheet)
+        if len(sheets) > 1:
+            raise InputError(f"{name}: has {len(sheets)} sheets with US-130 columns; keep one in each file")
+        for sheet in sheets:
+            yield from enumerate(texts(sheet.values), 1)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its parsers raise
+        raise InputError(f"{name}: is a damaged .xlsx or zip file ({printable(error, 80)}); save it again") from None

@@ -1,0 +1,134 @@
+"""A table of text, with each column's distinct values stored once."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+
+from aggregators.errors import printable
+from aggregators.rules.devices import Array
+from clients.errors import InputError
+from clients.tables.cells import plain_value
+from clients.tables.columns import ALIASES, KNOWN_NAMES, plain_name
+from clients.tables.files import HEADER_SEARCH_ROWS, Rows, known_columns
+
+_CHUNK_ROWS = 5000
+
+
+@dataclass(frozen=True)
+class Column:
+    header: str
+    #: For each row, an index into `values`.
+    codes: Array
+    values: list[str]
+
+    def cells(self) -> Array:
+        cells: Array = np.array(self.values, dtype=object)[self.codes]
+        return cells
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: list[Column]
+    #: Each row's number in the file.
+    numbers: Array
+    notes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def find(self, name: str) -> Column | None:
+        """The column that UCI calls `name`. The platform's export has empty namesakes beside the real ones."""
+        named = [
+            [column for column in self.columns if plain_name(column.header) == plain_name(alias)]
+            for alias in (name, *ALIASES[name])
+        ]
+        for group in named:
+            filled = [column for column in group if any(map(plain_value, column.values))]
+            if any(not np.array_equal(column.cells(), filled[0].cells()) for column in filled[1:]):
+                raise InputError(f"{self.name}: has two different columns named {name}; remove one")
+            if filled:
+                return filled[0]
+        return next((group[0] for group in named if group), None)
+
+    def complaint(self, column: Column, code: int, cause: object) -> InputError:
+        """An error that points at the first cell with this value."""
+        number = self.numbers[(column.codes == code).argmax()]
+        cell = printable(column.values[code].strip(), 40)
+        return InputError(f"{self.name}, row {number}, column {printable(column.header)}: '{cell}' {cause}")
+
+    def parse(self, column: Column, meaning: Callable[[str], object], dtype: type) -> Array:
+        """The meaning of each row's cell, worked out once for each distinct value."""
+        meanings = []
+        for code, value in enumerate(column.values):
+            try:
+                meanings.append(meaning(value))
+            except ValueError as cause:
+                raise self.complaint(column, code, cause) from None
+        parsed: Array = np.array(meanings, dtype)[column.codes]
+        return parsed
+
+
+def _header(rows: Rows, name: str) -> list[str]:
+    for _, row in islice(rows, HEADER_SEARCH_ROWS):
+        if known_columns(row) >= 5:
+            return row
+    raise InputError(
+        f"{name}: has no header row with US-130's columns (race, gender, age, ...); "
+        "use UCI's table or the platform's export"
+    )
+
+
+def _records(rows: Rows, header: list[str], name: str, skipped: Counter[str]) -> Rows:
+    width = len(header)
+    needed = 1 + max(place for place, cell in enumerate(header) if plain_name(cell) in KNOWN_NAMES)
+    for number, row in rows:
+        if not any(cell.strip() for cell in row):
+            skipped["empty"] += 1
+        elif row == header:
+            skipped["repeated header"] += 1
+        elif len(row) == width:
+            yield number, row
+        elif len(row) < needed or any(cell.strip() for cell in row[width:]):
+            raise InputError(
+                f"{name}, row {number}: has {len(row)} cells, but the header has {width}; "
+                "complete or remove the row, and quote any value that holds the separator"
+            )
+        else:
+            yield number, (row + [""] * width)[:width]
+
+
+def read_table(rows: Rows, name: str) -> Table:
+    header = _header(rows, name)
+    skipped: Counter[str] = Counter()
+    records = _records(rows, header, name, skipped)
+    known: list[dict[str, int]] = [{} for _ in header]
+    numbers, chunks = [], []
+    while chunk := list(islice(records, _CHUNK_ROWS)):
+        cells = np.array([row for _, row in chunk], dtype=object)
+        numbers.append(np.array([number for number, _ in chunk]))
+        chunks.append(np.stack([_coded(column, seen) for column, seen in zip(cells.T, known, strict=True)]))
+    if not chunks:
+        raise InputError(f"{name}: has a header but no rows; export it again")
+    codes = np.concatenate(chunks, axis=1)
+    columns = [Column(title.strip(), row, list(seen)) for title, row, seen in zip(header, codes, known, strict=True)]
+    notes = [f"{name}: skipped {count} {kind} rows" for kind, count in skipped.items()]
+    return Table(name, columns, np.concatenate(numbers), notes)
+
+
+def _coded(cells: Array, seen: dict[str, int]) -> Array:
+    codes, distinct = pd.factorize(cells)
+    coded: Array = np.array([seen.setdefault(value, len(seen)) for value in distinct], np.int32)[codes]
+    return coded
+
+
+def frame_rows(frame: pd.DataFrame) -> Rows:
+    """A DataFrame's rows, as a file would have given them."""
+    yield 1, [str(name) for name in frame.columns]
+    records: Iterator[tuple[object, ...]] = frame.itertuples(index=False, name=None)
+    for number, record in enumerate(records, 2):
+        yield number, [str(cell) for cell in record]
