@@ -50,7 +50,6 @@ class Step:
     learner: Learner
     seconds: float
     waited: float
-    payload: dict[str, Any]
     reply: dict[str, Any]
     #: Why this clinic's payload was set aside, if it was.
     rejection: str | None
@@ -131,7 +130,7 @@ class Clinic:
             ended = time.perf_counter()
             learner.receive(reply, exchange.rejection is None)
             if number > 0:
-                self.on_step(Step(number, learner, ended - started, ended - sent, payload, reply, exchange.rejection))
+                self.on_step(Step(number, learner, ended - started, ended - sent, reply, exchange.rejection))
 
 
 def _difference(plan: Plan, exchange: Exchange) -> str:

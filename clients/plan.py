@@ -14,6 +14,7 @@ from aggregators.settings import build_settings
 from clients.errors import InputError
 from clients.families.base import Learner
 from clients.families.catalogue import learner_for
+from clients.families.descent import DescentLearner
 from clients.tables.vocabulary import ENCODER_VERSION
 
 #: Options that start with this are the learner's; all others are the aggregator's.
@@ -128,6 +129,15 @@ class Plan:
             "options": json.dumps(self.all_options, sort_keys=True, default=lambda number: number.item()),
             "schedule": json.dumps(self.schedule),
         }
+
+    def alone(self) -> "Plan":
+        """The same training for one clinic by itself: without anything that is about the others."""
+        social = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", CLIENT + "prox_mu")
+        dense = issubclass(self.learner, DescentLearner)
+        options = {k: v for k, v in self.all_options.items() if k not in social and (k.startswith(CLIENT) or not dense)}
+        usual = self.rounds == self.learner.rounds_for(self.aggregator) and dense
+        model = self.learner.name if self.template is None else self.template
+        return Plan.build(model, None, options, rounds=None if usual else self.rounds, seed=self.seed)
 
     def require_clinics(self, clinics: int) -> None:
         if isinstance(self.aggregator, Aggregator):

@@ -7,6 +7,7 @@ import numpy as np
 from aggregators.rules.devices import Array
 from clients.tables.vocabulary import COLUMN_NAMES, FEATURES, Category, Number
 
+SYNTHETIC = "synthetic-"
 _PLACES = {feature.column: place for place, feature in enumerate(FEATURES)}
 #: Bin 0 of an ordered feature is for missing values.
 BINS = np.array([f.bins + 1 if isinstance(f, Number) else len(f.levels) for f in FEATURES])
@@ -36,6 +37,11 @@ class Cohort:
     @classmethod
     def empty(cls) -> "Cohort":
         return cls(np.zeros((0, len(FEATURES)), np.float32), np.zeros(0, np.int8), np.zeros(0, int), np.zeros(0, object))
+
+    @property
+    def synthetic(self) -> bool:
+        """Made-up encounters carry the mark in their ids, so it survives being saved and split."""
+        return any(encounter.startswith(SYNTHETIC) for encounter in self.encounters)
 
     def take(self, rows: Array | slice) -> "Cohort":
         return Cohort(*(array[rows] for array in vars(self).values()))

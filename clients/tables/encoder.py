@@ -58,8 +58,8 @@ def _features(table: Table, columns: dict[str, Column], notes: list[str]) -> Arr
     return np.stack([_feature(table, columns[f.column], f, notes) for f in FEATURES], axis=1, dtype=np.float32)
 
 
-def _died(table: Table, columns: dict[str, Column]) -> Array:
-    return table.parse(columns[DISCHARGE], lambda cell: cells.plain_value(cell) in DEATH_OR_HOSPICE, bool)
+def _died(table: Table) -> Array:
+    return table.parse(_columns(table, [])[DISCHARGE], lambda cell: cells.plain_value(cell) in DEATH_OR_HOSPICE, bool)
 
 
 def _labels(table: Table, column: Column) -> Array:
@@ -70,16 +70,22 @@ def _labels(table: Table, column: Column) -> Array:
     return table.parse(column, cells.label, np.int8)
 
 
-def for_training(table: Table) -> Encoded:
-    """The rows that can be trained on or evaluated."""
+def every_row(table: Table) -> Encoded:
+    """With labels and patients, each -1 where it is missing."""
     columns, notes = _columns(table, [PATIENT, LABEL]), list(table.notes)
     labels = _labels(table, columns[LABEL])
     patients = table.parse(columns[PATIENT], cells.patient_key, np.int64)
     ids = table.find(ENCOUNTER)
     encounters = table.parse(ids, cells.identifier, object) if ids else np.full(len(table), "", object)
-    cohort = Cohort(_features(table, columns, notes), labels, patients, encounters)
+    return Encoded(Cohort(_features(table, columns, notes), labels, patients, encounters), {}, notes)
+
+
+def for_training(table: Table) -> Encoded:
+    """The rows that can be trained on or evaluated."""
+    whole = every_row(table)
+    cohort, notes = whole.cohort, whole.notes
     kept, left_out = np.ones(len(table), bool), {}
-    causes = {"death or hospice": _died(table, columns), "no label": labels < 0, "no patient id": patients < 0}
+    causes = {"death or hospice": _died(table), "no label": cohort.labels < 0, "no patient id": cohort.patients < 0}
     for cause, rows in causes.items():
         if count := int((rows & kept).sum()):
             left_out[cause] = count
@@ -87,7 +93,7 @@ def for_training(table: Table) -> Encoded:
     if not kept.any():
         causes_text = ", ".join(f"{count} for {cause}" for cause, count in left_out.items())
         raise InputError(f"{table.name}: every row was left out ({causes_text}); check {LABEL} and {PATIENT}")
-    named = encounters[encounters != ""]
+    named = cohort.encounters[cohort.encounters != ""]
     if repeats := len(named) - len(set(named)):
         notes.append(f"{table.name}: {repeats} rows repeat an {ENCOUNTER}; they are kept")
     return Encoded(cohort.take(kept), left_out, notes)
@@ -98,6 +104,6 @@ def for_prediction(table: Table) -> Encoded:
     columns, notes = _columns(table, [ENCOUNTER]), list(table.notes)
     unknown = np.full(len(table), -1, np.int8)
     encounters = table.parse(columns[ENCOUNTER], cells.identifier, object)
-    if died := _died(table, columns).sum():
+    if died := _died(table).sum():
         notes.append(f"{table.name}: {died} rows end in death or hospice; their probabilities mean nothing")
     return Encoded(Cohort(_features(table, columns, notes), unknown, unknown, encounters), {}, notes)

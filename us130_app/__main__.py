@@ -1,0 +1,3 @@
+from us130_app.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""The choices that the command line's help lists. Imports nothing, so that the help is instant."""
+
+PARTITIONS = {
+    "iid": "patients dealt at random",
+    "round-robin": "the tutorial's split: row i goes to clinic i mod N",
+    "age": "from the youngest patients to the oldest",
+    "specialty": "by the admitting physician's specialty",
+    "label-skew": "the first clinic has six times the readmitted patients of the last",
+    "size-skew": "the first clinic is 14 times the size of the last",
+}
+ATTACKS = {
+    "sign-flip": "sends its update times -10",
+    "noise": "sends standard normal noise as its update",
+    "little-is-enough": "sends the honest mean less 1.5 standard deviations, as estimated from its own rows",
+    "label-flip": "trains with all labels flipped",
+    "noisy-labels": "trains with a random 25% of its labels flipped",
+    "missed-events": "records 60% of its readmissions as none",
+    "miscalibrated": "has its numeric features scaled and shifted",
+    "nan": "sends a NaN",
+    "wrong-shape": "sends a tensor of another shape",
+    "inflate-samples": "claims 1000 times its rows",
+}

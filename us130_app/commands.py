@@ -1,0 +1,196 @@
+"""What each `us130` command does."""
+
+import os
+import pkgutil
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import aggregators
+from aggregators.errors import printable
+from aggregators.payloads.fields import Options
+from clients.errors import InputError
+from clients.families.catalogue import LEARNERS
+from clients.families.exact import ExactLinear
+from clients.model import Model
+from clients.plan import CLIENT, fitting_aggregators, parse_options
+from us130_app.choices import ATTACKS, PARTITIONS
+from us130_app.data.dataset import load
+from us130_app.data.export import write_clinics, write_predictions
+from us130_app.data.partitions import Federation, partition
+from us130_app.report.answer import answer, title
+from us130_app.simulation.result import SYNTHETIC_NOTICE, Result
+from us130_app.simulation.study import Study, make_plan, train_baselines
+from us130_app.terminal import progress, say, table
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The clinics that `run` and `compare` simulate."""
+
+    data: str | None
+    test_data: str | None
+    clinics: int | None
+    scheme: str | None
+    attackers: int | None
+    attack: str | None
+
+    def reader(self) -> Callable[[int], Federation]:
+        """Reads the files once, and gives the federation for any seed."""
+        dataset, test = load(self.data), load(self.test_data) if self.test_data else None
+        return lambda seed: partition(dataset, self.clinics, self.scheme, seed=seed, test=test)
+
+
+def _folder(out: Path | None, name: str) -> Path:
+    """Checked before training, so that no work is lost to a path that cannot be written."""
+    if out is None:
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        names = (Path("runs") / f"{name}-{stamp}{f'-{n}' if n else ''}" for n in range(1000))
+        out = next(folder for folder in names if not folder.exists())
+    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"{printable(existing)} is not a folder that can be written; choose another --out")
+    return out
+
+
+def _introduce(federation: Federation) -> None:
+    data = federation.describe()
+    say(
+        f"Data: {data['source']}; {data['train_rows']:,} training rows in {data['clinics']} clinics "
+        f"({data['partition']}), and {data['test_rows']:,} test rows of other patients.",
+        *(f"Left out {count:,} rows: {cause}." for cause, count in data["rows_left_out"].items()),
+        *(f"Left out a file. {item['cause']}" for item in data["unreadable"]),
+        *data["notes"],
+    )
+    if data["source"] == "synthetic":
+        say("For the real data set, add --data uci.")
+
+
+def _show_drivers(result: Result) -> None:
+    if isinstance(predictor := result.model.predictor, ExactLinear):
+        from us130_app.report.plots import clearest_odds_ratios
+
+        columns = ("feature", "odds_ratio", "standard_error", "ci_low", "ci_high")
+        lines = ([line[name] for name in columns] for line in clearest_odds_ratios(result.findings, 10))
+        table(["clearest effects (all: odds_ratios.csv)", "odds ratio", "SE (log)", "95% from", "to"], lines)
+        say(predictor.caveat())
+    else:
+        say(f"Most important: {'; '.join(result.importance()['feature'][:4])}.")
+
+
+def run(
+    setting: Setting, model: str, aggregator: str | None, options: list[str], rounds: int | None, seed: int, baselines: bool, out: Path | None
+) -> None:
+    plan = make_plan(model, aggregator, parse_options(options), rounds, seed)
+    out = _folder(out, model)
+    study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
+    _introduce(study.federation)
+    if study.attackers:
+        say(f"Faulty on purpose ({study.attack}): {', '.join(study.attackers)}.")
+    with progress() as shown:
+        result = study.run(shown)
+        if baselines:
+            result = replace(result, baselines=train_baselines(study.federation, plan, shown))
+    report = result.save(out)
+    figures = result.table()
+    table([title(result.metrics), *figures.columns], figures.itertuples())
+    say(*result.remarks())
+    _show_drivers(result)
+    say(f"Model and figures: {out}", f"Report: {report}")
+
+
+def _names(values: list[str]) -> list[str]:
+    return list(dict.fromkeys(name for value in values for name in value.replace(",", " ").split()))
+
+
+def compare(setting: Setting, models: list[str], chosen: list[str], rounds: int | None, seeds: range, out: Path | None) -> None:
+    from us130_app.simulation import comparison
+
+    plans = {seed: comparison.plans_for(_names(models) or list(LEARNERS), _names(chosen), rounds, seed) for seed in seeds}
+    out = _folder(out, "compare")
+    federation_for = setting.reader()
+    _introduce(federation_for(seeds[0]))
+    with progress() as shown:
+        findings, failures = comparison.compare(federation_for, plans, setting.attackers, setting.attack, shown)
+        shown("drawing the report", 0, 1)
+        report = comparison.save_comparison(findings, failures, out)
+        shown("drawing the report", 1, 1)
+    versions = ("local_mean", "federated", "pooled")
+    lines = ([title(found), *(found[version]["auroc"] for version in versions)] for found in findings)
+    table(["AUROC", "local (mean)", "federated", "pooled"], lines)
+    say(*(f"{question} {text}" for question, text in answer(findings).items()), *failures)
+    say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")
+
+
+def predict(folder: Path, data: str, out: Path) -> None:
+    if out.is_dir():
+        raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
+    model = Model.load(folder)
+    predictions, notes = write_predictions(model, data, out)
+    say(*notes, *["The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients."] * model.synthetic)
+    flagged = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
+    say(f"{len(predictions):,} encounters, {flagged}: {out}")
+
+
+def split(data: str | None, clinics: int, scheme: str, seed: int, out: Path) -> None:
+    source, sizes = write_clinics(data, clinics, scheme, seed, _folder(out, ""))
+    say(f"Wrote {clinics} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
+
+
+def summary(kind: type) -> str:
+    return (kind.__doc__ or "").strip().partition("\n")[0]
+
+
+def option_lines(parts: Iterable[Options], prefix: str = "") -> list[list[object]]:
+    return [
+        [prefix + (field.alias or name), "unset" if getattr(part, name) is None else str(getattr(part, name)), field.description]
+        for part in parts
+        for name, field in part.model_fields.items()
+    ]
+
+
+def show(name: str | None) -> None:
+    if name in LEARNERS:
+        learner = LEARNERS[name]
+        say(summary(learner), f"Aggregators: {', '.join(fitting_aggregators(learner))}")
+        table(["option", "default", ""], option_lines([learner.settings_kind()], CLIENT))
+    elif name is not None:
+        try:
+            aggregator = aggregators.create(name)
+        except aggregators.AggregationError as error:
+            raise InputError(str(error)) from None
+        say(summary(type(aggregator)))
+        table(["option", "default", ""], option_lines(aggregator.settings_for({}).parts))
+    else:
+        fitting = {model: fitting_aggregators(learner) for model, learner in LEARNERS.items()}
+        table(["model", "default aggregator", ""], ([m, kind.default_aggregator, summary(kind)] for m, kind in LEARNERS.items()))
+        lines = (
+            [name, ", ".join(m for m in LEARNERS if name in fitting[m]) or None, summary(type(aggregators.create(name)))]
+            for name in aggregators.names()
+        )
+        table(["aggregator", "for --model", ""], lines)
+        table(["partition", ""], PARTITIONS.items())
+        table(["attack", ""], ATTACKS.items())
+        say("`us130 list NAME` shows the options of a model or an aggregator.")
+
+
+def check(target: str, examples: int) -> bool:
+    from aggregators.testing import check_aggregator
+
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        factory = pkgutil.resolve_name(target.replace(".py:", ":"))
+        verdict = check_aggregator(factory, examples=examples, raise_on_failure=False)
+    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+        raise InputError(f"{printable(target)}: {error}; write it as module:factory, such as my_rule:MyAggregator") from None
+    say(*str(verdict).splitlines())
+    return verdict.passed
+
+
+def new_tool(folder: Path) -> None:
+    from us130_app.tool.scaffold import write_tool
+
+    write_tool(folder)
+    say(f"Wrote an FL-Net tool to {folder}. Try it there with: TEST_MODE=true python -m main")

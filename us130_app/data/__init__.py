@@ -1,0 +1,1 @@
+"""Where encounters come from, and how they are dealt out to simulated clinics."""

@@ -1,0 +1,1 @@
+"""From predictions to the answer: figures, sentences, plots and the page."""

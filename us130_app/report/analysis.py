@@ -1,0 +1,171 @@
+"""The figures behind the report, as plain JSON values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from aggregators.named.metrics import is_publishable
+from aggregators.rules.devices import Array
+from aggregators.sdk import secure_count
+from clients.evaluation import Ranking, evaluate
+from clients.model import Model
+from clients.tables.cohort import Cohort
+
+VERSIONS = {"local_mean": "local (mean)", "federated": "federated", "pooled": "pooled"}
+#: What the bootstrap resamples, in order.
+_COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")
+_GROUP_FIGURES = ("recall", "false_positive_rate", "mean_probability", "event_rate", "auroc")
+_DECISION_THRESHOLDS = np.arange(2, 41) / 100
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One model's probabilities for the test rows."""
+
+    probabilities: Array
+    threshold: float
+
+    @classmethod
+    def of(cls, model: Model, test: Cohort) -> "Scored":
+        return cls(model.probabilities(test), model.calibration.threshold)
+
+    def figures(self, labels: Array, rows: Array | slice = slice(None)) -> dict[str, float | None]:
+        return evaluate(self.probabilities[rows], labels[rows], self.threshold) | {"threshold": self.threshold}
+
+
+@dataclass(frozen=True)
+class Baselines:
+    pooled: Scored | None
+    local: dict[str, Scored]
+    #: By clinic, why it has no model of its own.
+    failures: dict[str, str]
+
+
+def listed(values: Iterable[Any]) -> list[float | None]:
+    return [float(value) if np.isfinite(value) else None for value in values]
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    finite = table.replace([np.inf, -np.inf], np.nan)
+    lines: list[dict[str, Any]] = finite.astype(object).where(finite.notna(), None).to_dict("records")
+    return lines
+
+
+def _mean_of(figures: list[dict[str, float | None]]) -> dict[str, float | None]:
+    known = {name: [value for one in figures if (value := one[name]) is not None] for name in figures[0]}
+    return {name: float(np.mean(values)) if values else None for name, values in known.items()}
+
+
+def _versions(federated: Scored, baselines: Baselines) -> dict[str, list[Scored]]:
+    found = {"local_mean": list(baselines.local.values()), "federated": [federated], "pooled": [baselines.pooled] if baselines.pooled else []}
+    return {name: models for name, models in found.items() if models}
+
+
+def headline(federated: Scored, baselines: Baselines, labels: Array) -> dict[str, Any]:
+    """`local_mean` is the mean of the local models' figures, not the figure of their mean."""
+    means = {name: _mean_of([m.figures(labels) for m in models]) for name, models in _versions(federated, baselines).items()}
+    return dict.fromkeys(VERSIONS) | means | {"local": {name: m.figures(labels) for name, m in baselines.local.items()}}
+
+
+def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Array) -> Array:
+    """The `_COMPARED` figures under each row of `draws`, which says how often each test row counts."""
+    events = labels == 1
+    weights = draws[:, events].astype(float)
+
+    def share(part: Array, whole: Array) -> Array:
+        shares: Array = weights @ (part & whole)[events] / np.maximum(weights @ whole[events], 1)
+        return shares
+
+    ranking = Ranking(model.probabilities, labels)
+    place = (-model.probabilities).argsort(kind="stable").argsort()
+    caught = [share(place < top * len(labels), events) for top in (0.1, 0.2)]
+    recalls: dict[str, list[Array]] = {}
+    for name, rows in groups.items():
+        recalls.setdefault(name.partition(":")[0], []).append(share(model.probabilities >= model.threshold, rows))
+    gaps = [np.ptp(alike, axis=0) for alike in recalls.values() if len(alike) > 1]
+    gap = np.mean(gaps, axis=0) if gaps else np.full(len(draws), np.nan)
+    return np.column_stack([[ranking.figures(draw) for draw in draws], *caught, gap])
+
+
+def _draws(patients: Array, count: int) -> Array:
+    """Row 0 is the test set as it is. The others resample patients, who bring all their encounters."""
+    distinct, patient = np.unique(patients, return_inverse=True)
+    random, draws = np.random.default_rng(0), np.ones((count + 1, len(patients)), np.uint8)
+    for draw in draws[1:]:
+        draw[:] = np.bincount(random.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[patient]
+    return draws
+
+
+def _interval(differences: Array) -> dict[str, float] | None:
+    resamples = differences[1:][np.isfinite(differences[1:])]
+    if not np.isfinite(differences[0]) or not len(resamples):
+        return None
+    low, high = np.percentile(resamples, [2.5, 97.5])
+    return {"value": float(differences[0]), "low": float(low), "high": float(high)}
+
+
+def _calibration(model: Scored, labels: Array) -> Array:
+    """Up to ten bands of equal size, none under 100 rows."""
+    bands = np.array_split(model.probabilities.argsort(kind="stable"), np.clip(len(labels) // 100, 1, 10))
+    return np.array([(model.probabilities[rows].mean(), labels[rows].mean()) for rows in bands])
+
+
+def _net_benefit(probabilities: Array, labels: Array) -> Array:
+    """True positives less false ones, priced at the threshold's odds, for each encounter."""
+    return np.array([np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _DECISION_THRESHOLDS]) / len(labels)
+
+
+def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[str, int], homes: Array) -> dict[str, Any]:
+    labels, versions, all_groups = test.labels, _versions(federated, baselines), test.groups()
+
+    def publishable(rows: Array) -> bool:
+        return is_publishable(int(rows.sum()), int(labels[rows].sum()))
+
+    groups = {name: rows for name, rows in all_groups.items() if publishable(rows)}
+    draws = _draws(test.patients, 500 if len(baselines.local) <= 20 else 200)
+    samples = {name: np.array([_resampled(m, labels, groups, draws) for m in models]) for name, models in versions.items()}
+    means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
+    gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
+
+    def group_line(name: str, rows: Array) -> dict[str, Any]:
+        if name not in groups:
+            return {"group": name, "suppressed": True}
+        found = {version: _mean_of([m.figures(labels, rows) for m in models]) for version, models in versions.items()}
+        shown = {version: {figure: one[figure] for figure in _GROUP_FIGURES} for version, one in found.items()}
+        return {"group": name, "suppressed": False, "rows": secure_count(rows.sum())} | shown
+
+    def clinic_line(name: str, size: int) -> dict[str, Any]:
+        own, local = homes == name, baselines.local.get(name)
+        at_home = {"federated": federated, "local": local} if publishable(own) else {}
+        return {
+            "clinic": name,
+            "rows": size,
+            "gain": _interval(ours[:, 0] - gains[name][:, 0]) if local else None,
+            "own_patients": {who: m.figures(labels, own)["auroc"] for who, m in at_home.items() if m},
+        }
+
+    return {
+        "resamples": len(draws) - 1,
+        "compared": {name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) for name, mean in means.items()},
+        "differences": {
+            name: {figure: _interval(column) for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)}
+            for name, mean in means.items()
+            if name != "federated"
+        },
+        "groups": [group_line(name, rows) for name, rows in all_groups.items()],
+        "clinics": [clinic_line(name, size) for name, size in sizes.items()],
+        "calibration": {
+            name: np.mean([_calibration(m, labels) for m in models], axis=0).tolist() for name, models in versions.items()
+        },
+        "decision": {
+            "thresholds": _DECISION_THRESHOLDS.tolist(),
+            "everyone": _net_benefit(np.ones(len(labels)), labels).tolist(),
+            **{
+                name: np.mean([_net_benefit(m.probabilities, labels) for m in models], axis=0).tolist()
+                for name, models in versions.items()
+            },
+        },
+    }

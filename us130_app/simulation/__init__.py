@@ -1,0 +1,1 @@
+"""Federations on one machine, through the runner of the real SDK."""

@@ -1,0 +1,74 @@
+"""Several models and aggregators on the same clinics, and over several seeds."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from clients.errors import InputError, RunError
+from clients.families.catalogue import learner_for
+from clients.plan import Plan, fitting_aggregators
+from clients.storage import write_atomically, write_json
+from us130_app.data.partitions import Federation
+from us130_app.report.analysis import Baselines
+from us130_app.report.answer import answer
+from us130_app.report.page import render
+from us130_app.simulation.result import FOLDER_VERSION
+from us130_app.simulation.study import Progress, Study, make_plan, train_baselines
+
+
+def plans_for(models: list[str], aggregators: list[str], rounds: int | None, seed: int) -> list[Plan]:
+    """Each model with each of the aggregators that fits it; with its own default if none does."""
+    fitting = {model: fitting_aggregators(learner_for(model)) for model in models}
+    for name in aggregators:
+        if not any(name in names for names in fitting.values()):
+            make_plan(models[0], name, {}, rounds, seed)  # raises, with the reason and the choices
+    return [
+        make_plan(model, name, {}, rounds, seed)
+        for model in models
+        for name in [name for name in aggregators if name in fitting[model]] or [""]
+    ]
+
+
+def compare(
+    federation_for: Callable[[int], Federation],
+    plans: dict[int, list[Plan]],
+    attackers: int | None,
+    attack: str | None,
+    progress: Progress,
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The findings of the first seed's runs, each with its AUROC under every seed; and the runs that failed."""
+    findings: dict[tuple[str, str], dict[str, Any]] = {}
+    failures = []
+    for seed, seeded in plans.items():
+        federation = federation_for(seed)
+        baselines: dict[str, Baselines] = {}
+
+        def shown(label: str, done: int, total: int, seed: int = seed) -> None:
+            progress(f"{label} (seed {seed})" if len(plans) > 1 else label, done, total)
+
+        for study in [Study.of(federation, plan, attackers, attack) for plan in seeded]:
+            model, aggregator = key = study.plan.learner.name, study.plan.aggregator_name
+            try:
+                result = study.run(shown)
+            except RunError as error:  # one diverging run must not cost the others
+                failures.append(f"{model} with {aggregator} (seed {seed}) failed: {error}")
+                continue
+            if model not in baselines:
+                baselines[model] = train_baselines(federation, study.plan, shown)
+            result = replace(result, baselines=baselines[model])
+            if key not in findings:
+                findings[key] = result.findings | {"seeds": []}
+            figures = {name: result.metrics[name]["auroc"] for name in ("federated", "pooled")}
+            local = {name: own["auroc"] for name, own in result.metrics["local"].items()}
+            findings[key]["seeds"].append({"seed": seed, "local": local} | figures)
+    if not findings:
+        raise InputError(failures[0])
+    return list(findings.values()), failures
+
+
+def save_comparison(findings: list[dict[str, Any]], failures: list[str], out: Path) -> Path:
+    content = {"format_version": FOLDER_VERSION, "data": findings[0]["data"], "answer": answer(findings)}
+    write_json(out / "report.json", content | {"failed_runs": failures, "runs": findings})
+    write_atomically(out / "report.html", render(findings, failures))
+    return out / "report.html"

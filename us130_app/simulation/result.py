@@ -1,0 +1,182 @@
+"""What a simulation gives: a model, its figures, its plots, and the folder that holds them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from html import escape
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from clients.errors import InputError
+from clients.families.exact import ExactLinear
+from clients.model import Model
+from clients.plan import Plan
+from clients.storage import write_atomically, write_csv, write_json
+from us130_app.data.partitions import Federation
+from us130_app.report import analysis
+from us130_app.report.analysis import Baselines, Scored
+from us130_app.simulation.runner import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+#: Of the JSON files in a run's or a comparison's folder.
+FOLDER_VERSION = 1
+SYNTHETIC_NOTICE = "SYNTHETIC DATA: these patients are made up, and the figures say nothing about real ones."
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    federation: Federation
+    plan: Plan
+    run: Run
+    scored: Scored
+    #: By round, the global model's AUROC on the test rows.
+    course: dict[int, float]
+    attack: str | None
+    attackers: list[str]
+    baselines: Baselines = field(default_factory=lambda: Baselines(None, {}, {}))
+
+    @property
+    def model(self) -> Model:
+        return self.run.model
+
+    @property
+    def rounds(self) -> list[dict[str, Any]]:
+        """Each exchange's report, with exact weights."""
+        return self.run.exchanges
+
+    @property
+    def _training(self) -> list[dict[str, Any]]:
+        own = [line["report"] for line in self.rounds if line["aggregator"] == self.plan.aggregator_name]
+        return own[self.plan.training_exchanges - self.plan.rounds :]
+
+    def weights(self) -> pd.DataFrame:
+        """One row a training round, one column a clinic. Empty cells where the rule has no weights."""
+        lines = [{line["client_id"]: line["weight"] for line in report["clients"]} for report in self._training]
+        return pd.DataFrame(lines, index=pd.RangeIndex(1, len(lines) + 1, name="round"), dtype=float)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """The content of metrics.json."""
+        reasons = Counter(
+            (line["client_id"], line["reason"]) for report in self._training for line in report["clients"] if line["reason"]
+        )
+        warnings = [note for line in self.rounds if line["aggregator"] == "calibration" for note in line["report"]["notes"]]
+        warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
+        remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
+        return {
+            "format_version": FOLDER_VERSION,
+            "model": self.plan.learner.name,
+            "aggregator": self.plan.aggregator_name,
+            "data": self.federation.describe(),
+            **analysis.headline(self.scored, self.baselines, self.federation.test.labels),
+            "attack": {"kind": self.attack, "clinics": self.attackers} if self.attackers else None,
+            "set_aside": [{"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()],
+            "failed_clinics": [{"clinic": name, "cause": cause} for name, cause in self.run.failures.items()],
+            "weighting": self._training[-1]["weighting"],
+            "notes": [*dict.fromkeys(note for report in self._training for note in report["notes"]), *remarks, *self.run.notes, *warnings],
+            "cost": {
+                "rounds": len(self._training),
+                "exchanges": len(self.rounds),
+                "bytes": self.run.bytes_sent,
+                "seconds": round(self.run.seconds, 2),
+            },
+        }
+
+    @cached_property
+    def findings(self) -> dict[str, Any]:
+        """Everything that the report shows of this run."""
+        federation, predictor = self.federation, self.model.predictor
+        sizes = {name: len(cohort) for name, cohort in federation.readable.items()}
+        found = self.metrics | analysis.analyse(self.scored, self.baselines, federation.test, sizes, federation.test_homes)
+        found["course"] = [{"round": number, "auroc": auroc} for number, auroc in self.course.items()]
+        weights = self.weights()
+        found["weights"] = {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()}
+        found["importance"] = analysis.records(self.importance())
+        if isinstance(predictor, ExactLinear):
+            found |= {"odds_ratios": analysis.records(predictor.odds_ratios()), "odds_ratio_caveat": predictor.caveat()}
+        return found
+
+    def table(self) -> pd.DataFrame:
+        """Local, federated and pooled, on the same test rows."""
+        lines = {title: self.metrics[key] for key, title in analysis.VERSIONS.items() if self.metrics.get(key)}
+        columns = {"auroc": "AUROC", "auprc": "AUPRC", "brier": "Brier", "recall": "recall", "precision": "precision"}
+        return pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float).round(4)
+
+    @cached_property
+    def _importance(self) -> pd.DataFrame:
+        return self.model.importance(self.federation.test)
+
+    def importance(self) -> pd.DataFrame:
+        """By feature: how far the probability moves, on average, when its values are shuffled."""
+        return self._importance.copy()
+
+    def odds_ratios(self) -> pd.DataFrame:
+        if not isinstance(self.model.predictor, ExactLinear):
+            raise InputError("only the model logistic-exact has standard errors; use it, or see importance()")
+        return self.model.predictor.odds_ratios()
+
+    def plot(self, kind: str = "course") -> "Figure":
+        """One of: course, weights, gain, recall, calibration, decision, drivers."""
+        from us130_app.report.plots import draw
+
+        return draw(kind, self.findings)
+
+    def remarks(self) -> list[str]:
+        """What a reader of the table must know."""
+        metrics = self.metrics
+        lines = [SYNTHETIC_NOTICE] * self.model.synthetic
+        lines += [f"{item['clinic']} dropped out: {item['cause']}" for item in metrics["failed_clinics"]]
+        lines += [
+            f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: {item['reason']}"
+            for item in metrics["set_aside"]
+            if item["clinic"] not in self.run.failures
+        ]
+        shares = self.weights().mean()
+        fair = self.federation.table()["rows"].pipe(lambda rows: np.minimum(rows / rows.sum(), 1 / len(rows)))
+        named = {item["clinic"] for item in metrics["set_aside"]}
+        lines += [
+            f"{name} was weighed down to {shares[name]:.3f} on average: {metrics['weighting']}"
+            for name in fair.index
+            if name in shares and name not in named and shares[name] < fair[name] / 2
+        ]
+        return lines + list(metrics["notes"])
+
+    def __repr__(self) -> str:
+        return "\n".join([f"{self.metrics['model']} with {self.metrics['aggregator']}", str(self.table()), *self.remarks()])
+
+    def _repr_html_(self) -> str:
+        title = escape(f"{self.metrics['model']} with {self.metrics['aggregator']}")
+        return f"<b>{title}</b>{self.table().to_html()}" + "".join(f"<div>{escape(line)}</div>" for line in self.remarks())
+
+    def settings(self) -> dict[str, Any]:
+        plan = self.plan
+        return {name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")} | {
+            "options": plan.all_options,
+            "rounds": plan.rounds,
+            "seed": plan.seed,
+            "versions": {name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")},
+        }
+
+    def save(self, folder: str | Path) -> Path:
+        """Write the run's folder, in place of any earlier run there. Returns the report's path."""
+        from us130_app.report.page import render
+
+        out, synthetic = Path(folder), self.model.synthetic
+        self.model.save(out)
+        write_json(out / "settings.json", self.settings())
+        write_json(out / "metrics.json", self.metrics)
+        write_json(out / "rounds.json", {"format_version": FOLDER_VERSION, "synthetic": synthetic, "exchanges": self.rounds})
+        mark = {"trained_on": "synthetic data"} if synthetic else {}
+        write_csv(out / "importance.csv", self.importance().assign(**mark))
+        if isinstance(self.model.predictor, ExactLinear):
+            write_csv(out / "odds_ratios.csv", self.odds_ratios().assign(**mark))
+        else:
+            (out / "odds_ratios.csv").unlink(missing_ok=True)
+        write_atomically(out / "report.html", render([self.findings]))
+        return out / "report.html"

@@ -1,0 +1,1 @@
+"""The deployable FL-Net tool, and the folder that holds it."""
