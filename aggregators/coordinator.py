@@ -30,14 +30,17 @@ class _Run:
 
 class Coordinator:
     def __init__(
-        self, aggregators: Mapping[str, AppAggregator], on_reply: Callable[[dict[str, Any]], None] | None = None
+        self,
+        aggregators: Mapping[str, AppAggregator],
+        on_reply: Callable[[dict[str, Any]], None] = lambda reply: None,
+        save_model: Callable[[Any], str | None] = lambda aggregated: None,
     ) -> None:
         """`on_reply` sees each reply with its exact weights, before they are rounded for the clinics."""
         for name, aggregator in aggregators.items():
             if isinstance(aggregator, type) or not callable(getattr(aggregator, "aggregate", None)):
                 raise AggregationError(f"{printable(name)}: register an instance with an aggregate method")
         self._aggregators = dict(aggregators)
-        self._on_reply = on_reply
+        self._on_reply, self.save_model = on_reply, save_model
         self._unnamed_run = _Run(dict(aggregators))
         self._runs: dict[str, _Run] = {}
 
@@ -56,8 +59,7 @@ class Coordinator:
             report = getattr(error, "report", None) if known else None
             reply = context.envelope("failed", name, context.round) | {"error": cause}
             reply["report"] = (report or _blank_report()) | {"error": cause}
-        if self._on_reply is not None:
-            self._on_reply(reply)
+        self._on_reply(reply)
         return reply | {"report": for_broadcast(reply["report"])}
 
     def reset(self, name: str) -> None:
@@ -94,6 +96,10 @@ class _Registered(AppAggregator):
 
     def aggregate(self, data: list[Any], n_clients: int | None = None, meta: Any = None) -> dict[str, Any]:
         return self._coordinator.aggregate(self.name, data, n_clients, meta)
+
+    def save_model(self, aggregated: Any) -> str | None:
+        """Newer platform versions call this with the run's last reply."""
+        return self._coordinator.save_model(aggregated)
 
     def reset(self) -> None:
         self._coordinator.reset(self.name)

@@ -12,8 +12,6 @@ from aggregators.rules.devices import Array, Device
 
 K = TypeVar("K")
 T = TypeVar("T")
-#: An array of this type has a shape, but takes no memory.
-_NOTHING = np.dtype([])
 _FORMS: list[Form] = ["list", "array", "packed"]
 
 
@@ -31,7 +29,7 @@ def pattern(tensors: list[Tensor]) -> Tensor:
     """The shape, type and form that most of them have, without any values. Ties go to the wider type."""
     shape = commonest([tensor.values.shape for tensor in tensors], lambda shape: (-sum(shape), shape))
     dtype = commonest([tensor.dtype for tensor in tensors], lambda name: (value_range(name)[1], name))
-    return Tensor(np.empty(shape, _NOTHING), dtype, commonest_form(tensors))
+    return Tensor(np.ndarray(shape, bool, b"\0", strides=(0,) * len(shape)), dtype, commonest_form(tensors))
 
 
 def working_type(patterns: Iterable[Tensor]) -> str:

@@ -72,9 +72,13 @@ def create(name: str, **options: Any) -> Aggregator[Any]:
     return KINDS[name](**options)
 
 
+def every_aggregator(extra: Mapping[str, AppAggregator]) -> dict[str, AppAggregator]:
+    return {**{name: create(name) for name in KINDS}, **extra}
+
+
 def register_all(engine_or_runner: Registrar, extra: Mapping[str, AppAggregator] | None = None) -> None:
     """Register every aggregator, and the `extra` ones beside or in place of ours.
 
     None of them raises: a round that fails is broadcast with `status: "failed"` and its cause.
     """
-    Coordinator({name: create(name) for name in KINDS} | dict(extra or {})).register(engine_or_runner)
+    Coordinator(every_aggregator(extra or {})).register(engine_or_runner)

@@ -53,6 +53,7 @@ class Step:
     reply: dict[str, Any]
     #: Why this clinic's payload was set aside, if it was.
     rejection: str | None
+    weight: float | None
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Clinic:
             with suppress(RunError):
                 exchange.greet({"plan": plan.terms()})
             raise
-        agreement = exchange.greet({"plan": plan.terms(), "n_samples": len(train)})
+        agreement = exchange.greet({"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic})
         if exchange.rejection:
             raise InputError(f"this clinic's settings differ from the majority's. {_difference(plan, exchange)}")
         total = max(agreement.approximate_rows, len(train))
@@ -112,7 +113,7 @@ class Clinic:
         self._train(plan, learner, exchange)
         scores = score_histograms(learner.training_scores(), train.labels)
         reply = exchange.send(scores | {"n_samples": len(train), "options": learner.calibration})
-        model = Model(learner.name, learner.predictor(), checked(Calibration, reply), learner.centres)
+        model = Model(learner.name, learner.predictor(), checked(Calibration, reply), learner.centres, agreement.synthetic)
         evaluation = None
         if plan.evaluates:
             payload = metrics_payload(model.probabilities(held_out), held_out, model.calibration.threshold)
@@ -130,7 +131,7 @@ class Clinic:
             ended = time.perf_counter()
             learner.receive(reply, exchange.rejection is None)
             if number > 0:
-                self.on_step(Step(number, learner, ended - started, ended - sent, reply, exchange.rejection))
+                self.on_step(Step(number, learner, ended - started, ended - sent, reply, exchange.rejection, exchange.weight))
 
 
 def _difference(plan: Plan, exchange: Exchange) -> str:
@@ -149,12 +150,12 @@ def _withdraw(exchange: Exchange, cause: str) -> None:
 
 
 def replay(plan: Plan, replies: list[dict[str, Any]]) -> Model:
-    """The global model, from the replies alone: for a coordinator that has no rows of its own."""
+    """The global model, from the replies alone, the handshake's first: for a coordinator that has no rows of its own."""
     job = Job(plan.aggregator, plan.options, plan.settings, plan.rounds, plan.seed, template=plan.template)
     learner = plan.learner(Cohort.empty(), job)
     for reply in replies:
         if reply["aggregator"] == plan.aggregator_name:
             learner.receive(reply, False)
         elif reply["aggregator"] == "calibration":
-            return Model(learner.name, learner.predictor(), checked(Calibration, reply), learner.centres)
+            return Model(learner.name, learner.predictor(), checked(Calibration, reply), learner.centres, replies[0]["synthetic"])
     raise RunError("the run ended before calibration, so there is no model")

@@ -11,7 +11,7 @@ from pyfedappwrap.engine.config.system_config import system_settings
 
 from aggregators.errors import PayloadError, printable
 from aggregators.payloads.envelope import ClientId, Name, Schema
-from aggregators.payloads.fields import Count, PositiveCount
+from aggregators.payloads.fields import Count, Fraction, PositiveCount
 from clients.errors import RunError
 from clients.families.base import checked
 
@@ -36,6 +36,7 @@ class _Line(Schema):
     client_id: ClientId | None
     accepted: StrictBool
     reason: StrictStr | None
+    weight: Fraction | None
 
 
 class _Report(Schema):
@@ -70,6 +71,7 @@ class Agreement(Schema):
     run: Annotated[StrictStr, Field(pattern=r"^[0-9a-f]{16}$")]
     clients: PositiveCount
     approximate_rows: Count
+    synthetic: StrictBool
 
 
 class Exchange:
@@ -85,6 +87,8 @@ class Exchange:
         self.agreement: Agreement | None = None
         #: Why the last payload was set aside, if it was.
         self.rejection: str | None = None
+        #: What the last payload counted for, where the rule has weights.
+        self.weight: float | None = None
         self._stages: list[tuple[str, int]] = []
         self._rounds: Counter[str] = Counter()
         self._over = False
@@ -147,6 +151,7 @@ class Exchange:
             raise PayloadError(f"round: the reply is not for round {number} of {name}")
         mine = [line for line in envelope.report.clients if line.client_id == self.client_id]
         self.rejection = printable(mine[0].reason, 500) if mine and not any(line.accepted for line in mine) else None
+        self.weight = mine[0].weight if mine else None
         return reply, envelope
 
     def _round_trip(self, payload: dict[str, Any], name: str, communication_id: str) -> Any:

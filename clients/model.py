@@ -82,9 +82,12 @@ class Model:
         table = pd.DataFrame({"encounter_id": cohort.encounters, "probability": probabilities, "predicted": flagged})
         if self.centres is not None and self.centres.size:
             table["centre_distance"] = np.sqrt(nearest(cohort.design(), self.centres)[1])
-        if self.synthetic:
-            table["trained_on"] = "synthetic data"
-        return table
+        return table.assign(**self.mark)
+
+    @property
+    def mark(self) -> dict[str, str]:
+        """The column that every table gets if it comes from made-up patients."""
+        return {"trained_on": "synthetic data"} if self.synthetic else {}
 
     def importance(self, cohort: Cohort) -> pd.DataFrame:
         """By feature: how far the probability moves, on average, when its values are shuffled among rows."""

@@ -27,6 +27,8 @@ class Greeting(Payload):
     #: Random, so that the run's token differs from every other run's.
     nonce: Name
     coordinator: StrictBool = False
+    #: Whether its rows are made up. A model that has seen any such rows is marked.
+    synthetic: StrictBool = False
 
     def layout(self) -> Layout:
         return self.plan | {"federated_rounds": str(self.exchanges)}
@@ -47,6 +49,7 @@ class HandshakeAggregator(Aggregator[Greeting]):
             "exchanges": first.exchanges,
             "run": hashlib.sha256(nonces.encode()).hexdigest()[:16],
             "clients": len(sizes),
+            "synthetic": any(payload.synthetic for payload in this.payloads),
             # It only scales penalties; the cap keeps one client from switching them off.
             "approximate_rows": secure_count(np.minimum(sizes, 10 * np.median(sizes)).sum()),
         }

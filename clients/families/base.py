@@ -26,10 +26,21 @@ def checked(schema: type[S], raw: Any) -> S:
     return validated(schema, raw, Decoder(_REPLY_LIMITS))
 
 
+def _count(value: Any) -> int:
+    if isinstance(value, Schema):
+        return sum(_count(item) for name, item in value if name in value.model_fields)
+    return sum(map(_count, value)) if isinstance(value, list) else int(np.size(getattr(value, "values", value)))
+
+
 class Predictor(Schema):
     """A trained model's numbers. Its fields are what is saved."""
 
     kind: ClassVar[str]
+
+    @property
+    def size(self) -> int:
+        """How many numbers it has."""
+        return _count(self)
 
     @abstractmethod
     def _scores(self, cohort: Cohort) -> Array: ...

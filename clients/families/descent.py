@@ -23,10 +23,11 @@ from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import COLUMN_NAMES
 
 Parameters = dict[str, Array]
+Steps = Annotated[PositiveCount, Field(le=100_000)]
 
 
 class DescentSettings(Options):
-    steps: Annotated[PositiveCount, Field(le=100_000)] = Field(50, description="local steps a round, at every clinic")
+    steps: Steps = Field(100, description="local steps a round, at every clinic")
     epochs: Annotated[NonNegative, Field(gt=0, le=1000)] = Field(1.0, description="passes that those steps make")
     prox_mu: NonNegative = Field(0.0, description="FedProx's pull towards the global model")
 

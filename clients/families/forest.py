@@ -119,7 +119,7 @@ class ForestSettings(Options):
 
 
 class ForestLearner(Learner):
-    """A random forest: the union of every clinic's trees."""
+    """A forest of extremely randomized trees: the union of every clinic's trees."""
 
     name = "forest"
     default_aggregator = "forest_union"
@@ -134,14 +134,16 @@ class ForestLearner(Learner):
         self.fitted: Any = None
 
     def estimator(self) -> Any:
-        from sklearn.ensemble import RandomForestClassifier
+        from sklearn.ensemble import ExtraTreesClassifier
 
         settings = self.job.settings
-        return RandomForestClassifier(
+        return ExtraTreesClassifier(
             settings.trees or max(_TREES_IN_ALL // self.job.clinics, 4),
             min_samples_leaf=settings.min_leaf_rows,
             max_depth=settings.max_depth,
-            max_features=0.1,
+            max_features=0.3,
+            criterion="entropy",
+            bootstrap=True,
             n_jobs=-1 if self.job.clinics == 1 else 1,
         )
 

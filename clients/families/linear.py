@@ -14,7 +14,7 @@ from aggregators.rules.devices import Array
 from aggregators.sdk import AppAggregator
 from clients.errors import InputError
 from clients.families.base import Predictor, checked
-from clients.families.descent import DescentLearner, DescentSettings, Parameters, minus, uses
+from clients.families.descent import DescentLearner, DescentSettings, Parameters, Steps, minus, uses
 from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import COLUMN_NAMES
 
@@ -41,13 +41,14 @@ class Linear(Predictor):
 
 
 class LogisticSettings(DescentSettings):
-    lr: Positive = Field(0.6, description="the first round's local step size")
+    steps: Steps = Field(60, description="local steps a round, at every clinic")
+    lr: Positive = Field(1.2, description="the first round's local step size")
     l2: NonNegative = Field(L2, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
 
 
 class SVMSettings(DescentSettings):
-    lr: Positive = Field(0.03, description="the first round's local step size")
-    l2: NonNegative = Field(400.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    lr: Positive = Field(0.06, description="the first round's local step size")
+    l2: NonNegative = Field(800.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
 
 
 class LinearLearner(DescentLearner):

@@ -85,7 +85,7 @@ def _logits(module: Any, features: Any) -> Any:
 
 
 class OwnNetworkSettings(DescentSettings):
-    lr: Positive = Field(0.5, description="the first round's local step size")
+    lr: Positive = Field(1.0, description="the first round's local step size")
     l2: NonNegative = Field(40.0, description="the penalty l2/2 |W|^2 on the loss summed over all clinics")
 
 

@@ -11,6 +11,7 @@ from aggregators.named.metrics import is_publishable
 from aggregators.rules.devices import Array
 from aggregators.sdk import secure_count
 from clients.evaluation import Ranking, evaluate
+from clients.families.exact import ExactLinear
 from clients.model import Model
 from clients.tables.cohort import Cohort
 
@@ -52,6 +53,13 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     finite = table.replace([np.inf, -np.inf], np.nan)
     lines: list[dict[str, Any]] = finite.astype(object).where(finite.notna(), None).to_dict("records")
     return lines
+
+
+def drivers(model: Model, rows: Cohort) -> dict[str, Any]:
+    found: dict[str, Any] = {"importance": records(model.importance(rows))}
+    if isinstance(predictor := model.predictor, ExactLinear):
+        found |= {"odds_ratios": records(predictor.odds_ratios()), "odds_ratio_caveat": predictor.caveat()}
+    return found
 
 
 def _mean_of(figures: list[dict[str, float | None]]) -> dict[str, float | None]:

@@ -91,16 +91,13 @@ class Result:
     @cached_property
     def findings(self) -> dict[str, Any]:
         """Everything that the report shows of this run."""
-        federation, predictor = self.federation, self.model.predictor
+        federation = self.federation
         sizes = {name: len(cohort) for name, cohort in federation.readable.items()}
         found = self.metrics | analysis.analyse(self.scored, self.baselines, federation.test, sizes, federation.test_homes)
         found["course"] = [{"round": number, "auroc": auroc} for number, auroc in self.course.items()]
         weights = self.weights()
         found["weights"] = {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()}
-        found["importance"] = analysis.records(self.importance())
-        if isinstance(predictor, ExactLinear):
-            found |= {"odds_ratios": analysis.records(predictor.odds_ratios()), "odds_ratio_caveat": predictor.caveat()}
-        return found
+        return found | analysis.drivers(self.model, federation.test)
 
     def table(self) -> pd.DataFrame:
         """Local, federated and pooled, on the same test rows."""
@@ -108,13 +105,9 @@ class Result:
         columns = {"auroc": "AUROC", "auprc": "AUPRC", "brier": "Brier", "recall": "recall", "precision": "precision"}
         return pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float).round(4)
 
-    @cached_property
-    def _importance(self) -> pd.DataFrame:
-        return self.model.importance(self.federation.test)
-
     def importance(self) -> pd.DataFrame:
         """By feature: how far the probability moves, on average, when its values are shuffled."""
-        return self._importance.copy()
+        return pd.DataFrame(self.findings["importance"])
 
     def odds_ratios(self) -> pd.DataFrame:
         if not isinstance(self.model.predictor, ExactLinear):
@@ -172,10 +165,9 @@ class Result:
         write_json(out / "settings.json", self.settings())
         write_json(out / "metrics.json", self.metrics)
         write_json(out / "rounds.json", {"format_version": FOLDER_VERSION, "synthetic": synthetic, "exchanges": self.rounds})
-        mark = {"trained_on": "synthetic data"} if synthetic else {}
-        write_csv(out / "importance.csv", self.importance().assign(**mark))
+        write_csv(out / "importance.csv", self.importance().assign(**self.model.mark))
         if isinstance(self.model.predictor, ExactLinear):
-            write_csv(out / "odds_ratios.csv", self.odds_ratios().assign(**mark))
+            write_csv(out / "odds_ratios.csv", self.odds_ratios().assign(**self.model.mark))
         else:
             (out / "odds_ratios.csv").unlink(missing_ok=True)
         write_atomically(out / "report.html", render([self.findings]))

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -177,9 +177,7 @@ def federate(
         del app.clinic, app.outcome
     trained = _survivor(outcomes, cohorts)
     failures = {name: _cause(outcome) for name, outcome in outcomes.items() if not isinstance(outcome, Trained)}
-    synthetic = any(cohort.synthetic for cohort in cohorts.values() if isinstance(cohort, Cohort))
-    model = replace(trained.model, synthetic=synthetic)
-    return Run(model, exchanges, failures, trained.notes, sum(meter.sizes), time.perf_counter() - started)
+    return Run(trained.model, exchanges, failures, trained.notes, sum(meter.sizes), time.perf_counter() - started)
 
 
 def _cause(error: object) -> str:

@@ -1,0 +1,110 @@
+"""Running the properties over an aggregator, and saying what came of it."""
+
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import strategies as st
+
+from aggregators.errors import AggregationError
+from aggregators.testing.mutations import json_values, mutated, paths, replaced
+from aggregators.testing.properties import Broken, Subject
+from aggregators.testing.scenarios import Payloads, honest_runs
+
+_short = reprlib.Repr()
+_short.maxdict = _short.maxlist = 12
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    #: The kinds of payload that the aggregator takes.
+    kinds: list[str]
+    #: By property: None if it held, else how it broke.
+    findings: dict[str, Broken | None]
+
+    @property
+    def passed(self) -> bool:
+        return not any(self.findings.values())
+
+    def __repr__(self) -> str:
+        lines = [f"Payloads tried: {', '.join(self.kinds)}"]
+        for name, broken in self.findings.items():
+            lines.append(f"FAIL  {name}: {broken}" if broken else f"ok    {name}")
+            if broken and broken.payload is not ...:
+                lines.append(f"      smallest failing payload: {_short.repr(broken.payload)}")
+        advice = "FAILED. DenseAggregator(rule=your_function) does the validation for you."
+        return "\n".join([*lines, "PASSED." if self.passed else advice])
+
+
+def _search(strategy: st.SearchStrategy[Any], check: Callable[..., None], examples: int) -> None:
+    """Seeded, and without files. Hypothesis shrinks a failure before it raises it."""
+
+    @settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck), verbosity=Verbosity.quiet, phases=(Phase.generate, Phase.shrink),
+    )  # fmt: skip
+    @given(strategy)
+    def run(case: tuple[Any, ...]) -> None:
+        check(*case)
+
+    run()
+
+
+def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]]:
+    rounds, clients = subject.rounds, min(map(len, subject.rounds))
+    positions = st.integers(0, clients - 1)
+
+    def cases(bad: Callable[[Any], st.SearchStrategy[Any]]) -> st.SearchStrategy[Any]:
+        return st.integers(0, len(rounds) - 1).flatmap(lambda i: st.tuples(bad(rounds[i][-1]), st.just(i), positions))
+
+    def every_field() -> None:
+        for index in {0, len(rounds) - 1}:
+            for path in paths(rounds[index][-1]):
+                for value in (float("nan"), ...):
+                    subject.withstands(replaced(rounds[index][-1], path, value), index, 0)
+
+    orders = st.tuples(st.permutations(range(max(map(len, rounds)))))
+    return {
+        "a NaN in any field, or a missing one, spoils nothing": every_field,
+        "one changed field spoils nothing": lambda: _search(cases(mutated), subject.withstands, examples),
+        "any JSON value as a payload spoils nothing": lambda: _search(cases(lambda _: json_values), subject.withstands, examples // 3 + 1),
+        "the order of arrival changes nothing": lambda: _search(orders, subject.ignores_order, examples // 15 + 2),
+        "inputs, replies and state share no memory": subject.shares_nothing,
+        "round 1 starts a new run": subject.starts_afresh,
+    }
+
+
+def check_aggregator(
+    factory: Callable[[], Any],
+    payloads: Payloads | None = None,
+    *,
+    examples: int = 150,
+    raise_on_failure: bool = True,
+) -> Verdict:
+    """Send bad payloads among honest ones to aggregators that `factory()` makes.
+
+    The honest payloads are of every documented kind that the aggregator takes; for a kind of your own,
+    give one round's `payloads`. A failure raises `AssertionError` with the verdict as its text.
+    """
+    try:
+        usable = callable(getattr(factory(), "aggregate", None))
+    except TypeError:
+        usable = False
+    if not usable:
+        raise AggregationError("the factory must take no arguments and return an aggregator; give its class, or a lambda")
+    runs = dict(honest_runs(factory)) if payloads is None else {"your own": [payloads]}
+    if not runs:
+        raise AggregationError("it fails on honest payloads of every known kind; give check_aggregator your own payloads")
+    findings: dict[str, Broken | None] = {}
+    for rounds in runs.values():
+        for name, check in _properties(Subject(factory, rounds), max(examples // len(runs), 1)).items():
+            try:
+                findings[name] = findings.get(name) or check()
+            except Broken as broken:
+                findings[name] = broken
+    verdict = Verdict(list(runs), findings)
+    if raise_on_failure and not verdict.passed:
+        raise AssertionError(str(verdict))
+    return verdict

@@ -1,0 +1,129 @@
+"""What must hold in every round. Each check raises `Broken`, with the cause in plain words."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from aggregators.errors import printable
+from aggregators.sdk import FLNetSerializer
+from aggregators.testing.scenarios import Payloads
+
+
+class Broken(AssertionError):
+    def __init__(self, cause: str, payload: Any = ...) -> None:
+        super().__init__(cause)
+        self.payload = payload
+
+
+def on_the_wire(value: Any, *, strict: bool = False) -> str:
+    return json.dumps(FLNetSerializer().serialize(value), allow_nan=not strict, sort_keys=True)
+
+
+def _model(reply: Any) -> str:
+    """The reply without its report, which rightly mentions what was set aside."""
+    return on_the_wire({key: value for key, value in reply.items() if key != "report"} if isinstance(reply, dict) else reply)
+
+
+def _scribble(value: Any) -> None:
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        value[...] = 77
+    elif isinstance(value, dict | list):
+        for item in list(value.values() if isinstance(value, dict) else value):
+            _scribble(item)
+        value.clear()
+
+
+def _as_arrays(value: Any) -> Any:
+    """The coordinator's own payload arrives unserialized, so its arrays can be shared or changed."""
+    if isinstance(value, dict) and "__packed__" not in value:
+        return {key: _as_arrays(item) for key, item in value.items()}
+    if isinstance(value, list) and value:
+        return [_as_arrays(item) for item in value] if isinstance(value[0], dict) else np.array(value)
+    return value
+
+
+def aggregate(aggregator: Any, payloads: list[Any]) -> Any:
+    """One round, which must succeed, leave its inputs alone and give strict JSON."""
+    before = on_the_wire(payloads)
+    try:
+        with np.errstate(all="ignore"):
+            reply = aggregator.aggregate(payloads, len(payloads), None)
+    except Exception as error:
+        raise Broken(f"the round was lost to {type(error).__name__}: {printable(error, 300)}") from None
+    if isinstance(reply, dict) and reply.get("status") == "failed":
+        raise Broken(f"the round was lost: {printable(reply.get('error'), 300)}")
+    try:
+        on_the_wire(reply, strict=True)
+    except (TypeError, ValueError) as error:
+        raise Broken(f"the reply holds NaN or infinity, or cannot be sent ({error})") from None
+    if reply is None or on_the_wire(payloads) != before:
+        raise Broken("it returned None" if reply is None else "it changed its inputs")
+    return reply
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An aggregator, and a run of honest payloads that it takes."""
+
+    factory: Callable[[], Any]
+    rounds: list[Payloads]
+
+    def play(self, rounds: list[list[Any]]) -> list[Any]:
+        aggregator = self.factory()
+        return [aggregate(aggregator, copy.deepcopy(payloads)) for payloads in rounds]
+
+    @cached_property
+    def honest(self) -> list[str]:
+        return [_model(reply) for reply in self.play(self.rounds)]
+
+    @cached_property
+    def without_the_last(self) -> list[list[str]]:
+        """By the round from which the last client stays away: that round's result and the next."""
+        return [[_model(reply) for reply in self.play(self._up_to(index))[index:]] for index in range(len(self.rounds))]
+
+    def _up_to(self, index: int) -> list[list[Any]]:
+        return self.rounds[:index] + [payloads[:-1] for payloads in self.rounds[index : index + 2]]
+
+    def withstands(self, bad: Any, index: int, position: int) -> None:
+        """The last client sends `bad` in round `index`, and it arrives at `position`."""
+        rounds = self._up_to(index)
+        rounds[index].insert(position, bad)
+        try:
+            aggregator = self.factory()
+            reply = [aggregate(aggregator, copy.deepcopy(payloads)) for payloads in rounds[: index + 1]][-1]
+            lines = reply.get("report", {}).get("clients") if isinstance(reply, dict) else None
+            if lines and len(lines) != len(rounds[index]):
+                raise Broken("the report does not have one line for each payload")
+            if not lines or lines[position]["accepted"]:
+                return  # it counts, and the result is finite
+            if not lines[position]["reason"]:
+                raise Broken("it was set aside without a reason")
+            later = [aggregate(aggregator, copy.deepcopy(payloads)) for payloads in rounds[index + 1 :]]
+            if [_model(one) for one in (reply, *later)] != self.without_the_last[index]:
+                raise Broken("it was set aside, yet this round or the next differs from one without it")
+        except Broken as broken:
+            raise Broken(f"in round {index + 1}, {broken}", bad) from None
+
+    def ignores_order(self, order: list[int]) -> None:
+        replies = self.play([[payloads[place] for place in order if place < len(payloads)] for payloads in self.rounds])
+        if [_model(reply) for reply in replies] != self.honest:
+            raise Broken(f"the result differs when the payloads arrive in the order {order}; sort them first")
+
+    def shares_nothing(self) -> None:
+        rounds = [[_as_arrays(payload) for payload in payloads] for payloads in copy.deepcopy(self.rounds)]
+        expected, aggregator = [_model(reply) for reply in self.play(rounds)], self.factory()
+        for payloads, model in zip(rounds, expected, strict=True):
+            reply = aggregate(aggregator, payloads)
+            _scribble(payloads)
+            if _model(reply) != model:
+                raise Broken("editing an input, or an earlier reply, changed a reply; copy what is kept or returned")
+            _scribble(reply)
+
+    def starts_afresh(self) -> None:
+        if [_model(reply) for reply in self.play(self.rounds * 2)[len(self.rounds) :]] != self.honest:
+            raise Broken("a second run differs from the first; clear the state when round 1 comes")

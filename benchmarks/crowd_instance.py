@@ -1,0 +1,63 @@
+"""The CROWD paper's synthetic instance, run through `aggregate`. Each figure is a median of 12 seeds."""
+
+import numpy as np
+
+import aggregators
+
+DIMENSIONS, HORIZON, SEEDS = 150, 3000, range(12)
+#: By figure: the paper's value, and the band that counts as reproducing it.
+BANDS = {
+    "bias energy over the oracle's, round 50": (1.034, 0, 1.20),
+    "gain over uniform weights": (6.7, 4.4, 10.3),
+    "best single client over the oracle": (4.6, 3.3, 6.2),
+    "n = 5, slope without the inversion": (0.634, 0.59, 0.73),
+    "n = 5, slope with the inversion": (0.995, 0.94, 1.06),
+    "5 of 20 take part, round 200, over the oracle": (None, 0, 1.30),
+}
+
+
+class Instance:
+    def __init__(self, seed, clients):
+        self.random = np.random.default_rng(seed)
+        zeta = np.exp(self.random.uniform(np.log(0.2), np.log(3), clients))
+        self.sigma = np.exp(self.random.uniform(np.log(0.5), np.log(3), clients))
+        self.tilts = self.random.normal(size=(clients, DIMENSIONS)) * zeta[:, None] / DIMENSIONS**0.5
+        self.energies = (self.tilts**2).sum(axis=1)
+        self.oracle = 1 / (self.energies + self.sigma**2 / HORIZON)
+        self.aggregator = aggregators.create("crowd", horizon=HORIZON)
+
+    def play(self, rounds, present=None):
+        """The last round's clients, and their lines of the report."""
+        everyone = np.arange(len(self.tilts))
+        self.mean_updates = np.zeros_like(self.tilts)
+        for _ in range(rounds):
+            chosen = everyone if present is None else self.random.choice(everyone, present, replace=False)
+            noise = self.random.normal(size=(len(chosen), DIMENSIONS)) * self.sigma[chosen, None] / DIMENSIONS**0.5
+            updates = self.tilts[chosen] + noise
+            self.mean_updates[chosen] += updates / rounds
+            payloads = [{"client_id": f"c{i}", "n_samples": 100, "vector": g} for i, g in zip(chosen, updates, strict=True)]
+            lines = self.aggregator.aggregate(payloads, len(payloads))["report"]["clients"]
+        return chosen, lines
+
+    def bias(self, weights, chosen=slice(None)):
+        return float(((weights / weights.sum() @ self.tilts[chosen]) ** 2).sum())
+
+
+def one_seed(seed):
+    full = Instance(seed, 20)
+    found = full.bias(np.array([line["weight"] for line in full.play(50)[1]]))
+    best = full.bias(full.oracle)
+
+    small = Instance(seed, 5)
+    inverted = [line["signals"]["energy"] for line in small.play(200)[1]]
+    raw = ((small.mean_updates - small.mean_updates.mean(axis=0)) ** 2).sum(axis=1)
+    slopes = [np.polyfit(small.energies, estimate, 1)[0] for estimate in (raw, inverted)]
+
+    partial = Instance(seed, 20)
+    chosen, lines = partial.play(200, present=5)
+    ratio = partial.bias(np.array([line["weight"] for line in lines]), chosen) / partial.bias(partial.oracle[chosen], chosen)
+    return found / best, full.bias(np.ones(20)) / found, full.energies.min() / best, *slopes, ratio
+
+
+def figures():
+    return dict(zip(BANDS, np.median([one_seed(seed) for seed in SEEDS], axis=0), strict=True))

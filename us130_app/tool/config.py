@@ -1,0 +1,80 @@
+"""The tool's hyperparameters, inputs and outputs; and app.yml, which is written from them."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from clients.families.catalogue import LEARNERS
+from us130_app.app import RunConfig
+
+# isort: split
+from pyfedappwrap.learning.run_runfig import AppInputConfig, AppOutputConfig
+
+AUTO = "auto"
+_TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT"}
+
+
+@dataclass
+class ToolConfig(RunConfig):
+    """Loosely typed: a value that the SDK refused would leave the other clinics waiting."""
+
+    federated_rounds: int = Field(
+        24, description="Exchanges in all, set-up, calibration and evaluation included. Boosting wants 500."
+    )
+    model: str = Field("logistic", description="The model family.", examples=list(LEARNERS))
+    aggregator: str = Field(AUTO, description="A registered aggregator's name, or auto for the model's own.")
+    aggregator_options: str = Field("", description="KEY=VALUE pairs, such as: trim=2, client.lr=0.1")
+    seed: int = Field(0, description="The same seed gives the same model.")
+    validation_share: float = Field(0.2, description="The share of each clinic's patients held out for evaluation.")
+
+
+@dataclass
+class ToolInput(AppInputConfig):
+    #: A path, because pandas' defaults would misread lab results and diagnosis codes.
+    data: Path = Field(description="US-130 encounters, as UCI's table or the platform's export.", title="CSV")
+
+
+@dataclass
+class ToolOutput(AppOutputConfig):
+    predictions: Any = Field(None, description="Each held-out or new encounter's probability.", title="CSV")
+    coefficients: Any = Field(None, description="Coefficients, odds ratios or feature importances.", title="CSV")
+    explanation: Any = Field(None, description="The global model against this clinic's own.", title="HTML")
+    report: Any = Field(None, description="A short summary.", title="TEXT")
+
+
+def _described(kind: type) -> dict[str, Any]:
+    return {field.name: field.default for field in fields(kind) if hasattr(field.default, "description")}
+
+
+def app_yml(name: str) -> str:
+    hyperparameters = [
+        {
+            "name": key,
+            "type": "CATEGORICAL" if field.examples else _TYPES[type(field.default)],
+            "description": field.description,
+            "default": str(field.default),
+            "options": field.examples or [],
+        }
+        for key, field in _described(ToolConfig).items()
+    ]
+
+    def files(kind: type, required: bool) -> list[dict[str, Any]]:
+        return [
+            {"name": key, "type": field.title, "description": field.description, "required": required}
+            for key, field in _described(kind).items()
+        ]
+
+    info = {
+        "name": name,
+        "slug": name,
+        "type": "ANALYSIS",
+        "sourceUrl": None,
+        "shortDescription": "Federated prediction of 30-day readmission on US-130. Not for clinical use.",
+        "longDescription": None,
+    }
+    config = {"hyperparams": hyperparameters, "input": files(ToolInput, True), "output": files(ToolOutput, False)}
+    return str(yaml.safe_dump({"info": info, "config": config}, sort_keys=False))

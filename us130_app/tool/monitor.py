@@ -1,0 +1,88 @@
+"""The metrics that the platform's Evaluation tab reads, and the clinic's own log of the run."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from scipy.special import expit
+
+from aggregators.errors import printable
+from aggregators.rules import scores
+from aggregators.rules.devices import Array
+from aggregators.sdk import secure_count
+from clients import COLUMN_NAMES
+from clients.clinic import Step
+from clients.evaluation import evaluate
+from clients.model import Model
+from clients.tables.cohort import Cohort
+
+# isort: split
+from pyfedappwrap.learning.metrics import MetricName
+
+_VALIDATION = {
+    MetricName.VAL_AUC: "auroc",
+    MetricName.VAL_AUPRC: "auprc",
+    MetricName.VAL_F1: "f1",
+    MetricName.VAL_PRECISION: "precision",
+    MetricName.VAL_RECALL: "recall",
+    MetricName.VAL_ACCURACY: "accuracy",
+    MetricName.VAL_BRIER: "brier",
+}
+_TRAINING = {MetricName.TRAIN_AUC: "auroc", MetricName.TRAIN_AUPRC: "auprc", MetricName.TRAIN_ACCURACY: "accuracy"}
+
+
+class Monitor:
+    def __init__(self, send_metric: Callable[[str, float, int, str], None], client_id: str, train: Cohort, held_out: Cohort) -> None:
+        self._send_metric, self.client_id, self.train, self.held_out = send_metric, client_id, train, held_out
+        self.course: list[dict[str, Any]] = []
+        self.weights: list[float | None] = []
+        self.rejections: Counter[str] = Counter()
+        self.report: dict[str, Any] = {}
+
+    def _send(self, values: dict[Any, float | None], number: int) -> None:
+        for name, value in values.items():
+            if value is not None:
+                self._send_metric(name, value, number, "round")
+
+    def _figures(self, train: Array, held_out: Array, threshold: float) -> dict[Any, float | None]:
+        trained, validated = evaluate(train, self.train.labels, threshold), evaluate(held_out, self.held_out.labels, threshold)
+        return {name: trained[key] for name, key in _TRAINING.items()} | {name: validated[key] for name, key in _VALIDATION.items()}
+
+    def step(self, step: Step) -> None:
+        """Until the federation calibrates, each round's model is calibrated on this clinic's training rows."""
+        predictor, options = step.learner.predictor(), step.learner.calibration
+        train = step.learner.training_scores()
+        counts = scores.histograms(train, self.train.labels)
+        slope, intercept = scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
+        threshold = expit(slope * scores.best_cut(*counts) + intercept)
+        figures = self._figures(*(expit(slope * raw + intercept) for raw in (train, predictor.scores(self.held_out))), threshold)
+        costs = {MetricName.ROUND_SECONDS: step.seconds, MetricName.COMM_SECONDS: step.waited, MetricName.N_PARAMS: predictor.size}
+        self._send(figures | costs, step.round)
+        self.report = step.reply["report"]
+        self.course.append({"round": step.round, "auroc": figures[MetricName.VAL_AUC]})
+        self.weights.append(step.weight)
+        self.rejections.update(filter(None, [step.rejection]))
+
+    def start(self) -> None:
+        rows = secure_count(len(self.held_out))
+        sizes = {MetricName.N_SAMPLES_TRAIN: secure_count(len(self.train)), MetricName.N_SAMPLES_VAL: rows}
+        # Rounded, since an exact rate would give the counts away.
+        rate = round(float(self.held_out.labels.mean()), 2) if rows else None
+        self._send({**sizes, MetricName.N_FEATURES: len(COLUMN_NAMES), MetricName.VAL_POSITIVE_RATE: rate}, 0)
+
+    def finish(self, model: Model, local: Model | None) -> None:
+        """The federation's calibrated model is the last point; the clinic's own stands at round 0."""
+        final = self._figures(model.probabilities(self.train), model.probabilities(self.held_out), model.calibration.threshold)
+        self._send(final, len(self.course) + 1)
+        if local is not None:
+            own = evaluate(local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold)
+            self._send({name.local(): own[key] for name, key in _VALIDATION.items()}, 0)
+
+    def log(self) -> dict[str, Any]:
+        return {
+            "attack": None,
+            "course": self.course,
+            "weights": {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {},
+            "weighting": printable(self.report.get("weighting"), 500),
+            "set_aside": [{"clinic": self.client_id, "reason": why, "rounds": count} for why, count in self.rejections.items()],
+        }
