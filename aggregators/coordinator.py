@@ -55,7 +55,9 @@ class Coordinator:
         except Exception as error:  # raising here would leave every clinic waiting for its timeout
             known = isinstance(error, AggregationError)
             cause = printable(error if known else f"{name} raised {type(error).__name__}: {error}", 2000)
-            logger.log(logging.INFO if known else logging.ERROR, "round failed: %s", cause, exc_info=not known)
+            logger.log(
+                logging.INFO if known else logging.ERROR, "round failed: %s", cause, exc_info=not known
+            )
             report = getattr(error, "report", None) if known else None
             reply = context.envelope("failed", name, context.round) | {"error": cause}
             reply["report"] = (report or _blank_report()) | {"error": cause}
@@ -76,7 +78,9 @@ class Coordinator:
             self._runs.pop(stale, None)
         return run
 
-    def _reply(self, run: _Run, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
+    def _reply(
+        self, run: _Run, name: str, data: list[Any], n_clients: int | None, meta: Any
+    ) -> dict[str, Any]:
         if name not in run.aggregators:
             run.aggregators[name] = _for_a_new_run(self._aggregators[name])
         aggregator = run.aggregators[name]

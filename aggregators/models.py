@@ -56,7 +56,11 @@ class Models(Generic[K]):
         self.tensors = {key: [model[key] for model in models] for key in models[0]}
         self.patterns = {key: pattern(tensors) for key, tensors in self.tensors.items()}
         # Sorted, so that the order of a client's dict cannot change a sum or misplace the state.
-        self.floats = {key: self.patterns[key] for key in sorted(self.patterns, key=str) if self.patterns[key].kind == "float"}
+        self.floats = {
+            key: self.patterns[key]
+            for key in sorted(self.patterns, key=str)
+            if self.patterns[key].kind == "float"
+        }
 
     def columns(self, device: Device, limit: float | None, dtype: str | None = None) -> Columns:
         rows = [[tensor.values.reshape(-1) for tensor in self.tensors[key]] for key in self.floats]

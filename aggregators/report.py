@@ -44,10 +44,11 @@ def for_broadcast(report: dict[str, Any]) -> dict[str, Any]:
     def blurred(value: Any) -> Any:
         return round(value, 2) if isinstance(value, float) else value
 
-    clients = [
-        client
-        | {"weight": blurred(client["weight"])}
-        | {"signals": {name: blurred(value) for name, value in client["signals"].items()}}
-        for client in report["clients"]
-    ]
-    return report | {"clients": clients}
+    def line(client: dict[str, Any]) -> dict[str, Any]:
+        signals = {name: blurred(value) for name, value in client["signals"].items()}
+        public = client | {"weight": blurred(client["weight"]), "signals": signals}
+        # Every clinic gets every line, so leave out what says nothing.
+        silent = {"signals": signals in ({}, {"size_share": public["weight"]}), "notes": not client["notes"]}
+        return {name: value for name, value in public.items() if not silent.get(name)}
+
+    return report | {"clients": [line(client) for client in report["clients"]]}

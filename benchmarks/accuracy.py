@@ -10,21 +10,33 @@ from us130_app import partition, simulate
 
 
 def line(title, figures, seconds):
-    print(f"{title:52} AUROC {figures['auroc']:.4f}  Brier {figures['brier']:.4f}  {seconds:5.1f} s", flush=True)
+    print(
+        f"{title:52} AUROC {figures['auroc']:.4f}  Brier {figures['brier']:.4f}  {seconds:5.1f} s", flush=True
+    )
 
 
 def federated(title, clinics, *arguments, **settings):
     result = simulate(clinics, *arguments, baselines=False, **settings)
-    line(f"{title}, {result.metrics['cost']['exchanges']} exchanges", result.metrics["federated"], result.run.seconds)
+    line(
+        f"{title}, {result.metrics['cost']['exchanges']} exchanges",
+        result.metrics["federated"],
+        result.run.seconds,
+    )
 
 
 def pooled_xgboost(dataset, test):
     train = dataset.cohort.take(dataset.cohort.patients % 5 != 0)
     features, start = train.design(), time.perf_counter()
-    model = xgboost.XGBClassifier(n_estimators=124, max_depth=4, learning_rate=0.1, reg_lambda=100, colsample_bytree=0.4)
+    model = xgboost.XGBClassifier(
+        n_estimators=124, max_depth=4, learning_rate=0.1, reg_lambda=100, colsample_bytree=0.4
+    )
     model.fit(features, train.labels)
     seconds = time.perf_counter() - start
-    line("pooled XGBoost, boosting's settings", evaluate(model.predict_proba(test.design())[:, 1], test.labels, 0.5), seconds)
+    line(
+        "pooled XGBoost, boosting's settings",
+        evaluate(model.predict_proba(test.design())[:, 1], test.labels, 0.5),
+        seconds,
+    )
 
 
 if __name__ == "__main__":
@@ -46,4 +58,12 @@ if __name__ == "__main__":
     defences = {"mean": {}, "median": {}, "trimmed_mean": {"trim": 2}, "multi_krum": {"f": 2}, "geometric_median": {},
                 "krum": {"f": 2}, "clipped_mean": {}}  # fmt: skip
     for name, options in defences.items():
-        federated(f"10 iid, 2 sign-flip: {name}", ten, "logistic", name, options=options, attackers=2, attack="sign-flip")
+        federated(
+            f"10 iid, 2 sign-flip: {name}",
+            ten,
+            "logistic",
+            name,
+            options=options,
+            attackers=2,
+            attack="sign-flip",
+        )

@@ -13,11 +13,18 @@ from pathlib import Path
 
 def measure(title, *arguments):
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "us130_app", *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "us130_app", *map(str, arguments)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"us130 {' '.join(map(str, arguments))} failed")
-    seconds, megabytes = time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    seconds, megabytes = (
+        time.perf_counter() - start,
+        usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3),
+    )
     print(f"{title:44} {seconds:6.1f} s {megabytes:6.0f} MB", flush=True)
     return seconds, megabytes
 
@@ -33,14 +40,30 @@ def repeat(source, target, times):
 
 
 if __name__ == "__main__":
-    data = sys.argv[1] if len(sys.argv) > 1 else os.environ.get("US130_DATA") or sys.exit("Give the real data's path, or 'uci'.")
+    data = (
+        sys.argv[1]
+        if len(sys.argv) > 1
+        else os.environ.get("US130_DATA") or sys.exit("Give the real data's path, or 'uci'.")
+    )
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         measure("split into one file", "split", "--data", data, "--clinics", 1, "--out", scratch)
         table, out = scratch / "clinic_001.csv", ["--out", scratch / "run"]
         once = measure("run, logistic", "run", "--data", table, *out)
-        measure("run, logistic, 130 round-robin clinics", "run", "--data", table, "--clinics", 130, "--partition", "round-robin", *out)
+        measure(
+            "run, logistic, 130 round-robin clinics",
+            "run",
+            "--data",
+            table,
+            "--clinics",
+            130,
+            "--partition",
+            "round-robin",
+            *out,
+        )
         measure("compare, six models", "compare", "--data", table, *out)
         repeat(table, scratch / "large.csv", 10)
         tenfold = measure("run, logistic, ten times the rows", "run", "--data", scratch / "large.csv", *out)
-        print(f"ten times the rows: {tenfold[0] / once[0]:.1f}x the time, {tenfold[1] / once[1]:.1f}x the memory")
+        print(
+            f"ten times the rows: {tenfold[0] / once[0]:.1f}x the time, {tenfold[1] / once[1]:.1f}x the memory"
+        )

@@ -33,7 +33,13 @@ def ours(models, sizes):
 
     payloads = [{"n_samples": n, "state_dict": model} for model, n in zip(models, sizes, strict=True)]
     tenth = max(len(models) // 10, 1)
-    options = {"mean": {}, "median": {}, "trimmed_mean": {"trim": tenth}, "krum": {"f": tenth}, "geometric_median": {}}
+    options = {
+        "mean": {},
+        "median": {},
+        "trimmed_mean": {"trim": tenth},
+        "krum": {"f": tenth},
+        "geometric_median": {},
+    }
 
     def call(name, device):
         aggregator = aggregators.create(name, device=device, **options[name])
@@ -49,7 +55,9 @@ def ours(models, sizes):
         "read once/numpy": lambda: [tensor.max() for model in models for tensor in model.values()],
         "mean/numpy": lambda: [np.average(stack, 0, np.float32(sizes)) for stack in layers()],
         "median/numpy": lambda: [np.median(stack, axis=0) for stack in layers()],
-        "trimmed_mean/numpy": lambda: [np.sort(stack, axis=0)[tenth:-tenth].mean(axis=0) for stack in layers()],
+        "trimmed_mean/numpy": lambda: [
+            np.sort(stack, axis=0)[tenth:-tenth].mean(axis=0) for stack in layers()
+        ],
     }
 
 

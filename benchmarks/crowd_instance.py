@@ -1,4 +1,4 @@
-"""The CROWD paper's synthetic instance, run through `aggregate`. Each figure is a median of 12 seeds."""
+"""The CROWD paper's synthetic instance, run through `aggregate`. Each ratio is a median of 12 seeds."""
 
 import numpy as np
 
@@ -29,13 +29,18 @@ class Instance:
     def play(self, rounds, present=None):
         """The last round's clients, and their lines of the report."""
         everyone = np.arange(len(self.tilts))
-        self.mean_updates = np.zeros_like(self.tilts)
         for _ in range(rounds):
             chosen = everyone if present is None else self.random.choice(everyone, present, replace=False)
-            noise = self.random.normal(size=(len(chosen), DIMENSIONS)) * self.sigma[chosen, None] / DIMENSIONS**0.5
+            noise = (
+                self.random.normal(size=(len(chosen), DIMENSIONS))
+                * self.sigma[chosen, None]
+                / DIMENSIONS**0.5
+            )
             updates = self.tilts[chosen] + noise
-            self.mean_updates[chosen] += updates / rounds
-            payloads = [{"client_id": f"c{i}", "n_samples": 100, "vector": g} for i, g in zip(chosen, updates, strict=True)]
+            payloads = [
+                {"client_id": f"c{i}", "n_samples": 100, "vector": g}
+                for i, g in zip(chosen, updates, strict=True)
+            ]
             lines = self.aggregator.aggregate(payloads, len(payloads))["report"]["clients"]
         return chosen, lines
 
@@ -48,16 +53,22 @@ def one_seed(seed):
     found = full.bias(np.array([line["weight"] for line in full.play(50)[1]]))
     best = full.bias(full.oracle)
 
-    small = Instance(seed, 5)
-    inverted = [line["signals"]["energy"] for line in small.play(200)[1]]
-    raw = ((small.mean_updates - small.mean_updates.mean(axis=0)) ** 2).sum(axis=1)
-    slopes = [np.polyfit(small.energies, estimate, 1)[0] for estimate in (raw, inverted)]
-
     partial = Instance(seed, 20)
     chosen, lines = partial.play(200, present=5)
-    ratio = partial.bias(np.array([line["weight"] for line in lines]), chosen) / partial.bias(partial.oracle[chosen], chosen)
-    return found / best, full.bias(np.ones(20)) / found, full.energies.min() / best, *slopes, ratio
+    ratio = partial.bias(np.array([line["weight"] for line in lines]), chosen) / partial.bias(
+        partial.oracle[chosen], chosen
+    )
+    return found / best, full.bias(np.ones(20)) / found, full.energies.min() / best, ratio
+
+
+def slopes():
+    """One regression over all seeds' clients. Without the inversion, theory gives (1 - 1/n)^2 = 0.64."""
+    instances = [Instance(seed, 5) for seed in SEEDS]
+    signals = [line["signals"] for instance in instances for line in instance.play(200)[1]]
+    true = np.concatenate([instance.energies for instance in instances])
+    return [np.polyfit(true, [one[name] for one in signals], 1)[0] for name in ("residual_energy", "energy")]
 
 
 def figures():
-    return dict(zip(BANDS, np.median([one_seed(seed) for seed in SEEDS], axis=0), strict=True))
+    *full, partial = np.median([one_seed(seed) for seed in SEEDS], axis=0)
+    return dict(zip(BANDS, [*full, *slopes(), partial], strict=True))

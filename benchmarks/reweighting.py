@@ -31,7 +31,9 @@ def changes(dataset, scheme, faulty, seed):
 
     def figures(model, aggregator, options):
         fault = {"attackers": faulty, "attack": "noisy-labels"}
-        found = simulate(clinics, model, aggregator, options=options, seed=seed, baselines=False, **fault).metrics["federated"]
+        found = simulate(
+            clinics, model, aggregator, options=options, seed=seed, baselines=False, **fault
+        ).metrics["federated"]
         return np.array([found["log_loss"], found["auroc"]])
 
     by_size = {model: figures(model, "mean", {}) for model in ("logistic", "mlp")}
@@ -41,11 +43,19 @@ def changes(dataset, scheme, faulty, seed):
 if __name__ == "__main__":
     for name, value in crowd_instance.figures().items():
         paper, low, high = crowd_instance.BANDS[name]
-        print(f"{name:48} {value:6.3f}  paper {paper or '-'!s:6} {'in' if low <= value <= high else 'OUTSIDE'} {low} to {high}")
+        print(
+            f"{name:48} {value:6.3f}  paper {paper or '-'!s:6} {'in' if low <= value <= high else 'OUTSIDE'} {low} to {high}"
+        )
     dataset = real_data.load()
-    print(f"\nChange from size weights in 1e-4: log-loss +- its standard error [AUROC]\n{'':24}", *(f"{name:>22}" for name in METHODS))
+    print(
+        f"\nChange from size weights in 1e-4: log-loss +- its standard error [AUROC]\n{'':24}",
+        *(f"{name:>22}" for name in METHODS),
+    )
     for scenario, setting in SCENARIOS.items():
         found = 1e4 * np.array([changes(dataset, *setting, seed) for seed in SEEDS])
         errors = found[..., 0].std(axis=0, ddof=1) / len(SEEDS) ** 0.5
-        cells = (f"{loss:+.1f} +-{error:.1f} [{auroc:+.0f}]" for (loss, auroc), error in zip(found.mean(axis=0), errors, strict=True))
+        cells = (
+            f"{loss:+.1f} +-{error:.1f} [{auroc:+.0f}]"
+            for (loss, auroc), error in zip(found.mean(axis=0), errors, strict=True)
+        )
         print(f"{scenario:24}", *(f"{cell:>22}" for cell in cells), flush=True)

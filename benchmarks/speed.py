@@ -61,7 +61,9 @@ def against_peers(clients, parameters, column):
         subprocess.Popen([sys.executable, HERE / "contenders.py", "ours", *arguments], **pipes) as mine,
         subprocess.Popen([peer_python(), HERE / "contenders.py", "peers", *arguments], **pipes) as theirs,
     ):
-        jobs = dict(sorted((name, side) for side in (mine, theirs) for name in json.loads(side.stdout.readline())))
+        jobs = dict(
+            sorted((name, side) for side in (mine, theirs) for name in json.loads(side.stdout.readline()))
+        )
         peaks = {name: ask(worker, "peak", name) for name, worker in jobs.items()}  # also the warm-up
         laps = [{name: ask(worker, "seconds", name) for name, worker in jobs.items()} for _ in range(REPEATS)]
     times = {name: median(lap[name] for lap in laps) for name in jobs}
@@ -90,8 +92,12 @@ def over_the_wire():
         return serializer.deserialize(json.loads(text))
 
     def whole_round(form):
-        payloads = [wire({"n_samples": n, "state_dict": form(m)}, form) for m, n in zip(models, sizes, strict=True)]
-        aggregators.unpack(wire(aggregators.create("fedavg", device="cpu").aggregate(payloads, 5), form)["state_dict"])
+        payloads = [
+            wire({"n_samples": n, "state_dict": form(m)}, form) for m, n in zip(models, sizes, strict=True)
+        ]
+        aggregators.unpack(
+            wire(aggregators.create("fedavg", device="cpu").aggregate(payloads, 5), form)["state_dict"]
+        )
 
     lists, packed = interleaved([lambda: whole_round(dict), lambda: whole_round(aggregators.pack)], 3)
     share = sent[aggregators.pack] / sent[dict]
@@ -105,7 +111,10 @@ def scaling():
     small, large = (ours(*workload(10, parameters)) for parameters in (2_000_000, 20_000_000))
     for name in ("mean", "median"):
         short, long = interleaved([small[f"{name}/ours"], large[f"{name}/ours"]], REPEATS)
-        verdict(f"{name}: ten times the parameters take {long / short:.1f}x the time, at most 12x", long <= 12 * short)
+        verdict(
+            f"{name}: ten times the parameters take {long / short:.1f}x the time, at most 12x",
+            long <= 12 * short,
+        )
     for clients, parameters in ((10, 20_000_000), (500, 200_000)):
         jobs = large if clients == 10 else ours(*workload(clients, parameters))
         worst, output = max(peak_bytes(jobs[f"{name}/ours"]) for name in FLOORS), 4 * parameters
@@ -113,7 +122,10 @@ def scaling():
         verdict(f"{what}, output {output / 1e6:.0f} MB", worst < 2 * output + 32e6)
     tiny = ours(*workload(5, 20_000))
     times = interleaved([tiny[f"{name}/ours"] for name in FLOORS], 50)
-    verdict(f"5 x 20k: the mean takes {times[0] * 1e3:.1f} ms, the slowest rule {max(times) * 1e3:.1f} ms", max(times) <= 3e-3)
+    verdict(
+        f"5 x 20k: the mean takes {times[0] * 1e3:.1f} ms, the slowest rule {max(times) * 1e3:.1f} ms",
+        max(times) <= 3e-3,
+    )
 
 
 if __name__ == "__main__":

@@ -8,4 +8,13 @@ from clients.families.forest import export_forest, predict_forest
 from clients.model import Model
 from clients.tables.vocabulary import COLUMN_NAMES
 
-__all__ = ["COLUMN_NAMES", "InputError", "Model", "RunError", "export_forest", "newton_statistics", "oui", "predict_forest"]
+__all__ = [
+    "COLUMN_NAMES",
+    "InputError",
+    "Model",
+    "RunError",
+    "export_forest",
+    "newton_statistics",
+    "oui",
+    "predict_forest",
+]

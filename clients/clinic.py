@@ -79,9 +79,15 @@ class Clinic:
             trained = self._take_part(exchange)
         except PayloadError as error:
             _withdraw(exchange, "it could not use a reply")
-            raise RunError(f"the coordinator's reply is invalid ({error}); use one version everywhere") from None
+            raise RunError(
+                f"the coordinator's reply is invalid ({error}); use one version everywhere"
+            ) from None
         except Exception as error:
-            cause = "its data or settings cannot be used" if isinstance(error, InputError) else f"it hit a {type(error).__name__}"
+            cause = (
+                "its data or settings cannot be used"
+                if isinstance(error, InputError)
+                else f"it hit a {type(error).__name__}"
+            )
             _withdraw(exchange, cause)
             raise
         exchange.finish()
@@ -101,9 +107,13 @@ class Clinic:
             with suppress(RunError):
                 exchange.greet({"plan": plan.terms()})
             raise
-        agreement = exchange.greet({"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic})
+        agreement = exchange.greet(
+            {"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic}
+        )
         if exchange.rejection:
-            raise InputError(f"this clinic's settings differ from the majority's. {_difference(plan, exchange)}")
+            raise InputError(
+                f"this clinic's settings differ from the majority's. {_difference(plan, exchange)}"
+            )
         total = max(agreement.approximate_rows, len(train))
         job = Job(
             plan.aggregator, plan.options, plan.settings, plan.rounds, plan.seed,
@@ -113,7 +123,13 @@ class Clinic:
         self._train(plan, learner, exchange)
         scores = score_histograms(learner.training_scores(), train.labels)
         reply = exchange.send(scores | {"n_samples": len(train), "options": learner.calibration})
-        model = Model(learner.name, learner.predictor(), checked(Calibration, reply), learner.centres, agreement.synthetic)
+        model = Model(
+            learner.name,
+            learner.predictor(),
+            checked(Calibration, reply),
+            learner.centres,
+            agreement.synthetic,
+        )
         evaluation = None
         if plan.evaluates:
             payload = metrics_payload(model.probabilities(held_out), held_out, model.calibration.threshold)
@@ -131,7 +147,17 @@ class Clinic:
             ended = time.perf_counter()
             learner.receive(reply, exchange.rejection is None)
             if number > 0:
-                self.on_step(Step(number, learner, ended - started, ended - sent, reply, exchange.rejection, exchange.weight))
+                self.on_step(
+                    Step(
+                        number,
+                        learner,
+                        ended - started,
+                        ended - sent,
+                        reply,
+                        exchange.rejection,
+                        exchange.weight,
+                    )
+                )
 
 
 def _difference(plan: Plan, exchange: Exchange) -> str:
@@ -157,5 +183,11 @@ def replay(plan: Plan, replies: list[dict[str, Any]]) -> Model:
         if reply["aggregator"] == plan.aggregator_name:
             learner.receive(reply, False)
         elif reply["aggregator"] == "calibration":
-            return Model(learner.name, learner.predictor(), checked(Calibration, reply), learner.centres, replies[0]["synthetic"])
+            return Model(
+                learner.name,
+                learner.predictor(),
+                checked(Calibration, reply),
+                learner.centres,
+                replies[0]["synthetic"],
+            )
     raise RunError("the run ended before calibration, so there is no model")

@@ -10,7 +10,12 @@ if TYPE_CHECKING:
     from us130_app.tool.serving import serve
 
 __all__ = ["load", "partition", "serve", "simulate"]
-_HOMES = {"load": "data.dataset", "partition": "data.partitions", "simulate": "simulation.study", "serve": "tool.serving"}
+_HOMES = {
+    "load": "data.dataset",
+    "partition": "data.partitions",
+    "simulate": "simulation.study",
+    "serve": "tool.serving",
+}
 
 
 def __getattr__(name: str) -> Any:

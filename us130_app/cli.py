@@ -26,14 +26,20 @@ Data = Annotated[
         "[default: $US130_DATA, else that download, else synthetic]",
     ),
 ]
-TestData = Annotated[str | None, Option(metavar="PATH", help="Test on these rows, and train on all of --data.")]
+TestData = Annotated[
+    str | None, Option(metavar="PATH", help="Test on these rows, and train on all of --data.")
+]
 Clinics = Annotated[int | None, Option(min=1, help="Simulated clinics. [default: 5, or a folder's files]")]
-Partition = Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or a folder's files]")]
+Partition = Annotated[
+    str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or a folder's files]")
+]
 Rounds = Annotated[int | None, Option(min=1, help="Training rounds. [default: the model's own]")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same clinics and the same model.")]
 Attackers = Annotated[int | None, Option(min=0, help="Make the first N clinics faulty.")]
 Attack = Annotated[str | None, Option(help=f"Their fault: {', '.join(ATTACKS)}.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")
+]
 
 
 def _commands() -> Any:
@@ -43,13 +49,22 @@ def _commands() -> Any:
 
 @app.command()
 def run(
-    model: Annotated[str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting.")] = "logistic",
-    aggregator: Annotated[str | None, Option(metavar="NAME", help="See `us130 list`. [default: the model's own]")] = None,
+    model: Annotated[
+        str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting.")
+    ] = "logistic",
+    aggregator: Annotated[
+        str | None, Option(metavar="NAME", help="See `us130 list`. [default: the model's own]")
+    ] = None,
     option: Annotated[
         list[str] | None,
-        Option(metavar="KEY=VALUE", help="An option of the aggregator (trim=2) or the clients (client.lr=0.1). Repeatable."),
+        Option(
+            metavar="KEY=VALUE",
+            help="An option of the aggregator (trim=2) or the clients (client.lr=0.1). Repeatable.",
+        ),
     ] = None,
-    prox_mu: Annotated[float | None, Option(help="FedProx: how hard clients are pulled to the global model.")] = None,
+    prox_mu: Annotated[
+        float | None, Option(help="FedProx: how hard clients are pulled to the global model.")
+    ] = None,
     data: Data = None,
     test_data: TestData = None,
     clinics: Clinics = None,
@@ -69,9 +84,12 @@ def run(
 
 @app.command()
 def compare(
-    models: Annotated[list[str] | None, Option(metavar="A,B", help="Models to train. [default: all six]")] = None,
+    models: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Models to train. [default: all six]")
+    ] = None,
     aggregators: Annotated[
-        list[str] | None, Option(metavar="A,B", help="Each is tried on every model that it fits. [default: each model's own]")
+        list[str] | None,
+        Option(metavar="A,B", help="Each is tried on every model that it fits. [default: each model's own]"),
     ] = None,
     data: Data = None,
     test_data: TestData = None,
@@ -79,7 +97,9 @@ def compare(
     partition: Partition = None,
     rounds: Rounds = None,
     seed: Seed = 0,
-    seeds: Annotated[int, Option(min=1, metavar="N", help="Repeat with N seeds, from --seed on, to show the spread.")] = 1,
+    seeds: Annotated[
+        int, Option(min=1, metavar="N", help="Repeat with N seeds, from --seed on, to show the spread.")
+    ] = 1,
     attackers: Attackers = None,
     attack: Attack = None,
     out: Out = None,
@@ -112,14 +132,18 @@ def split(
 
 
 @app.command("list")
-def list_(name: Annotated[str | None, Argument(help="An aggregator or a model, to see its options.")] = None) -> None:
+def list_(
+    name: Annotated[str | None, Argument(help="An aggregator or a model, to see its options.")] = None,
+) -> None:
     """Show the models, aggregators, partitions and attacks."""
     _commands().show(name)
 
 
 @app.command()
 def check(
-    target: Annotated[str, Argument(metavar="MODULE:FACTORY", help="A class or function that makes your aggregator.")],
+    target: Annotated[
+        str, Argument(metavar="MODULE:FACTORY", help="A class or function that makes your aggregator.")
+    ],
     examples: Annotated[int, Option(min=1, help="Random cases for each property.")] = 150,
 ) -> None:
     """Try to corrupt an aggregator's rounds with bad payloads, and say what got through."""
@@ -147,7 +171,10 @@ def main() -> None:
         elif isinstance(error, OSError):
             message, code = f"{error.filename}: {error.strerror}; check the path and its permissions", 2
         elif kind in ("ValidationError", "SettingsError") and "aggregators" not in sys.modules:
-            message, code = f"the FL-Net SDK cannot read a setting in .env or the environment; correct it: {error}", 2
+            message, code = (
+                f"the FL-Net SDK cannot read a setting in .env or the environment; correct it: {error}",
+                2,
+            )
         else:
             raise
         say(f"us130: {message}", stderr=True)

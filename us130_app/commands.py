@@ -81,7 +81,14 @@ def _show_drivers(result: Result) -> None:
 
 
 def run(
-    setting: Setting, model: str, aggregator: str | None, options: list[str], rounds: int | None, seed: int, baselines: bool, out: Path | None
+    setting: Setting,
+    model: str,
+    aggregator: str | None,
+    options: list[str],
+    rounds: int | None,
+    seed: int,
+    baselines: bool,
+    out: Path | None,
 ) -> None:
     plan = make_plan(model, aggregator, parse_options(options), rounds, seed)
     out = _folder(out, model)
@@ -105,15 +112,22 @@ def _names(values: list[str]) -> list[str]:
     return list(dict.fromkeys(name for value in values for name in value.replace(",", " ").split()))
 
 
-def compare(setting: Setting, models: list[str], chosen: list[str], rounds: int | None, seeds: range, out: Path | None) -> None:
+def compare(
+    setting: Setting, models: list[str], chosen: list[str], rounds: int | None, seeds: range, out: Path | None
+) -> None:
     from us130_app.simulation import comparison
 
-    plans = {seed: comparison.plans_for(_names(models) or list(LEARNERS), _names(chosen), rounds, seed) for seed in seeds}
+    plans = {
+        seed: comparison.plans_for(_names(models) or list(LEARNERS), _names(chosen), rounds, seed)
+        for seed in seeds
+    }
     out = _folder(out, "compare")
     federation_for = setting.reader()
     _introduce(federation_for(seeds[0]))
     with progress() as shown:
-        findings, failures = comparison.compare(federation_for, plans, setting.attackers, setting.attack, shown)
+        findings, failures = comparison.compare(
+            federation_for, plans, setting.attackers, setting.attack, shown
+        )
         shown("drawing the report", 0, 1)
         report = comparison.save_comparison(findings, failures, out)
         shown("drawing the report", 1, 1)
@@ -129,8 +143,14 @@ def predict(folder: Path, data: str, out: Path) -> None:
         raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
     model = Model.load(folder)
     predictions, notes = write_predictions(model, data, out)
-    say(*notes, *["The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients."] * model.synthetic)
-    flagged = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
+    say(
+        *notes,
+        *["The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients."]
+        * model.synthetic,
+    )
+    flagged = (
+        f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
+    )
     say(f"{len(predictions):,} encounters, {flagged}: {out}")
 
 
@@ -145,7 +165,11 @@ def summary(kind: type) -> str:
 
 def option_lines(parts: Iterable[Options], prefix: str = "") -> list[list[object]]:
     return [
-        [prefix + (field.alias or name), "unset" if getattr(part, name) is None else str(getattr(part, name)), field.description]
+        [
+            prefix + (field.alias or name),
+            "unset" if getattr(part, name) is None else str(getattr(part, name)),
+            field.description,
+        ]
         for part in parts
         for name, field in part.model_fields.items()
     ]
@@ -165,9 +189,16 @@ def show(name: str | None) -> None:
         table(["option", "default", ""], option_lines(aggregator.settings_for({}).parts))
     else:
         fitting = {model: fitting_aggregators(learner) for model, learner in LEARNERS.items()}
-        table(["model", "default aggregator", ""], ([m, kind.default_aggregator, summary(kind)] for m, kind in LEARNERS.items()))
+        table(
+            ["model", "default aggregator", ""],
+            ([m, kind.default_aggregator, summary(kind)] for m, kind in LEARNERS.items()),
+        )
         lines = (
-            [name, ", ".join(m for m in LEARNERS if name in fitting[m]) or None, summary(type(aggregators.create(name)))]
+            [
+                name,
+                ", ".join(m for m in LEARNERS if name in fitting[m]) or None,
+                summary(type(aggregators.create(name))),
+            ]
             for name in aggregators.names()
         )
         table(["aggregator", "for --model", ""], lines)
@@ -184,7 +215,9 @@ def check(target: str, examples: int) -> bool:
         factory = pkgutil.resolve_name(target.replace(".py:", ":"))
         verdict = check_aggregator(factory, examples=examples, raise_on_failure=False)
     except (ImportError, AttributeError, SyntaxError, ValueError) as error:
-        raise InputError(f"{printable(target)}: {error}; write it as module:factory, such as my_rule:MyAggregator") from None
+        raise InputError(
+            f"{printable(target)}: {error}; write it as module:factory, such as my_rule:MyAggregator"
+        ) from None
     say(*str(verdict).splitlines())
     return verdict.passed
 

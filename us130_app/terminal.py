@@ -23,7 +23,9 @@ def _tame(text: object) -> str:
 def say(*lines: str, stderr: bool = False) -> None:
     console = _console(stderr)
     for line in lines:
-        console.print(_tame(line).encode(console.encoding, "replace").decode(console.encoding), soft_wrap=True)
+        console.print(
+            _tame(line).encode(console.encoding, "replace").decode(console.encoding), soft_wrap=True
+        )
 
 
 def table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
@@ -31,7 +33,16 @@ def table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
     for title in header:
         shown.add_column(title, overflow="fold")
     for row in rows:
-        shown.add_row(*("-" if cell is None or cell != cell else f"{cell:.4f}" if isinstance(cell, float) else _tame(cell) for cell in row))
+        shown.add_row(
+            *(
+                "-"
+                if cell is None or cell != cell
+                else f"{cell:.4f}"
+                if isinstance(cell, float)
+                else _tame(cell)
+                for cell in row
+            )
+        )
     _console().print(shown)
 
 
@@ -39,7 +50,12 @@ def table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
 def progress() -> Iterator[Callable[[str, int, int], None]]:
     """Bars on a terminal; in a log, one line as each stage starts."""
     console = _console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
     tasks: dict[str, Any] = {}
     with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
 

@@ -47,9 +47,14 @@ class ForestUnionAggregator(Aggregator[ForestPayload]):
             for payload, weight in zip(this.payloads, weights, strict=True)
             for tree in payload.trees
         ]
-        signals = {"size_share": shares(this.sizes), "trees": [len(payload.trees) for payload in this.payloads]}
+        signals = {
+            "size_share": shares(this.sizes),
+            "trees": [len(payload.trees) for payload in this.payloads],
+        }
         fields = {"forest": forest, "n_features": this.payloads[0].n_features}
-        return Outcome(fields, f"{BY_SIZE}, split evenly among its trees", weights, signals=signals, notes=notes)
+        return Outcome(
+            fields, f"{BY_SIZE}, split evenly among its trees", weights, signals=signals, notes=notes
+        )
 
 
 class PredictionPayload(Payload):
@@ -88,4 +93,10 @@ class PredictionAverageAggregator(Aggregator[PredictionPayload]):
 
         models = Models([{"predictions": ballot(payload.predictions)} for payload in this.payloads])
         mean = weighted_sum(models.columns(CPU, None), weights).clip(0, 1)
-        return Outcome(split(mean, models.floats), BY_SIZE, weights, signals={"size_share": shares(this.sizes)}, notes=notes)
+        return Outcome(
+            split(mean, models.floats),
+            BY_SIZE,
+            weights,
+            signals={"size_share": shares(this.sizes)},
+            notes=notes,
+        )

@@ -55,4 +55,8 @@ class HandshakeAggregator(Aggregator[Greeting]):
         }
         # The SDK runs as many exchanges as the coordinator was told to, whatever the majority thinks.
         counts = [p.exchanges for p in this.outvoted if p.coordinator and p.exchanges != first.exchanges]
-        return Outcome(fields, "none: this exchange is set-up", details={"coordinator_exchanges": min(counts, default=None)})
+        return Outcome(
+            fields,
+            "none: this exchange is set-up",
+            details={"coordinator_exchanges": min(counts, default=None)},
+        )

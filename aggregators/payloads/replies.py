@@ -20,7 +20,7 @@ def require_finite(value: Any, what: str) -> None:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             require_finite(item, what)
-        return
+        return None
     if isinstance(value, Tensor):
         finite = _is_small(value) or value.within(*value_range(value.dtype))
     elif is_array(value):

@@ -28,7 +28,8 @@ class Track:
 
 @dataclass(frozen=True)
 class Estimate:
-    #: The bias energy Tinv(D), before the floor.
+    #: D, and the bias energy Tinv(D) before the floor.
+    residual_energy: Array
     energy: Array
     scores: Array
     kappa: float
@@ -79,7 +80,8 @@ def estimate(tracks: list[Track], horizon: int, device: Device) -> Estimate | No
     if mean_squares.mean() < 1e-200:
         return None
     noise = np.maximum(squares - rounds * mean_squares, 0) / (rounds - 1)
-    energy = invert(mean_squares - noise / rounds)
+    residual_energy = mean_squares - noise / rounds
+    energy = invert(residual_energy)
     floor = _FLOOR * mean_squares.mean() / len(tracks) * sizes.mean() / sizes
     scores = 1 / (np.maximum(energy, floor) + np.maximum(invert(noise), 0) / horizon)
 
@@ -87,4 +89,4 @@ def estimate(tracks: list[Track], horizon: int, device: Device) -> Estimate | No
     trust = shares(1 / error)
     standardize = (np.eye(len(tracks)) - trust) / np.sqrt(error)[:, None]
     coherence = standardize @ gram @ standardize.T - np.eye(len(tracks)) + np.outer(trust**0.5, trust**0.5)
-    return Estimate(energy, scores, float(np.abs(np.linalg.eigvalsh(coherence)).max()))
+    return Estimate(residual_energy, energy, scores, float(np.abs(np.linalg.eigvalsh(coherence)).max()))

@@ -25,7 +25,10 @@ def kmeans(points: Array, weights: Array, clusters: int, seed: int, iterations: 
     for _ in range(iterations if len(centres) else 0):
         members = (nearest(points, centres)[0] == np.arange(len(centres))[:, None]) * weights
         members = members[members.any(axis=1)]
-        previous, centres = centres, (members / members.sum(axis=1, keepdims=True)).astype(points.dtype) @ points
+        previous, centres = (
+            centres,
+            (members / members.sum(axis=1, keepdims=True)).astype(points.dtype) @ points,
+        )
         if np.array_equal(previous, centres):
             break
     return centres
@@ -47,7 +50,9 @@ def distances(
         spread = max(np.average(variance[cells], weights=count[cells]), 1e-12)
         offset = mean[cells] - np.median(mean[cells], axis=0)
         feature[cells] = np.vecdot(offset, offset) / spread - 1 / count[cells]
-        outcome[cells] = (rate[cells] - typical_rate) ** 2 / (typical_rate * (1 - typical_rate)) - 1 / count[cells]
+        outcome[cells] = (rate[cells] - typical_rate) ** 2 / (typical_rate * (1 - typical_rate)) - 1 / count[
+            cells
+        ]
         usable[cells] = count[cells]
     rows = np.bincount(clinic, usable, clinics)
     feature, outcome = (

@@ -1,12 +1,14 @@
 """Running the properties over an aggregator, and saying what came of it."""
 
 import reprlib
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
+from hypothesis.configuration import set_hypothesis_home_dir
 
 from aggregators.errors import AggregationError
 from aggregators.testing.mutations import json_values, mutated, paths, replaced
@@ -49,7 +51,13 @@ def _search(strategy: st.SearchStrategy[Any], check: Callable[..., None], exampl
     def run(case: tuple[Any, ...]) -> None:
         check(*case)
 
-    run()
+    # Hypothesis keeps caches in the working directory, unless it is given another.
+    with tempfile.TemporaryDirectory() as scratch:
+        set_hypothesis_home_dir(scratch)
+        try:
+            run()
+        finally:
+            set_hypothesis_home_dir(None)
 
 
 def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]]:
@@ -57,7 +65,9 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
     positions = st.integers(0, clients - 1)
 
     def cases(bad: Callable[[Any], st.SearchStrategy[Any]]) -> st.SearchStrategy[Any]:
-        return st.integers(0, len(rounds) - 1).flatmap(lambda i: st.tuples(bad(rounds[i][-1]), st.just(i), positions))
+        return st.integers(0, len(rounds) - 1).flatmap(
+            lambda i: st.tuples(bad(rounds[i][-1]), st.just(i), positions)
+        )
 
     def every_field() -> None:
         for index in {0, len(rounds) - 1}:
@@ -69,8 +79,12 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
     return {
         "a NaN in any field, or a missing one, spoils nothing": every_field,
         "one changed field spoils nothing": lambda: _search(cases(mutated), subject.withstands, examples),
-        "any JSON value as a payload spoils nothing": lambda: _search(cases(lambda _: json_values), subject.withstands, examples // 3 + 1),
-        "the order of arrival changes nothing": lambda: _search(orders, subject.ignores_order, examples // 15 + 2),
+        "any JSON value as a payload spoils nothing": lambda: _search(
+            cases(lambda _: json_values), subject.withstands, examples // 3 + 1
+        ),
+        "the order of arrival changes nothing": lambda: _search(
+            orders, subject.ignores_order, examples // 15 + 2
+        ),
         "inputs, replies and state share no memory": subject.shares_nothing,
         "round 1 starts a new run": subject.starts_afresh,
     }
@@ -93,10 +107,14 @@ def check_aggregator(
     except TypeError:
         usable = False
     if not usable:
-        raise AggregationError("the factory must take no arguments and return an aggregator; give its class, or a lambda")
+        raise AggregationError(
+            "the factory must take no arguments and return an aggregator; give its class, or a lambda"
+        )
     runs = dict(honest_runs(factory)) if payloads is None else {"your own": [payloads]}
     if not runs:
-        raise AggregationError("it fails on honest payloads of every known kind; give check_aggregator your own payloads")
+        raise AggregationError(
+            "it fails on honest payloads of every known kind; give check_aggregator your own payloads"
+        )
     findings: dict[str, Broken | None] = {}
     for rounds in runs.values():
         for name, check in _properties(Subject(factory, rounds), max(examples // len(runs), 1)).items():

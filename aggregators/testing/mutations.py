@@ -15,18 +15,38 @@ NASTY: list[Any] = [
     10**9, [[]], [1.0], [math.nan], [[1.0], [1.0, 2.0]], "\ud800", "x" * 5000, "__flnet_type__", "<b>=1+1\x1b[2J",
 ]  # fmt: skip
 _FIELDS = ["client_id", "round", "n_samples", "options", "abstain", "base_state", "vector", "delta", "extra"]
-_OPTIONS = ["device", "max_magnitude", "max_clients", "min_clients", "on_invalid", "rule", "trim", "f", "lr", "layout"]
+_OPTIONS = [
+    "device",
+    "max_magnitude",
+    "max_clients",
+    "min_clients",
+    "on_invalid",
+    "rule",
+    "trim",
+    "f",
+    "lr",
+    "layout",
+]
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.sampled_from(NASTY),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(_FIELDS) | st.text(max_size=5), inner, max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.dictionaries(st.sampled_from(_FIELDS) | st.text(max_size=5), inner, max_size=4)
+    ),
     max_leaves=8,
 )
 
 
 def paths(value: Any, prefix: Path = ()) -> Iterator[Path]:
     """Every place in a payload; of a long list, only its ends."""
-    keys = list(value) if isinstance(value, dict) else sorted({0, len(value) - 1}) if isinstance(value, list) and value else []
+    keys = (
+        list(value)
+        if isinstance(value, dict)
+        else sorted({0, len(value) - 1})
+        if isinstance(value, list) and value
+        else []
+    )
     for key in keys:
         yield (*prefix, key)
         yield from paths(value[key], (*prefix, key))
@@ -52,7 +72,11 @@ def _near(value: Any) -> list[Any]:
         return [value | {"extra": item} for item in list(value.values())[:1]] + [list(value.values())]
     if isinstance(value, str):
         return [value[:-1], value + "A", value[::-1], "/" * len(value), "float16", "int64"]
-    return [-value, value + 1, value * 1000, value / 1000, float(value), [value]] if isinstance(value, int | float) else [0]
+    return (
+        [-value, value + 1, value * 1000, value / 1000, float(value), [value]]
+        if isinstance(value, int | float)
+        else [0]
+    )
 
 
 @st.composite
@@ -66,6 +90,17 @@ def mutated(draw: st.DrawFn, payload: dict[str, Any]) -> Any:
     if how == "add":
         return replaced(payload, (draw(st.sampled_from(_FIELDS)),), draw(json_values))
     if how == "option":
-        return payload | {"options": {draw(st.sampled_from(_OPTIONS)): draw(st.sampled_from(["cuda", "fail", "median", 99]) | json_values)}}
-    values = {"nasty": st.sampled_from(NASTY), "near": st.sampled_from(_near(current)), "any": json_values, "remove": st.just(...)}
+        return payload | {
+            "options": {
+                draw(st.sampled_from(_OPTIONS)): draw(
+                    st.sampled_from(["cuda", "fail", "median", 99]) | json_values
+                )
+            }
+        }
+    values = {
+        "nasty": st.sampled_from(NASTY),
+        "near": st.sampled_from(_near(current)),
+        "any": json_values,
+        "remove": st.just(...),
+    }
     return replaced(payload, path, draw(values[how]))

@@ -26,21 +26,37 @@ def _numbers(random: np.random.Generator, *shape: int) -> Any:
 
 def _network(random: np.random.Generator) -> dict[str, Any]:
     weight = np.array(_numbers(random, 2, 2), np.float32)
-    return {"weight": pack(weight), "bias": _numbers(random, 2), "num_batches_tracked": int(random.integers(9))}
+    return {
+        "weight": pack(weight),
+        "bias": _numbers(random, 2),
+        "num_batches_tracked": int(random.integers(9)),
+    }
 
 
 def _update(field: str, *also: str) -> Writer:
     def write(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
-        fields = {name: {"weight": _numbers(random, 2, 2), "bias": _numbers(random, 2)} for name in (field, *also)}
-        return fields if replies else fields | {"base_state": {"weight": [[0.0, 1.0], [2.0, 3.0]], "bias": [0.5, 0.5]}}
+        fields = {
+            name: {"weight": _numbers(random, 2, 2), "bias": _numbers(random, 2)} for name in (field, *also)
+        }
+        return (
+            fields
+            if replies
+            else fields | {"base_state": {"weight": [[0.0, 1.0], [2.0, 3.0]], "bias": [0.5, 0.5]}}
+        )
 
     return write
 
 
 def _clusters(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
     groups = [{"count": 30, "mean": _numbers(random, 2)} for _ in range(2)]
-    cells = [group | {"cluster": i, "rate": round(random.uniform(0.1, 0.3), 2), "variance": 1.0} for i, group in enumerate(groups)]
-    stages: list[dict[str, Any]] = [{"n_features": 2, "prototypes": groups}, {"n_features": 2, "cells": cells}]
+    cells = [
+        group | {"cluster": i, "rate": round(random.uniform(0.1, 0.3), 2), "variance": 1.0}
+        for i, group in enumerate(groups)
+    ]
+    stages: list[dict[str, Any]] = [
+        {"n_features": 2, "prototypes": groups},
+        {"n_features": 2, "cells": cells},
+    ]
     return stages[len(replies)] if len(replies) < 2 else {"vector": _numbers(random, 3)}
 
 
@@ -52,12 +68,18 @@ def _forest(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[
 
 def _newton(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
     features = random.normal(size=(rows, 2))
-    return {"gradient": _numbers(random, 2), "hessian": (features.T @ features / 4).tolist(), "loss": rows / (2 + len(replies))}
+    return {
+        "gradient": _numbers(random, 2),
+        "hessian": (features.T @ features / 4).tolist(),
+        "loss": rows / (2 + len(replies)),
+    }
 
 
 def _candidates(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
     def sums() -> dict[str, float]:
-        return dict(zip(("g_left", "h_left", "g_right", "h_right"), np.abs(_numbers(random, 4)).tolist(), strict=True))
+        return dict(
+            zip(("g_left", "h_left", "g_right", "h_right"), np.abs(_numbers(random, 4)).tolist(), strict=True)
+        )
 
     return {"candidates": {"age:3": sums(), "visits:1": sums()}}
 
@@ -67,7 +89,11 @@ def _histograms(random: np.random.Generator, rows: int, replies: list[Any]) -> d
         return {"bins": [4, 4], "categorical": [0, 1], "positives": rows // 2}
     own = np.random.default_rng(rows)  # a client's rows are the same in every round
     binned = own.integers(4, size=(2, rows))
-    sums = np.column_stack([np.where(own.random(rows) < binned.sum(axis=0) / 6, -2, 2), np.ones(rows)]) * SCALE // 4
+    sums = (
+        np.column_stack([np.where(own.random(rows) < binned.sum(axis=0) / 6, -2, 2), np.ones(rows)])
+        * SCALE
+        // 4
+    )
     nodes = np.zeros(rows, int)
     for reply in replies:
         for split in reply["splits"]:
@@ -75,8 +101,15 @@ def _histograms(random: np.random.Generator, rows: int, replies: list[Any]) -> d
             nodes[here] = 2 * split["node"] + 2 - np.isin(binned[split["feature"], here], split["left_bins"])
         nodes *= not reply["tree_done"]
     request = replies[-1]["request"]
-    cells = [[(nodes == node) & (binned[f] == b) for f in request["features"] for b in range(4)] for node in request["nodes"]]
-    return {"histograms": [[[*sums[cell].sum(axis=0).tolist(), int(cell.sum())] for cell in node] for node in cells]}
+    cells = [
+        [(nodes == node) & (binned[f] == b) for f in request["features"] for b in range(4)]
+        for node in request["nodes"]
+    ]
+    return {
+        "histograms": [
+            [[*sums[cell].sum(axis=0).tolist(), int(cell.sum())] for cell in node] for node in cells
+        ]
+    }
 
 
 def _scores(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
@@ -93,13 +126,19 @@ def _groups(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[
 WRITERS: dict[str, Writer] = {
     "vector": lambda random, *_: {"vector": _numbers(random, 3)},
     "parameters": lambda random, *_: {"parameters": _numbers(random, 3)},
-    "coef": lambda random, *_: {"coef": {"age": _numbers(random), "visits": _numbers(random)}, "intercept": _numbers(random)},
+    "coef": lambda random, *_: {
+        "coef": {"age": _numbers(random), "visits": _numbers(random)},
+        "intercept": _numbers(random),
+    },
     "weights": lambda random, *_: {"weights": _numbers(random, 3), "bias": _numbers(random)},
     "state_dict": lambda random, *_: {"state_dict": _network(random)},
     "delta": _update("delta"),
     "gradient": _update("gradient"),
     "delta with control": _update("delta", "control_delta"),
-    "state_dict with oui": lambda random, *_: {"state_dict": _network(random), "oui": round(random.uniform(0.3, 0.7), 2)},
+    "state_dict with oui": lambda random, *_: {
+        "state_dict": _network(random),
+        "oui": round(random.uniform(0.3, 0.7), 2),
+    },
     "prototypes and cells": _clusters,
     "trees": _forest,
     "predictions": lambda random, *_: {"predictions": random.random(3).round(2).tolist()},
@@ -108,7 +147,11 @@ WRITERS: dict[str, Writer] = {
     "histograms": _histograms,
     "scores": _scores,
     "groups": _groups,
-    "plan": lambda random, *_: {"plan": {"model": "logistic"}, "exchanges": 5, "nonce": str(random.integers(10**9))},
+    "plan": lambda random, *_: {
+        "plan": {"model": "logistic"},
+        "exchanges": 5,
+        "nonce": str(random.integers(10**9)),
+    },
 }
 
 

@@ -48,7 +48,10 @@ class Level(Schema):
             goes_left[split.left_bins] = True
             rows = members.pop(split.node)
             left = goes_left.take(binned[split.feature].take(rows))
-            members[2 * split.node + 1], members[2 * split.node + 2] = rows.compress(left), rows.compress(~left)
+            members[2 * split.node + 1], members[2 * split.node + 2] = (
+                rows.compress(left),
+                rows.compress(~left),
+            )
 
 
 class BoostedTree(Level):
@@ -131,7 +134,9 @@ class HistogramClient:
         if self.request is None:
             kinds = self.categorical.astype(int).tolist()
             return {"bins": self.bins.tolist(), "categorical": kinds, "positives": int(self.labels.sum())}
-        histograms = np.stack([self._histogram(self.members[node], self.request.features) for node in self.request.nodes])
+        histograms = np.stack(
+            [self._histogram(self.members[node], self.request.features) for node in self.request.nodes]
+        )
         histograms[histograms[..., ROWS] < min_bin_rows] = 0
         return {"histograms": pack(histograms)}
 
@@ -152,7 +157,9 @@ class HistogramClient:
             self.trees.append(checked(BoostedTree, {"splits": self.splits, "leaves": self.leaves}))
             self.trees[-1].add_to(self.scores, self.members)
             self._start_tree()
-        if not self.members.keys() >= set(reply.request.nodes) or max(reply.request.features, default=0) >= len(self.bins):
+        if not self.members.keys() >= set(reply.request.nodes) or max(
+            reply.request.features, default=0
+        ) >= len(self.bins):
             raise PayloadError("request: must name open nodes and known features")
         self.request = reply.request
 

@@ -12,7 +12,14 @@ from clients.families.forest import Forest, ForestLearner, OwnForestLearner
 from clients.families.linear import Linear, LogisticLearner, OwnLinearLearner, SVMLearner
 from clients.families.network import Network, NetworkLearner, OwnNetworkLearner
 
-_LEARNERS: list[type[Learner]] = [LogisticLearner, SVMLearner, NetworkLearner, ExactLearner, ForestLearner, BoostingLearner]
+_LEARNERS: list[type[Learner]] = [
+    LogisticLearner,
+    SVMLearner,
+    NetworkLearner,
+    ExactLearner,
+    ForestLearner,
+    BoostingLearner,
+]
 _PREDICTORS: list[type[Predictor]] = [Linear, Network, ExactLinear, Forest, Boosted]
 LEARNERS = {learner.name: learner for learner in _LEARNERS}
 PREDICTORS = {predictor.kind: predictor for predictor in _PREDICTORS}
@@ -33,4 +40,6 @@ def learner_for(model: Any) -> type[Learner]:
             return OwnForestLearner
         if "fit_intercept" in parameters:
             return OwnLinearLearner
-    raise InputError("model: give a name, or an instance of a scikit-learn linear model or forest, or a torch module")
+    raise InputError(
+        "model: give a name, or an instance of a scikit-learn linear model or forest, or a torch module"
+    )

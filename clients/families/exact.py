@@ -13,7 +13,7 @@ from aggregators.payloads.fields import NonNegative, Real
 from aggregators.rules.devices import Array
 from aggregators.sdk import AppAggregator
 from clients.families.base import Job, Learner, checked
-from clients.families.linear import L2, Linear
+from clients.families.linear import Linear
 from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import COLUMN_NAMES
 
@@ -68,9 +68,23 @@ class ExactLinear(Linear):
         weights, errors = (np.where(empty | unsettled, np.nan, values) for values in (self.weights, errors))
         margin = ndtri(0.975) * errors
         with np.errstate(over="ignore"):
-            ratios = {"odds_ratio": np.exp(weights), "ci_low": np.exp(weights - margin), "ci_high": np.exp(weights + margin)}
-        notes = np.select([unsettled, empty], ["not settled: separation, or too few rounds", "no rows, or collinear"], "")
-        return pd.DataFrame({"feature": COLUMN_NAMES, **ratios, "coefficient": weights, "standard_error": errors, "note": notes})
+            ratios = {
+                "odds_ratio": np.exp(weights),
+                "ci_low": np.exp(weights - margin),
+                "ci_high": np.exp(weights + margin),
+            }
+        notes = np.select(
+            [unsettled, empty], ["not settled: separation, or too few rounds", "no rows, or collinear"], ""
+        )
+        return pd.DataFrame(
+            {
+                "feature": COLUMN_NAMES,
+                **ratios,
+                "coefficient": weights,
+                "standard_error": errors,
+                "note": notes,
+            }
+        )
 
     def caveat(self) -> str:
         text = "The intervals are too narrow: they treat a patient's repeat encounters as independent."
@@ -90,12 +104,14 @@ class ExactLearner(Learner):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
         self.features = cohort.design()
-        self.last = checked(_Reply, {"coefficients": [0] * _SIZE, "standard_errors": [0] * _SIZE, "unsettled": []})
+        self.last = checked(
+            _Reply, {"coefficients": [0] * _SIZE, "standard_errors": [0] * _SIZE, "unsettled": []}
+        )
         self.l2 = job.options.get("l2", 0.0)
 
     @classmethod
     def options_for(cls, aggregator: AppAggregator, rounds: int, seed: int) -> dict[str, Any]:
-        return {"l2": L2}
+        return {"l2": 30.0}
 
     def payload(self) -> dict[str, Any]:
         return newton_statistics(self.features, self.cohort.labels, self.last.coefficients)
@@ -104,9 +120,14 @@ class ExactLearner(Learner):
         self.last = checked(_Reply, reply)
         self.l2 = reply["report"].get("options", {}).get("l2", self.l2)
         unsettled = len(self.last.unsettled)
-        note = f"{unsettled} coefficients have not settled; run more rounds, or under separation set l2 above 0"
+        note = (
+            f"{unsettled} coefficients have not settled; run more rounds, or under separation set l2 above 0"
+        )
         self.notes = [note] if unsettled else []
 
     def predictor(self) -> ExactLinear:
         coefficients = self.last.coefficients
-        return checked(ExactLinear, vars(self.last) | {"weights": coefficients[1:], "bias": coefficients[0], "l2": self.l2})
+        return checked(
+            ExactLinear,
+            vars(self.last) | {"weights": coefficients[1:], "bias": coefficients[0], "l2": self.l2},
+        )

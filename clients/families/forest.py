@@ -18,22 +18,38 @@ from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import COLUMN_NAMES
 
 _TREES_IN_ALL = 200
+#: Larger samples cost much more time, and gain under 0.001 of AUROC on US-130.
+_MAX_ROWS_A_TREE = 30_000
 
 
 def export_forest(forest: Any) -> dict[str, Any]:
     """A fitted scikit-learn forest, or one tree, as the `trees` and `n_features` of a `forest_union` payload."""
     trees = getattr(forest, "estimators_", [forest])
-    if not hasattr(forest, "classes_") or hasattr(forest, "estimator_weights_") or not all(hasattr(t, "tree_") for t in trees):
-        raise InputError("export_forest takes a fitted RandomForest, ExtraTrees or DecisionTree classifier; fit it first")
+    if (
+        not hasattr(forest, "classes_")
+        or hasattr(forest, "estimator_weights_")
+        or not all(hasattr(t, "tree_") for t in trees)
+    ):
+        raise InputError(
+            "export_forest takes a fitted RandomForest, ExtraTrees or DecisionTree classifier; fit it first"
+        )
     if hasattr(forest, "estimators_features_") or np.ndim(forest.classes_[0]) or len(forest.classes_) > 2:
-        raise InputError("export_forest takes a forest on all features with one binary label; fit it on 0 and 1")
+        raise InputError(
+            "export_forest takes a forest on all features with one binary label; fit it on 0 and 1"
+        )
     classes = list(forest.classes_)
     if len(classes) == 1 and classes[0] not in (0, 1):
-        raise InputError("export_forest cannot tell which outcome the forest's only class is; label it 0 or 1")
+        raise InputError(
+            "export_forest cannot tell which outcome the forest's only class is; label it 0 or 1"
+        )
 
     def export(tree: Any) -> Any:
         counts = tree.value[:, 0]
-        probability = counts[:, -1] / counts.sum(axis=1) if len(classes) == 2 else np.full(len(counts), float(classes[0]))
+        probability = (
+            counts[:, -1] / counts.sum(axis=1)
+            if len(classes) == 2
+            else np.full(len(counts), float(classes[0]))
+        )
         return pack(
             {
                 "left": tree.children_left.astype(np.int32),
@@ -53,14 +69,18 @@ def _walk(tree: dict[str, Array], features: Array) -> Array:
     """All rows step down together, and those that have reached a leaf drop out now and then."""
     leaf = tree["left"] == LEAF
     own = np.arange(len(leaf))
-    children = np.stack([np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1).ravel()
+    children = np.stack(
+        [np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1
+    ).ravel()
     column, threshold = np.where(leaf, 0, tree["feature"]).astype(np.intp), tree["threshold"]
     flat, result = features.ravel(), np.empty(len(features))
     rows, nodes = np.arange(len(features)), np.zeros(len(features), np.intp)
     while len(rows):
         starts = rows * features.shape[1]
         for _ in range(4):
-            nodes = children.take(2 * nodes + (flat.take(starts + column.take(nodes)) > threshold.take(nodes)))
+            nodes = children.take(
+                2 * nodes + (flat.take(starts + column.take(nodes)) > threshold.take(nodes))
+            )
         result[rows] = tree["probability"].take(nodes)
         going = np.flatnonzero(~leaf.take(nodes))
         rows, nodes = rows.take(going), nodes.take(going)
@@ -92,7 +112,9 @@ class Forest(Predictor):
     def probabilities(self, features: Array) -> Array:
         features = np.ascontiguousarray(features, np.float32)  # as scikit-learn compares them
         if features.shape[1:] != (self.n_features,) or not np.isfinite(features).all():
-            raise InputError(f"the forest needs {self.n_features} finite features a row; encode them as in training")
+            raise InputError(
+                f"the forest needs {self.n_features} finite features a row; encode them as in training"
+            )
         total = np.zeros(len(features))
         for member in self.forest:
             total += member.weight * _walk(member.arrays, features)
@@ -113,7 +135,9 @@ def predict_forest(reply: dict[str, Any], features: Array) -> Array:
 
 
 class ForestSettings(Options):
-    trees: Annotated[PositiveCount, Field(le=2000)] | None = Field(None, description="at each clinic; 200 in all if unset")
+    trees: Annotated[PositiveCount, Field(le=2000)] | None = Field(
+        None, description="at each clinic; 200 in all if unset"
+    )
     min_leaf_rows: Annotated[Count, Field(ge=1)] = Field(20, description="the fewest rows in a leaf")
     max_depth: Annotated[PositiveCount, Field(le=128)] = Field(24, description="levels of a tree")
 
@@ -144,6 +168,7 @@ class ForestLearner(Learner):
             max_features=0.3,
             criterion="entropy",
             bootstrap=True,
+            max_samples=min(len(self.cohort), _MAX_ROWS_A_TREE),
             n_jobs=-1 if self.job.clinics == 1 else 1,
         )
 

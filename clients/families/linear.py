@@ -1,6 +1,8 @@
 """Logistic regression and a linear SVM, trained by local gradient steps and averaged."""
 
+import threading
 from abc import abstractmethod
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -16,12 +18,16 @@ from clients.errors import InputError
 from clients.families.base import Predictor, checked
 from clients.families.descent import DescentLearner, DescentSettings, Parameters, Steps, minus, uses
 from clients.tables.cohort import Cohort
-from clients.tables.vocabulary import COLUMN_NAMES
+from clients.tables.columns import DISCHARGE
+from clients.tables.vocabulary import COLUMN_NAMES, FEATURES, Category
 
-#: scikit-learn's 1/C. It weighs on the summed loss, so it binds a small clinic more than a federation.
-L2 = 30.0
+#: The counts and the discharge carry most of the signal; the other columns are many, and weak.
+_WEAK = np.array([isinstance(f, Category) and f.column != DISCHARGE for f in FEATURES for _ in f.names])
+_WEAK_HELP = "how much harder the penalty is on all but the counts and the discharge"
 #: About one encounter in nine is readmitted. Fixed, so that a clinic with one class has the same loss.
 _POSITIVE_WEIGHT, _NEGATIVE_WEIGHT = 4.5, 0.5625
+#: Simulated clinics are threads, and would trade Python's lock at each of these tiny numpy calls.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Linear(Predictor):
@@ -43,12 +49,14 @@ class Linear(Predictor):
 class LogisticSettings(DescentSettings):
     steps: Steps = Field(60, description="local steps a round, at every clinic")
     lr: Positive = Field(1.2, description="the first round's local step size")
-    l2: NonNegative = Field(L2, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    l2: NonNegative = Field(10.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    weak_factor: NonNegative = Field(20.0, description=_WEAK_HELP)
 
 
 class SVMSettings(DescentSettings):
     lr: Positive = Field(0.06, description="the first round's local step size")
     l2: NonNegative = Field(800.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    weak_factor: NonNegative = Field(1.0, description=_WEAK_HELP)
 
 
 class LinearLearner(DescentLearner):
@@ -63,11 +71,16 @@ class LinearLearner(DescentLearner):
     def initial(self) -> Parameters:
         return {"weights": np.zeros(len(COLUMN_NAMES)), "bias": np.array(self.initial_bias)}
 
+    @cached_property
+    def _decay(self) -> Any:
+        return self.decay(np.where(_WEAK, self.job.settings.weak_factor, 1))
+
     def _gradient(self, weights: Array, bias: float, rows: Array | slice) -> tuple[Array, float]:
         features = self.features[rows]
         slopes = self.slopes(features @ weights.astype(np.float32) + bias, self.cohort.labels[rows])
-        decay = self.job.settings.l2 / max(self.job.total_rows, 1000)
-        return slopes.astype(np.float32) @ features / len(slopes) + decay * weights, float(slopes.mean())
+        return slopes.astype(np.float32) @ features / len(slopes) + self._decay * weights, float(
+            slopes.mean()
+        )
 
     def gradient(self) -> Parameters:
         weights, bias = self._gradient(self.model["weights"], float(self.model["bias"]), slice(None))
@@ -77,10 +90,11 @@ class LinearLearner(DescentLearner):
         weights, bias = start, start_bias = self.model["weights"], float(self.model["bias"])
         shift, bias_shift = correction.get("weights", 0.0), float(correction.get("bias", 0.0))
         pull = lr * self.job.settings.prox_mu  # applied implicitly, which is stable for any mu
-        for batch in rows:
-            gradient, bias_gradient = self._gradient(weights, bias, batch)
-            weights = (weights - lr * (gradient + shift) + pull * start) / (1 + pull)
-            bias = (bias - lr * (bias_gradient + bias_shift) + pull * start_bias) / (1 + pull)
+        with _ONE_AT_A_TIME:
+            for batch in rows:
+                gradient, bias_gradient = self._gradient(weights, bias, batch)
+                weights = (weights - lr * (gradient + shift) + pull * start) / (1 + pull)
+                bias = (bias - lr * (bias_gradient + bias_shift) + pull * start_bias) / (1 + pull)
         return {"weights": weights, "bias": np.array(bias)}
 
     def predictor(self) -> Linear:
@@ -139,9 +153,14 @@ class OwnLinearLearner(LogisticLearner):
         if estimator.get_params().get("random_state", 0) is None:
             estimator.set_params(random_state=int(self.random.integers(2**31)))
         if getattr(estimator, "warm_start", False):
-            estimator.coef_, estimator.intercept_ = self.model["weights"][None].copy(), self.model["bias"][None].copy()
+            estimator.coef_, estimator.intercept_ = (
+                self.model["weights"][None].copy(),
+                self.model["bias"][None].copy(),
+            )
         estimator.fit(self.features[rows].astype(np.float64), self.cohort.labels[rows])
         if not hasattr(estimator, "coef_"):
-            raise InputError(f"{type(estimator).__name__} has no coef_; give a linear model, a forest or a torch module")
+            raise InputError(
+                f"{type(estimator).__name__} has no coef_; give a linear model, a forest or a torch module"
+            )
         local = {"weights": np.ravel(estimator.coef_), "bias": np.reshape(estimator.intercept_, ())}
         return minus(local, self.model)

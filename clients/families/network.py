@@ -112,7 +112,10 @@ class NetworkLearner(DescentLearner):
     def build(self, nn: Any, job: Job) -> Any:
         units = job.settings.hidden
         module = nn.Sequential(
-            nn.Linear(len(COLUMN_NAMES), units), nn.ReLU(), nn.Dropout(job.settings.dropout), nn.Linear(units, 1)
+            nn.Linear(len(COLUMN_NAMES), units),
+            nn.ReLU(),
+            nn.Dropout(job.settings.dropout),
+            nn.Linear(units, 1),
         )
         nn.init.constant_(module[3].bias, -2.0)
         return module
@@ -129,12 +132,15 @@ class NetworkLearner(DescentLearner):
         return module
 
     def descend(self, rows: Array, lr: float, correction: Parameters) -> Parameters:
-        decay = self.job.settings.l2 / max(self.job.total_rows, 1000)
+        decay = float(self.decay())
         pull = lr * self.job.settings.prox_mu  # applied implicitly, which is stable for any mu
         with _seeded(int(self.random.integers(2**62))) as torch:
             named = dict(self._load(torch, self.module).train().named_parameters())
             parameters = [named[name] for name in self.trainable]
-            drifts = [torch.tensor(pull * self.model[name] - lr * correction.get(name, 0)) for name in self.trainable]
+            drifts = [
+                torch.tensor(pull * self.model[name] - lr * correction.get(name, 0))
+                for name in self.trainable
+            ]
             for batch in rows:
                 logits = _logits(self.module, torch.from_numpy(self.features[batch]))
                 labels = torch.from_numpy(self.cohort.labels[batch]).float()

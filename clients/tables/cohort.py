@@ -32,11 +32,18 @@ class Cohort:
 
     @classmethod
     def joined(cls, cohorts: "list[Cohort]") -> "Cohort":
-        return cls(*(np.concatenate(parts) for parts in zip(*(vars(c).values() for c in cohorts), strict=True)))
+        return cls(
+            *(np.concatenate(parts) for parts in zip(*(vars(c).values() for c in cohorts), strict=True))
+        )
 
     @classmethod
     def empty(cls) -> "Cohort":
-        return cls(np.zeros((0, len(FEATURES)), np.float32), np.zeros(0, np.int8), np.zeros(0, int), np.zeros(0, object))
+        return cls(
+            np.zeros((0, len(FEATURES)), np.float32),
+            np.zeros(0, np.int8),
+            np.zeros(0, int),
+            np.zeros(0, object),
+        )
 
     @property
     def synthetic(self) -> bool:
@@ -58,8 +65,12 @@ class Cohort:
         start = 0
         for feature, values in zip(FEATURES, self.values.T, strict=True):
             if isinstance(feature, Number):
-                scaled = (values - feature.centre) / feature.unit if feature.unit else np.log2(1.0 + values.astype(float))
-                matrix[:, start] = np.nan_to_num(scaled)
+                scaled = (
+                    (values - feature.centre) / feature.unit
+                    if feature.unit
+                    else np.log2(1.0 + values.astype(float))
+                )
+                matrix[:, start] = np.where(np.isnan(scaled), 0, scaled)
                 start += 1
             else:
                 rows = np.flatnonzero(values != feature.reference)

@@ -34,7 +34,16 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "diabetesMed": ("diabetes_medication_prescribed",),
 }
 #: The other 15 drug columns are nearly constant: under 1% of encounters have any one of them.
-DRUGS = ("insulin", "metformin", "glipizide", "glyburide", "pioglitazone", "rosiglitazone", "glimepiride", "repaglinide")
+DRUGS = (
+    "insulin",
+    "metformin",
+    "glipizide",
+    "glyburide",
+    "pioglitazone",
+    "rosiglitazone",
+    "glimepiride",
+    "repaglinide",
+)
 ALIASES |= dict.fromkeys(DRUGS, ())
 
 

@@ -31,7 +31,9 @@ class Number:
 
     @property
     def names(self) -> list[str]:
-        return [f"{self.title} (per {self.unit:g})" if self.unit else f"{self.title} (per doubling of 1 + visits)"]
+        return [
+            f"{self.title} (per {self.unit:g})" if self.unit else f"{self.title} (per doubling of 1 + visits)"
+        ]
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,9 @@ _COMMON_DIAGNOSES = {
     "486": "pneumonia", "491": "chronic bronchitis", "496": "airway obstruction", "585": "chronic kidney disease",
     "599": "urinary tract disorder", "786": "chest symptoms",
 }  # fmt: skip
-_DIAGNOSES = dict.fromkeys([*_COMMON_DIAGNOSES.values(), *_CHAPTERS.values(), "aftercare (V code)", "external cause"])
+_DIAGNOSES = dict.fromkeys(
+    [*_COMMON_DIAGNOSES.values(), *_CHAPTERS.values(), "aftercare (V code)", "external cause"]
+)
 
 
 def _diagnosis(cell: str) -> str:
@@ -96,7 +100,9 @@ def _diagnosis(cell: str) -> str:
     if match is None:
         return text
     chapter = list(_CHAPTERS.values())[bisect_right(list(_CHAPTERS), int(match[1])) - 1]
-    return plain_value(_COMMON_DIAGNOSES.get(match[1] + (match[2] or "")) or _COMMON_DIAGNOSES.get(match[1], chapter))
+    return plain_value(
+        _COMMON_DIAGNOSES.get(match[1] + (match[2] or "")) or _COMMON_DIAGNOSES.get(match[1], chapter)
+    )
 
 
 def _as_spelled(levels: str) -> dict[str, str]:
@@ -108,7 +114,14 @@ def _codes_up_to(last: int, levels: dict[str, str]) -> str:
     return " ".join(str(code) for code in range(1, last + 1) if str(code) not in taken)
 
 
-_ADMISSIONS = {"emergency": "1", "urgent": "2", "elective": "3", "not available": "5", "unmapped": "8", MISSING: "6"}
+_ADMISSIONS = {
+    "emergency": "1",
+    "urgent": "2",
+    "elective": "3",
+    "not available": "5",
+    "unmapped": "8",
+    MISSING: "6",
+}
 _DISCHARGES = {
     "home": "1", "another hospital": "2", "skilled nursing": "3", "intermediate care": "4", "other inpatient care": "5",
     "home health service": "6", "left against advice": "7", "rehabilitation": "22", "long-term care": "23",

@@ -25,7 +25,9 @@ def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -
     homes = assign(every_row(table).cohort, clinics, scheme, seed)
     sizes: list[int] = np.bincount(homes, minlength=clinics).tolist()
     if not all(sizes):
-        raise InputError(f"{len(table)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics")
+        raise InputError(
+            f"{len(table)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics"
+        )
     frame = pd.DataFrame(np.stack([column.cells() for column in table.columns], axis=1))
     frame.columns = [column.header for column in table.columns]
     for index in range(clinics):
@@ -38,7 +40,10 @@ def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame,
         raise InputError("--out is the same file as --data; choose another, or the data would be lost")
     readers = tables(data)[1]
     encoded = {name: for_prediction(read()) for name, read in readers.items()}
-    parts = [model.predict(part.cohort).assign(**{"file": name} if len(readers) > 1 else {}) for name, part in encoded.items()]
+    parts = [
+        model.predict(part.cohort).assign(**{"file": name} if len(readers) > 1 else {})
+        for name, part in encoded.items()
+    ]
     predictions = pd.concat(parts, ignore_index=True)
     write_csv(out, predictions)
     return predictions, [note for part in encoded.values() for note in part.notes]

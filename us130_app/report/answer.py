@@ -33,7 +33,9 @@ def _span(values: list[float], style: str) -> str:
 
 def _names(chosen: list[Findings], runs: list[Findings]) -> str:
     if len(chosen) == len(runs):
-        return "" if len(runs) == 1 else " for both models" if len(runs) == 2 else f" for all {len(runs)} models"
+        return (
+            "" if len(runs) == 1 else " for both models" if len(runs) == 2 else f" for all {len(runs)} models"
+        )
     repeated = len({run["model"] for run in runs}) < len(runs)
     *others, last = (title(run) if repeated else run["model"] for run in chosen)
     return f" for {', '.join(others)} and {last}" if others else f" for {last}"
@@ -45,7 +47,9 @@ def _claims(runs: list[Findings], rival: str, figure: str, wording: dict[str, st
     for verdict, phrase in wording.items():
         intervals = [(run, _difference(run, rival, figure)) for run in runs]
         if chosen := [run for run, interval in intervals if interval and judge(interval, figure) == verdict]:
-            ours, theirs = (_span([run["compared"][who][figure] for run in chosen], style) for who in ("federated", rival))
+            ours, theirs = (
+                _span([run["compared"][who][figure] for run in chosen], style) for who in ("federated", rival)
+            )
             sentences.append(phrase.format(names=_names(chosen, runs), ours=ours, theirs=theirs))
     return sentences
 
@@ -54,10 +58,13 @@ def _better(runs: list[Findings]) -> list[str]:
     figures = "{names} (AUROC {ours} against {theirs})."
     local = {
         "better": "Yes: the global model ranks patients better than the average clinic's own" + figures,
-        UNCLEAR: "There is no clear difference between the global model and the average clinic's own" + figures,
+        UNCLEAR: "There is no clear difference between the global model and the average clinic's own"
+        + figures,
         "worse": "No: the global model ranks patients worse than the average clinic's own" + figures,
     }
-    brier = {"worse": "Its probabilities are less accurate than the local models'{names} (Brier {ours} against {theirs})."}
+    brier = {
+        "worse": "Its probabilities are less accurate than the local models'{names} (Brier {ours} against {theirs})."
+    }
     pooled = {
         UNCLEAR: "Against pooling all rows in one place, there is no clear difference{names}.",
         "better": "It is ahead of the pooled model" + figures,
@@ -73,15 +80,20 @@ def _better(runs: list[Findings]) -> list[str]:
 def _fairer(runs: list[Findings]) -> list[str]:
     figures = "{names} ({ours} against {theirs})."
     wording = {
-        "better": "The gap in recall between groups of sex, race and age is narrower than the local models'" + figures,
-        UNCLEAR: "There is no clear difference in the gap in recall between groups of sex, race and age" + figures,
-        "worse": "The gap in recall between groups of sex, race and age is wider than the local models'" + figures,
+        "better": "The gap in recall between groups of sex, race and age is narrower than the local models'"
+        + figures,
+        UNCLEAR: "There is no clear difference in the gap in recall between groups of sex, race and age"
+        + figures,
+        "worse": "The gap in recall between groups of sex, race and age is wider than the local models'"
+        + figures,
     }
     sentences = _claims(runs, "local_mean", "recall_gap", wording, ".0%")
     gains = [judge(clinic["gain"]) for run in runs for clinic in run["clinics"] if clinic["gain"]]
     if len(gains) > 1:
         unit = "clinics" if len(runs) == 1 else "pairs of a clinic and a model"
-        sentences.append(f"Of {len(gains)} {unit}, {gains.count('better')} clearly gain by joining and {gains.count('worse')} clearly lose.")
+        sentences.append(
+            f"Of {len(gains)} {unit}, {gains.count('better')} clearly gain by joining and {gains.count('worse')} clearly lose."
+        )
     return sentences
 
 
@@ -92,18 +104,28 @@ def seed_spread(run: Findings) -> dict[str, float] | None:
         return None
     clinics = [name for name in seeds[0]["local"] if all(name in seed["local"] for seed in seeds)]
     spread = {who: float(np.std([seed[who] for seed in seeds], ddof=1)) for who in ("federated", "pooled")}
-    return spread | {"local_mean": float(np.mean([np.std([s["local"][name] for s in seeds], ddof=1) for name in clinics]))}
+    return spread | {
+        "local_mean": float(np.mean([np.std([s["local"][name] for s in seeds], ddof=1) for name in clinics]))
+    }
 
 
 def _stable(runs: list[Findings]) -> list[str]:
     sentences = []
     if spreads := [spread for run in runs if (spread := seed_spread(run))]:
-        ours, theirs = (_span([spread[who] for spread in spreads], ".4f") for who in ("federated", "local_mean"))
+        ours, theirs = (
+            _span([spread[who] for spread in spreads], ".4f") for who in ("federated", "local_mean")
+        )
         seeds = max(len(run["seeds"]) for run in runs)
-        sentences.append(f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model and {theirs} for a local one.")
+        sentences.append(
+            f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model and {theirs} for a local one."
+        )
     else:
-        if ranges := [np.ptp([own["auroc"] for own in run["local"].values()]) for run in runs if len(run["local"]) > 1]:
-            sentences.append(f"From the best clinic's own model to the worst's, AUROC differs by {_span(ranges, '.3f')}; the global model is the same for all.")
+        if ranges := [
+            np.ptp([own["auroc"] for own in run["local"].values()]) for run in runs if len(run["local"]) > 1
+        ]:
+            sentences.append(
+                f"From the best clinic's own model to the worst's, AUROC differs by {_span(ranges, '.3f')}; the global model is the same for all."
+            )
         sentences.append("One seed cannot show how much a rerun would differ; us130 compare --seeds 5 does.")
     if rejected := sum(item["rounds"] for run in runs for item in run["set_aside"]):
         sentences.append(f"{rejected} payloads were set aside.")

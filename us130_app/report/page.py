@@ -20,7 +20,9 @@ def _worst_clinic(run: answer.Findings) -> dict[str, Any] | None:
 
 
 def _environment() -> Environment:
-    pages = Environment(loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    pages = Environment(
+        loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
     pages.filters["number"] = _number
     pages.globals.update(
         versions=VERSIONS,
@@ -38,7 +40,11 @@ def _environment() -> Environment:
 def render(runs: list[answer.Findings], failures: Sequence[str] = (), **more: Any) -> str:
     """`more` may hold `answers` in place of the usual ones, and the `federation`'s own evaluation."""
     values = {"answers": answer.answer(runs), "federation": None} | more
-    return _environment().get_template("report.html").render(runs=runs, data=runs[0]["data"], failures=failures, **values)
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(runs=runs, data=runs[0]["data"], failures=failures, **values)
+    )
 
 
 def render_prediction(run: answer.Findings) -> str:

@@ -66,7 +66,13 @@ def _weights(axes: Any, run: Findings) -> None:
     axes.set(xlabel="round", ylabel="weight", ylim=(-0.01, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if len(weights) <= 10:
-        axes.legend(lines, [printable(name, 14) for name in weights], loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1)
+        axes.legend(
+            lines,
+            [printable(name, 14) for name in weights],
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+            handlelength=1,
+        )
 
 
 def _gain(axes: Any, run: Findings) -> None:
@@ -85,7 +91,14 @@ def _recall(axes: Any, run: Findings) -> None:
     for name, marker in (("local_mean", "x"), ("federated", "o")):
         if name in groups[0]:
             recalls = [group[name]["recall"] for group in groups]
-            axes.plot(recalls, range(len(groups)), marker, color=_LINES[name]["color"], label=VERSIONS[name], markersize=5)
+            axes.plot(
+                recalls,
+                range(len(groups)),
+                marker,
+                color=_LINES[name]["color"],
+                label=VERSIONS[name],
+                markersize=5,
+            )
     axes.set_yticks(range(len(groups)), [group["group"] for group in groups], fontsize=8)
     axes.set(xlabel="readmissions flagged", xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -109,7 +122,11 @@ def _decision(axes: Any, run: Findings) -> None:
             axes.plot(curves["thresholds"], curves[name], label=VERSIONS[name], **_LINES[name])
     axes.plot(curves["thresholds"], curves["everyone"], color="#bbbbbb", label="follow up everyone")
     axes.axhline(0, color="black", linewidth=0.8)
-    axes.set(xlabel="follow up from this risk on", ylabel="net benefit", ylim=(-0.01, max(*curves["federated"], 0.01) * 1.1))
+    axes.set(
+        xlabel="follow up from this risk on",
+        ylabel="net benefit",
+        ylim=(-0.01, max(*curves["federated"], 0.01) * 1.1),
+    )
     axes.legend()
 
 
@@ -121,7 +138,9 @@ def clearest_odds_ratios(run: Findings, count: int = _SHOWN) -> list[dict[str, A
 def _drivers(axes: Any, run: Findings) -> None:
     lines = run["importance"][:_SHOWN]
     axes.barh(range(len(lines)), [100 * line["importance"] for line in lines], color=_BLUE)
-    axes.set_yticks(range(len(lines)), [line["feature"].removesuffix(" in the past year") for line in lines], fontsize=8)
+    axes.set_yticks(
+        range(len(lines)), [line["feature"].removesuffix(" in the past year") for line in lines], fontsize=8
+    )
     axes.set(xlabel="points of risk moved")
     axes.invert_yaxis()
 
@@ -142,7 +161,9 @@ def draw(kind: str, run: Findings) -> Figure:
     if kind not in _PLOTS:
         raise InputError(f"there is no plot '{printable(kind, 40)}'; choose from {', '.join(_PLOTS)}")
     if not _PLOTS[kind][1](run):
-        raise InputError(f"this run has nothing to show for '{kind}': its rule has no weights, or it lacks baselines or rows")
+        raise InputError(
+            f"this run has nothing to show for '{kind}': its rule has no weights, or it lacks baselines or rows"
+        )
     with _DRAWING, matplotlib.rc_context(_STYLE):
         figure = _Figure(figsize=(4.0, 3.0), dpi=130, layout="constrained")
         figure.suptitle(title(run) + ", synthetic data" * run["data"]["synthetic"], fontsize=10)

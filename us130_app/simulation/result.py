@@ -57,18 +57,32 @@ class Result:
 
     def weights(self) -> pd.DataFrame:
         """One row a training round, one column a clinic. Empty cells where the rule has no weights."""
-        lines = [{line["client_id"]: line["weight"] for line in report["clients"]} for report in self._training]
+        lines = [
+            {line["client_id"]: line["weight"] for line in report["clients"]} for report in self._training
+        ]
         return pd.DataFrame(lines, index=pd.RangeIndex(1, len(lines) + 1, name="round"), dtype=float)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
         """The content of metrics.json."""
         reasons = Counter(
-            (line["client_id"], line["reason"]) for report in self._training for line in report["clients"] if line["reason"]
+            (line["client_id"], line["reason"])
+            for report in self._training
+            for line in report["clients"]
+            if line["reason"]
         )
-        warnings = [note for line in self.rounds if line["aggregator"] == "calibration" for note in line["report"]["notes"]]
-        warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
-        remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
+        warnings = [
+            note
+            for line in self.rounds
+            if line["aggregator"] == "calibration"
+            for note in line["report"]["notes"]
+        ]
+        warnings += [
+            f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()
+        ]
+        remarks = Counter(
+            note for report in self._training for line in report["clients"] for note in line["notes"]
+        )
         return {
             "format_version": FOLDER_VERSION,
             "model": self.plan.learner.name,
@@ -76,10 +90,17 @@ class Result:
             "data": self.federation.describe(),
             **analysis.headline(self.scored, self.baselines, self.federation.test.labels),
             "attack": {"kind": self.attack, "clinics": self.attackers} if self.attackers else None,
-            "set_aside": [{"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()],
+            "set_aside": [
+                {"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()
+            ],
             "failed_clinics": [{"clinic": name, "cause": cause} for name, cause in self.run.failures.items()],
             "weighting": self._training[-1]["weighting"],
-            "notes": [*dict.fromkeys(note for report in self._training for note in report["notes"]), *remarks, *self.run.notes, *warnings],
+            "notes": [
+                *dict.fromkeys(note for report in self._training for note in report["notes"]),
+                *remarks,
+                *self.run.notes,
+                *warnings,
+            ],
             "cost": {
                 "rounds": len(self._training),
                 "exchanges": len(self.rounds),
@@ -93,17 +114,34 @@ class Result:
         """Everything that the report shows of this run."""
         federation = self.federation
         sizes = {name: len(cohort) for name, cohort in federation.readable.items()}
-        found = self.metrics | analysis.analyse(self.scored, self.baselines, federation.test, sizes, federation.test_homes)
+        found = self.metrics | analysis.analyse(
+            self.scored, self.baselines, federation.test, sizes, federation.test_homes
+        )
         found["course"] = [{"round": number, "auroc": auroc} for number, auroc in self.course.items()]
         weights = self.weights()
-        found["weights"] = {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()}
+        found["weights"] = {
+            name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()
+        }
         return found | analysis.drivers(self.model, federation.test)
 
     def table(self) -> pd.DataFrame:
         """Local, federated and pooled, on the same test rows."""
-        lines = {title: self.metrics[key] for key, title in analysis.VERSIONS.items() if self.metrics.get(key)}
-        columns = {"auroc": "AUROC", "auprc": "AUPRC", "brier": "Brier", "recall": "recall", "precision": "precision"}
-        return pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float).round(4)
+        lines = {
+            title: self.metrics[key] for key, title in analysis.VERSIONS.items() if self.metrics.get(key)
+        }
+        columns = {
+            "auroc": "AUROC",
+            "auprc": "AUPRC",
+            "brier": "Brier",
+            "recall": "recall",
+            "precision": "precision",
+        }
+        return (
+            pd.DataFrame.from_dict(lines, orient="index")[list(columns)]
+            .rename(columns=columns)
+            .astype(float)
+            .round(4)
+        )
 
     def importance(self) -> pd.DataFrame:
         """By feature: how far the probability moves, on average, when its values are shuffled."""
@@ -141,19 +179,27 @@ class Result:
         return lines + list(metrics["notes"])
 
     def __repr__(self) -> str:
-        return "\n".join([f"{self.metrics['model']} with {self.metrics['aggregator']}", str(self.table()), *self.remarks()])
+        return "\n".join(
+            [f"{self.metrics['model']} with {self.metrics['aggregator']}", str(self.table()), *self.remarks()]
+        )
 
     def _repr_html_(self) -> str:
         title = escape(f"{self.metrics['model']} with {self.metrics['aggregator']}")
-        return f"<b>{title}</b>{self.table().to_html()}" + "".join(f"<div>{escape(line)}</div>" for line in self.remarks())
+        return f"<b>{title}</b>{self.table().to_html()}" + "".join(
+            f"<div>{escape(line)}</div>" for line in self.remarks()
+        )
 
     def settings(self) -> dict[str, Any]:
         plan = self.plan
-        return {name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")} | {
+        return {
+            name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")
+        } | {
             "options": plan.all_options,
             "rounds": plan.rounds,
             "seed": plan.seed,
-            "versions": {name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")},
+            "versions": {
+                name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")
+            },
         }
 
     def save(self, folder: str | Path) -> Path:
@@ -164,7 +210,10 @@ class Result:
         self.model.save(out)
         write_json(out / "settings.json", self.settings())
         write_json(out / "metrics.json", self.metrics)
-        write_json(out / "rounds.json", {"format_version": FOLDER_VERSION, "synthetic": synthetic, "exchanges": self.rounds})
+        write_json(
+            out / "rounds.json",
+            {"format_version": FOLDER_VERSION, "synthetic": synthetic, "exchanges": self.rounds},
+        )
         write_csv(out / "importance.csv", self.importance().assign(**self.model.mark))
         if isinstance(self.model.predictor, ExactLinear):
             write_csv(out / "odds_ratios.csv", self.odds_ratios().assign(**self.model.mark))

@@ -43,24 +43,41 @@ def _table(path: Path) -> Table:
 def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str, AppAggregator]) -> Plan:
     """The plan that the clinics agreed on in a handshake."""
     options, seed = json.loads(terms["options"]), int(terms["seed"])
-    return Plan.build(terms["model"], terms["aggregator"], options, exchanges=exchanges, seed=seed, evaluates=True, extra=extra)
+    return Plan.build(
+        terms["model"],
+        terms["aggregator"],
+        options,
+        exchanges=exchanges,
+        seed=seed,
+        evaluates=True,
+        extra=extra,
+    )
 
 
 class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
-    def __init__(self, extra: Mapping[str, AppAggregator] | None = None, test_settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, extra: Mapping[str, AppAggregator] | None = None, test_settings: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__()
         # Behind a function, because the SDK deep-copies the app, and a team's aggregator may hold a lock.
         self._extra: Callable[[], Mapping[str, AppAggregator]] = lambda: extra or {}
         self.test_settings = dict(test_settings or {})
         self.model: Model | None = None
-        declared, known = {item.name for item in self.validator.config.appConfig.hyperparams}, {f.name for f in fields(ToolConfig)}
+        declared, known = (
+            {item.name for item in self.validator.config.appConfig.hyperparams},
+            {f.name for f in fields(ToolConfig)},
+        )
         if odd := sorted((declared ^ known) | (self.test_settings.keys() - known)):
-            raise InputError(f"app.yml or the test settings disagree with the tool on {', '.join(odd)}; its hyperparameters are {', '.join(sorted(known))}")
+            raise InputError(
+                f"app.yml or the test settings disagree with the tool on {', '.join(odd)}; its hyperparameters are {', '.join(sorted(known))}"
+            )
         blank_app()  # the local baseline needs it, and building it later would disturb the SDK's settings
 
     def get_test_data(self) -> dict[str, Path]:
         if not TEST_DATA.is_file():  # the SDK would go on with a table of random numbers
-            raise InputError(f"test mode needs {TEST_DATA}; restore it from a folder made by `us130 new-tool`")
+            raise InputError(
+                f"test mode needs {TEST_DATA}; restore it from a folder made by `us130 new-tool`"
+            )
         return {"data": TEST_DATA}
 
     def get_test_hyperparams(self) -> dict[str, Any]:
@@ -89,8 +106,12 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         encoded = for_training(_table(path))
         kept = held_out(encoded.cohort.patients, self._settings().validation_share)
         if kept.all() or not kept.any():
-            raise InputError(f"{printable(path.name)}: has too few patients to hold some out; give it more rows")
-        monitor = Monitor(self.send_metric, self.federated_client_id, encoded.cohort.take(~kept), encoded.cohort.take(kept))
+            raise InputError(
+                f"{printable(path.name)}: has too few patients to hold some out; give it more rows"
+            )
+        monitor = Monitor(
+            self.send_metric, self.federated_client_id, encoded.cohort.take(~kept), encoded.cohort.take(kept)
+        )
         monitor.start()
         return encoded, monitor
 
@@ -103,12 +124,18 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
             return prepared()[1].train, prepared()[1].held_out
 
         try:
-            trained = self.take_part(Clinic(self._plan, records, on_step=lambda step: prepared()[1].step(step)))
+            trained = self.take_part(
+                Clinic(self._plan, records, on_step=lambda step: prepared()[1].step(step))
+            )
         except Exception as error:
             self._log_error(f"{type(error).__name__}: {error}")
             raise
         (encoded, monitor), plan = prepared(), self._plan()
-        cost = {"rounds": len(monitor.course), "exchanges": self._settings().federated_rounds, "seconds": time.perf_counter() - started}
+        cost = {
+            "rounds": len(monitor.course),
+            "exchanges": self._settings().federated_rounds,
+            "seconds": time.perf_counter() - started,
+        }
         self.model = trained.model
         self._save()
         local = self._local_baseline(plan, monitor.train)
@@ -117,7 +144,12 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         log = monitor.log() | {
             "model": plan.learner.name,
             "aggregator": plan.aggregator_name,
-            "data": {"synthetic": self.model.synthetic, "unreadable": [], "rows_left_out": left_out, "notes": _uncounted(encoded.notes)},
+            "data": {
+                "synthetic": self.model.synthetic,
+                "unreadable": [],
+                "rows_left_out": left_out,
+                "notes": _uncounted(encoded.notes),
+            },
             "notes": trained.notes,
             "cost": cost,
         }
@@ -139,7 +171,9 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         self._load()
         assert self.model is not None
         encoded = for_prediction(_table(data.data))
-        return outputs.after_prediction(self.resolve_local_output_path, self.model, encoded.cohort, _uncounted(encoded.notes))
+        return outputs.after_prediction(
+            self.resolve_local_output_path, self.model, encoded.cohort, _uncounted(encoded.notes)
+        )
 
     def _save(self) -> str:
         assert self.model is not None

@@ -29,7 +29,9 @@ class ToolConfig(RunConfig):
     aggregator: str = Field(AUTO, description="A registered aggregator's name, or auto for the model's own.")
     aggregator_options: str = Field("", description="KEY=VALUE pairs, such as: trim=2, client.lr=0.1")
     seed: int = Field(0, description="The same seed gives the same model.")
-    validation_share: float = Field(0.2, description="The share of each clinic's patients held out for evaluation.")
+    validation_share: float = Field(
+        0.2, description="The share of each clinic's patients held out for evaluation."
+    )
 
 
 @dataclass
@@ -41,7 +43,9 @@ class ToolInput(AppInputConfig):
 @dataclass
 class ToolOutput(AppOutputConfig):
     predictions: Any = Field(None, description="Each held-out or new encounter's probability.", title="CSV")
-    coefficients: Any = Field(None, description="Coefficients, odds ratios or feature importances.", title="CSV")
+    coefficients: Any = Field(
+        None, description="Coefficients, odds ratios or feature importances.", title="CSV"
+    )
     explanation: Any = Field(None, description="The global model against this clinic's own.", title="HTML")
     report: Any = Field(None, description="A short summary.", title="TEXT")
 
@@ -76,5 +80,9 @@ def app_yml(name: str) -> str:
         "shortDescription": "Federated prediction of 30-day readmission on US-130. Not for clinical use.",
         "longDescription": None,
     }
-    config = {"hyperparams": hyperparameters, "input": files(ToolInput, True), "output": files(ToolOutput, False)}
+    config = {
+        "hyperparams": hyperparameters,
+        "input": files(ToolInput, True),
+        "output": files(ToolOutput, False),
+    }
     return str(yaml.safe_dump({"info": info, "config": config}, sort_keys=False))

@@ -28,11 +28,21 @@ _VALIDATION = {
     MetricName.VAL_ACCURACY: "accuracy",
     MetricName.VAL_BRIER: "brier",
 }
-_TRAINING = {MetricName.TRAIN_AUC: "auroc", MetricName.TRAIN_AUPRC: "auprc", MetricName.TRAIN_ACCURACY: "accuracy"}
+_TRAINING = {
+    MetricName.TRAIN_AUC: "auroc",
+    MetricName.TRAIN_AUPRC: "auprc",
+    MetricName.TRAIN_ACCURACY: "accuracy",
+}
 
 
 class Monitor:
-    def __init__(self, send_metric: Callable[[str, float, int, str], None], client_id: str, train: Cohort, held_out: Cohort) -> None:
+    def __init__(
+        self,
+        send_metric: Callable[[str, float, int, str], None],
+        client_id: str,
+        train: Cohort,
+        held_out: Cohort,
+    ) -> None:
         self._send_metric, self.client_id, self.train, self.held_out = send_metric, client_id, train, held_out
         self.course: list[dict[str, Any]] = []
         self.weights: list[float | None] = []
@@ -45,18 +55,31 @@ class Monitor:
                 self._send_metric(name, value, number, "round")
 
     def _figures(self, train: Array, held_out: Array, threshold: float) -> dict[Any, float | None]:
-        trained, validated = evaluate(train, self.train.labels, threshold), evaluate(held_out, self.held_out.labels, threshold)
-        return {name: trained[key] for name, key in _TRAINING.items()} | {name: validated[key] for name, key in _VALIDATION.items()}
+        trained, validated = (
+            evaluate(train, self.train.labels, threshold),
+            evaluate(held_out, self.held_out.labels, threshold),
+        )
+        return {name: trained[key] for name, key in _TRAINING.items()} | {
+            name: validated[key] for name, key in _VALIDATION.items()
+        }
 
     def step(self, step: Step) -> None:
         """Until the federation calibrates, each round's model is calibrated on this clinic's training rows."""
         predictor, options = step.learner.predictor(), step.learner.calibration
         train = step.learner.training_scores()
         counts = scores.histograms(train, self.train.labels)
-        slope, intercept = scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
+        slope, intercept = (
+            scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
+        )
         threshold = expit(slope * scores.best_cut(*counts) + intercept)
-        figures = self._figures(*(expit(slope * raw + intercept) for raw in (train, predictor.scores(self.held_out))), threshold)
-        costs = {MetricName.ROUND_SECONDS: step.seconds, MetricName.COMM_SECONDS: step.waited, MetricName.N_PARAMS: predictor.size}
+        figures = self._figures(
+            *(expit(slope * raw + intercept) for raw in (train, predictor.scores(self.held_out))), threshold
+        )
+        costs = {
+            MetricName.ROUND_SECONDS: step.seconds,
+            MetricName.COMM_SECONDS: step.waited,
+            MetricName.N_PARAMS: predictor.size,
+        }
         self._send(figures | costs, step.round)
         self.report = step.reply["report"]
         self.course.append({"round": step.round, "auroc": figures[MetricName.VAL_AUC]})
@@ -72,17 +95,26 @@ class Monitor:
 
     def finish(self, model: Model, local: Model | None) -> None:
         """The federation's calibrated model is the last point; the clinic's own stands at round 0."""
-        final = self._figures(model.probabilities(self.train), model.probabilities(self.held_out), model.calibration.threshold)
+        final = self._figures(
+            model.probabilities(self.train), model.probabilities(self.held_out), model.calibration.threshold
+        )
         self._send(final, len(self.course) + 1)
         if local is not None:
-            own = evaluate(local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold)
+            own = evaluate(
+                local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold
+            )
             self._send({name.local(): own[key] for name, key in _VALIDATION.items()}, 0)
 
     def log(self) -> dict[str, Any]:
         return {
             "attack": None,
             "course": self.course,
-            "weights": {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {},
+            "weights": {self.client_id: self.weights}
+            if any(weight is not None for weight in self.weights)
+            else {},
             "weighting": printable(self.report.get("weighting"), 500),
-            "set_aside": [{"clinic": self.client_id, "reason": why, "rounds": count} for why, count in self.rejections.items()],
+            "set_aside": [
+                {"clinic": self.client_id, "reason": why, "rounds": count}
+                for why, count in self.rejections.items()
+            ],
         }

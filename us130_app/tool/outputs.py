@@ -25,12 +25,16 @@ from us130_app.tool.config import ToolOutput
 Place = Callable[[str], Path]
 
 
-def _write(place: Place, model: Model, rows: Cohort, drivers: dict[str, Any], page: str, lines: list[str]) -> ToolOutput:
+def _write(
+    place: Place, model: Model, rows: Cohort, drivers: dict[str, Any], page: str, lines: list[str]
+) -> ToolOutput:
     predictor, table = model.predictor, pd.DataFrame(drivers["importance"])
     if isinstance(predictor, ExactLinear):
         table = predictor.odds_ratios()
     elif isinstance(predictor, Linear):
-        table = pd.DataFrame({"feature": COLUMN_NAMES, "coefficient": model.calibration.slope * predictor.weights})
+        table = pd.DataFrame(
+            {"feature": COLUMN_NAMES, "coefficient": model.calibration.slope * predictor.weights}
+        )
     paths = [place(name) for name in ("predictions.csv", "coefficients.csv", "explanation.html")]
     write_csv(paths[0], model.predict(rows))
     write_csv(paths[1], table.assign(**model.mark))
@@ -40,25 +44,42 @@ def _write(place: Place, model: Model, rows: Cohort, drivers: dict[str, Any], pa
     return ToolOutput(predictions=paths[0], coefficients=paths[1], explanation=paths[2], report=report)
 
 
-def after_training(place: Place, trained: Trained, local: Model | None, held_out: Cohort, log: dict[str, Any]) -> ToolOutput:
+def after_training(
+    place: Place, trained: Trained, local: Model | None, held_out: Cohort, log: dict[str, Any]
+) -> ToolOutput:
     """`log` holds what the clinic saw of the run, under the keys of a simulation's findings."""
     model, scored = trained.model, Scored.of(trained.model, held_out)
     baselines = Baselines(None, {"this clinic": Scored.of(local, held_out)} if local else {}, {})
     run = log | analysis.headline(scored, baselines, held_out.labels) | analysis.drivers(model, held_out)
     run |= analysis.analyse(scored, baselines, held_out, {}, held_out.encounters)
     answers = answer([run])
-    answers["More stable?"] = f"This clinic's payload was set aside in {sum(item['rounds'] for item in run['set_aside'])} of {run['cost']['rounds']} rounds."
-    lines = [f"{model.name} with {run['aggregator']}: {run['cost']['rounds']} rounds in {run['cost']['exchanges']} exchanges."]
+    answers["More stable?"] = (
+        f"This clinic's payload was set aside in {sum(item['rounds'] for item in run['set_aside'])} of {run['cost']['rounds']} rounds."
+    )
+    lines = [
+        f"{model.name} with {run['aggregator']}: {run['cost']['rounds']} rounds in {run['cost']['exchanges']} exchanges."
+    ]
     overall = trained.evaluation.overall if trained.evaluation else None
     if overall and not overall.suppressed:
-        lines.append(f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}.")
-    lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
-    return _write(place, model, held_out, run, render([run], answers=answers, federation=trained.evaluation), lines)
+        lines.append(
+            f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}."
+        )
+    lines += (
+        [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
+    )
+    return _write(
+        place, model, held_out, run, render([run], answers=answers, federation=trained.evaluation), lines
+    )
 
 
 def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str]) -> ToolOutput:
     count = f"About {secure_count(len(rows)):,}" if secure_count(len(rows)) else "Under 100"
     summary = f"{count} encounters were scored by {model.name}, and flagged from a risk of {model.calibration.threshold:.1%} on."
-    run = {"model": model.name, "aggregator": "global", "summary": summary, "data": {"synthetic": model.synthetic or rows.synthetic}}
+    run = {
+        "model": model.name,
+        "aggregator": "global",
+        "summary": summary,
+        "data": {"synthetic": model.synthetic or rows.synthetic},
+    }
     drivers = analysis.drivers(model, rows)
     return _write(place, model, rows, drivers, render_prediction(run | drivers), [summary, *notes])

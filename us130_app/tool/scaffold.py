@@ -32,7 +32,10 @@ def _write_wheel(folder: Path) -> Path:
         files |= {file.relative_to(root.parent).as_posix(): file.read_bytes() for file in found}
     for name in ("METADATA", "WHEEL", "entry_points.txt"):
         files[f"{stem}.dist-info/{name}"] = (installed.read_text(name) or "").encode()
-    digests = {name: base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=") for name, data in files.items()}
+    digests = {
+        name: base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+        for name, data in files.items()
+    }
     record = "".join(f"{name},sha256={digests[name]},{len(data)}\n" for name, data in files.items())
     files[f"{stem}.dist-info/RECORD"] = f"{record}{stem}.dist-info/RECORD,,\n".encode()
     folder.mkdir()
@@ -50,8 +53,13 @@ def _fill(folder: Path, name: str) -> None:
     (folder / "app.yml").write_text(app_yml(name), encoding="utf-8")
     write_csv(folder / TEST_DATA, synthetic_table(_TEST_ROWS))
     wheel = _write_wheel(folder / "vendor")
-    pins = [f"{package}=={metadata.version(package).partition('+')[0]}" for package in ("FL-Net-Python-Tool-API", "torch")]
-    (folder / "requirements.txt").write_text("\n".join([*pins, f"./vendor/{wheel.name}", ""]), encoding="utf-8")
+    pins = [
+        f"{package}=={metadata.version(package).partition('+')[0]}"
+        for package in ("FL-Net-Python-Tool-API", "torch")
+    ]
+    (folder / "requirements.txt").write_text(
+        "\n".join([*pins, f"./vendor/{wheel.name}", ""]), encoding="utf-8"
+    )
 
 
 def write_tool(folder: Path) -> None:

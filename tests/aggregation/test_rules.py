@@ -1,0 +1,239 @@
+"""Rules against independent oracles in float64, on every device; and what they guarantee."""
+
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROBUST, aggregate, column, flat, vectors
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy import optimize, spatial, stats
+
+import aggregators
+from aggregators import AggregationError
+from aggregators.rules.devices import TorchDevice, cuda_available
+
+
+def krum_order(rows, f):
+    distances = np.sort(spatial.distance.cdist(rows, rows, "sqeuclidean"), axis=1)
+    return distances[:, 1 : len(rows) - f - 1].sum(axis=1).argsort()
+
+
+def geometric_median(rows, weights=1.0):
+    def objective(point):
+        distances = np.linalg.norm(rows - point, axis=1)
+        return np.sum(weights * distances), (weights / distances) @ (point - rows)
+
+    return optimize.minimize(
+        objective, rows.mean(axis=0), jac=True, method="L-BFGS-B", options={"ftol": 0, "gtol": 1e-10}
+    ).x
+
+
+def clipped(rows, bound=None):
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    return (rows * np.minimum(1, (bound or np.median(norms)) / norms)).mean(axis=0)
+
+
+ORACLES = {
+    "mean": lambda rows, sizes: np.average(rows, axis=0, weights=sizes),
+    "median": lambda rows, sizes: np.median(rows, axis=0),
+    "trimmed_mean": lambda rows, sizes: stats.trim_mean(rows, 1.001 / len(rows)),
+    "krum": lambda rows, sizes: rows[krum_order(rows, 1)[0]],
+    "multi_krum": lambda rows, sizes: rows[krum_order(rows, 1)[:-1]].mean(axis=0),
+    "geometric_median": lambda rows, sizes: geometric_median(rows),
+    "clipped_mean": lambda rows, sizes: clipped(rows),
+}
+
+
+@pytest.mark.parametrize(("clients", "width", "dtype"), [(6, 140_001, "f4"), (7, 50, "f8"), (70, 9000, "f4")])
+@pytest.mark.parametrize("name", ORACLES)
+def test_rules_agree_with_their_oracles_across_blocks(name, clients, width, dtype, device):
+    random = np.random.default_rng(0)
+    shapes = {"a": (3, 5), "b": (width,), "c": (), "d": (width // 7, 2)}
+    models = [
+        {k: np.asarray(random.normal(1, 1 + i / 5, shape), dtype) for k, shape in shapes.items()}
+        for i in range(clients)
+    ]
+    sizes = random.integers(1, 500, clients)
+    reply = aggregate(
+        name, [{"n_samples": n, "state_dict": m} for n, m in zip(sizes, models, strict=True)], device=device
+    )
+    expected = ORACLES[name](np.array([flat(model) for model in models], dtype=float), sizes)
+    assert flat(reply["state_dict"]).dtype == dtype
+    np.testing.assert_allclose(
+        flat(reply["state_dict"]), expected, atol=2e-5 if dtype == "f4" else 1e-6, rtol=0
+    )
+    assert reply["report"]["device"] == getattr(device, "name", device)
+
+
+@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 2e12])
+def test_a_bad_value_in_the_last_block_is_found(name, value, device):
+    rows = np.random.default_rng(0).normal(size=(6, 150_000)).astype("f4")
+    rows[2, -1] = value
+    assert column(aggregate(name, vectors(rows), device=device), "accepted") == [i != 2 for i in range(6)]
+
+
+@pytest.mark.parametrize("clients", range(1, 15))
+def test_the_selection_network_is_right_for_all_inputs(clients):
+    """By the 0-1 principle, a network that is right on every pattern of zeros and ones is right."""
+    rows = np.array(list(itertools.product([0.0, 1.0], repeat=clients))).T
+    for trim in range((clients + 1) // 2):
+        expected = np.sort(rows, axis=0)[trim : clients - trim].mean(axis=0)
+        np.testing.assert_array_equal(aggregate("trimmed_mean", vectors(rows), trim=trim)["vector"], expected)
+
+
+def test_the_median_is_right_for_every_larger_count():
+    rows = np.random.default_rng(0).normal(size=(70, 400))
+    for clients in range(15, 71):
+        np.testing.assert_array_equal(
+            aggregate("median", vectors(rows[:clients]))["vector"], np.median(rows[:clients], axis=0)
+        )
+
+
+FAMILIES = {
+    "vector": lambda v: {"vector": [v]},
+    "parameters": lambda v: {"parameters": [v]},
+    "coef": lambda v: {"coef": {"a": v}, "intercept": v},
+    "weights": lambda v: {"weights": [v], "bias": v},
+    "state_dict": lambda v: {"state_dict": {"w": [v]}},
+    "delta": lambda v: {"delta": {"w": [v]}},
+    "gradient": lambda v: {"gradient": [v]},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", ["mean", "default", *ROBUST])
+def test_every_rule_answers_in_the_family_it_was_sent(name, family):
+    reply = aggregate(
+        name, [FAMILIES[family](2.0) | {"n_samples": 1}] * 8, **{"f": 0} if name == "multi_krum" else {}
+    )
+    assert reply.items() >= FAMILIES[family](2.0).items()
+
+
+def test_robust_rules_ignore_sizes_unless_told():
+    rows, sizes = np.random.default_rng(1).normal(size=(6, 4)), np.array([1, 2, 3, 2, 1, 4])
+    payloads = [{"n_samples": n, "vector": row} for n, row in zip(sizes, rows, strict=True)]
+    np.testing.assert_allclose(
+        aggregate("geometric_median", payloads)["vector"], geometric_median(rows), atol=1e-5
+    )
+    weighted = aggregate("geometric_median", payloads, weighted=True)["vector"]
+    np.testing.assert_allclose(weighted, geometric_median(rows, sizes), atol=1e-5)
+
+
+def test_clipping_by_a_given_norm_and_tensor_by_tensor():
+    a, b = np.random.default_rng(0).normal(size=(2, 5, 3))
+    payloads = [{"delta": {"a": x, "b": y}} for x, y in zip(a, b, strict=True)]
+    reply = aggregate("clipped_mean", payloads, max_norm=1.5, per_tensor=True)["delta"]
+    np.testing.assert_allclose(flat(reply), np.concatenate([clipped(a, 1.5), clipped(b, 1.5)]))
+
+
+@pytest.mark.parametrize("offset", [0, 1e9])
+def test_krum_is_exact_beside_a_distant_client_and_far_from_the_origin(offset):
+    rows = np.random.default_rng(3).normal(size=(8, 20)) + offset
+    rows[0] = 1e20
+    reply = aggregate("krum", vectors(rows), max_magnitude=1e30)
+    np.testing.assert_array_equal(reply["vector"], rows[krum_order(rows, 1)[0]])
+
+
+def test_too_few_clients_is_an_error_or_a_warning():
+    with pytest.raises(AggregationError, match="krum needs at least 5 clients, but has 3"):
+        aggregate("krum", vectors([[1], [2], [3]]), f=1)
+    with pytest.raises(AggregationError, match="at least 3 clients"):
+        aggregate("trimmed_mean", vectors([[1], [2]]))
+    with pytest.raises(AggregationError, match="n_samples"):
+        aggregate("mean", [{"n_samples": 0, "vector": [1]}, {"n_samples": 0, "vector": [3]}])
+    for name in ("median", "geometric_median", "clipped_mean"):
+        assert "withstands no attacker" in aggregate(name, vectors([[1], [2]]))["report"]["notes"][0]
+        assert not aggregate(name, vectors([[1], [2], [4]]))["report"]["notes"]
+    notes = aggregate("trimmed_mean", vectors([[1], [2], [3]]), trim_fraction=0.2)["report"]["notes"]
+    assert any("nothing was trimmed" in note for note in notes)
+
+
+@st.composite
+def collusions(draw):
+    attackers = draw(st.integers(1, 3))
+    honest = draw(arrays(float, (attackers + draw(st.integers(3, 6)), 3), elements=st.floats(-10, 10)))
+    forged = draw(arrays(float, (attackers, 3), elements=st.floats(-1e12, 1e12) | st.floats(-20, 20)))
+    return honest, forged if draw(st.booleans()) else forged[[0] * attackers]
+
+
+@given(collusions())
+def test_colluders_cannot_pull_order_rules_out_of_the_honest_range(case):
+    honest, forged = case
+    for name, options in (("median", {}), ("trimmed_mean", {"trim": len(forged)})):
+        result = aggregate(name, vectors([*forged, *honest]), **options)["vector"]
+        assert np.all((honest.min(axis=0) - 1e-12 <= result) & (result <= honest.max(axis=0) + 1e-12))
+
+
+@given(collusions())
+def test_colluders_cannot_pull_distance_rules_far_from_the_honest(case):
+    honest, forged = case
+    n, f, centre = len(honest) + len(forged), len(forged), honest.mean(axis=0)
+    radius = np.linalg.norm(honest - centre, axis=1).max()
+    # Krum's choice scores no worse than an honest client, and has an honest one among its neighbours.
+    krum = radius + 2 * radius * (n - f - 2) ** 0.5
+    bounds = {"krum": krum, "multi_krum": krum, "geometric_median": radius * 2 * (n - f) / (n - 2 * f)}
+    for name, bound in bounds.items():
+        result = aggregate(name, vectors([*forged, *honest]), **{"f": f} if "krum" in name else {})["vector"]
+        assert np.linalg.norm(result - centre) <= bound + 1e-5
+
+
+@pytest.mark.parametrize("name", [*ORACLES, "fedadam"])
+def test_no_stack_of_all_clients_is_built(name):
+    rows = np.random.default_rng(0).random((30, 2_000_000), "f4")
+    payloads = [{"n_samples": 1, "delta": row} for row in rows]
+    payloads[0]["base_state"] = rows[0]
+    state = 3 * rows[0].nbytes * (name == "fedadam")
+    tracemalloc.start()
+    aggregate(name, payloads, device="cpu")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows[0].nbytes < peak - state < 2 * rows[0].nbytes + 32e6
+
+
+@pytest.mark.skipif(cuda_available(), reason="there is a CUDA device")
+def test_a_forced_device_that_is_absent_is_an_error():
+    with pytest.raises(AggregationError, match="'cuda' was asked for, but torch finds no GPU"):
+        aggregators.create("fedavg", device="cuda")
+
+
+def test_auto_takes_the_gpu_for_networks_only(monkeypatch):
+    monkeypatch.setattr("aggregators.dense.cuda_available", lambda: True)
+    monkeypatch.setattr("aggregators.dense.TorchDevice", lambda name: TorchDevice("cpu"))
+    models = [
+        {"state_dict": {"w": [1.0]}},
+        {"delta": {"w": np.ones((2, 2))}},
+        {"vector": [1.0]},
+        {"delta": {"w": [1.0, 2.0]}},
+    ]
+    devices = [aggregate("mean", [model | {"n_samples": 1}])["report"]["device"] for model in models]
+    assert devices == ["torch-cpu", "torch-cpu", "cpu", "cpu"]
+
+
+@pytest.mark.parametrize("name", ["fedadam", "scaffold", "crowd"])
+def test_running_out_of_device_memory_falls_back_with_the_state(name):
+    class Cramped(TorchDevice):
+        full = False
+
+        def empty(self, shape, dtype):
+            if self.full:
+                raise torch.cuda.OutOfMemoryError
+            return super().empty(shape, dtype)
+
+    device = Cramped("cpu")
+    tested, reference = aggregators.create(name, device=device), aggregators.create(name, device="cpu")
+    for number, device.full in enumerate([False, False, True, False]):
+        rows = np.random.default_rng(number).normal(size=(4, 5))
+        payloads = [
+            {"client_id": i, "n_samples": 1, "delta": r, "control_delta": r, "base_state": [0] * 5}
+            for i, r in enumerate(rows)
+        ]
+        reply, expected = tested.aggregate(payloads, 4), reference.aggregate(payloads, 4)
+        field = "delta" if name == "crowd" else "state_dict"
+        np.testing.assert_allclose(reply[field], expected[field])
+        assert reply["report"]["device"] == ("cpu" if device.full else "torch-cpu")
+        assert any("ran out of memory" in note for note in reply["report"]["notes"]) == device.full

@@ -1,0 +1,204 @@
+"""Files as clinics really save them: the same encoding as the clean file, or a message that says why not."""
+
+import csv
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import us130_app
+from clients import COLUMN_NAMES, InputError
+from clients.tables.encoder import for_prediction
+from us130_app.data.dataset import tables
+
+PLATFORM_NAMES = {
+    "patient_nbr": "patient_id", "age": "age_age_group_bracket", "gender": "sex_assigned_at_birth", "weight": "body_weight",
+    "diabetesMed": "diabetes_medication_prescribed", "number_inpatient": "number_of_inpatient_visits",
+    "number_emergency": "number_of_emergency_visits", "number_outpatient": "number_of_outpatient_visits",
+    "number_diagnoses": "number_of_diagnoses", "num_medications": "number_of_medications",
+    "num_procedures": "number_of_procedures", "num_lab_procedures": "number_of_lab_procedures",
+    "time_in_hospital": "length_of_stay", "admission_source_id": "admission_source",
+    "discharge_disposition_id": "discharge_disposition", "admission_type_id": "admission_type",
+    "encounter_id": "encounter_identifier", "diag_1": "primary_diagnosis", "diag_2": "secondary_diagnosis",
+    "diag_3": "tertiary_diagnosis", "max_glu_serum": "maximum_glucose_serum", "A1Cresult": "hb_a1c",
+    "change": "medication_change", "readmitted": "hospital_readmission",
+}  # fmt: skip
+NUMBERS = [
+    "patient_nbr",
+    "time_in_hospital",
+    "num_medications",
+    "number_inpatient",
+    "discharge_disposition_id",
+]
+
+
+@pytest.fixture(scope="module")
+def clean(frame):
+    return frame.head(300).astype(str).assign(note="café")
+
+
+def each(change, *columns):
+    return lambda t: t.assign(**{name: t[name].map(change) for name in columns or t})
+
+
+def text(edit=lambda t: t, before="", encoding="utf-8", **options):
+    return lambda t: (before + edit(t).to_csv(**{"index": False} | options)).encode(encoding)
+
+
+def platform_export(table):
+    export = table.rename(columns=PLATFORM_NAMES).replace({"race": {"?": ""}, "payer_code": {"?": ""}})
+    return export.assign(age="", gender="", weight="", patient_number="", age_age_years="").iloc[:, ::-1]
+
+
+VARIANTS = {
+    "platform export": text(platform_export),
+    "semicolons": text(sep=";"),
+    "tabs": text(sep="\t"),
+    "Excel's sep line": text(before="sep=;\n", sep=";"),
+    **{
+        encoding: text(encoding=encoding)
+        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+    },
+    "CRLF": text(lineterminator="\r\n"),
+    "CR": text(lineterminator="\r"),
+    "title": text(before="Export, ward 3\n\n"),
+    "empty rows": lambda t: text()(t).replace(b"\n", b"\n\n,,,\n", 5),
+    "two exports in one": lambda t: text()(t[:100]) + text()(t[100:]),
+    "quoted": text(quoting=csv.QUOTE_ALL),
+    "pandas index": text(index=True),
+    "headers": text(lambda t: t.rename(columns=lambda name: f" {name.upper().replace('_', ' ')} ")),
+    "padded": text(each(lambda cell: f" {cell} ")),
+    "upper case": text(each(lambda cell: cell if cell.startswith("syn") else cell.upper())),
+    **{
+        f"missing as {mark!r}": text(lambda t, mark=mark: t.replace(["?", "None"], mark))
+        for mark in ("NA", "NULL", "")
+    },
+    "3.0": text(each("{}.0".format, *NUMBERS)),
+    "3,0": text(each("{},0".format, *NUMBERS), sep=";"),
+    "250,83": text(each(lambda code: code.replace(".", ","), "diag_1", "diag_2"), sep=";"),
+    "038": text(each(lambda code: code.zfill(3) if code.isdigit() else code, "diag_1")),
+    "ages as years": text(each(lambda bracket: int(bracket[1:].partition("-")[0]) + 7, "age")),
+    "labels 0/1": text(each(lambda label: int(label == "<30"), "readmitted")),
+    "labels yes/no": text(each(lambda label: "Yes" if label == "<30" else "no", "readmitted")),
+}
+
+
+def assert_same(path, clean):
+    found, expected = us130_app.load(path).cohort, us130_app.load(clean).cohort
+    for name, values in vars(expected).items():
+        np.testing.assert_array_equal(getattr(found, name), values)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_reads_as_the_clean_file(variant, clean, tmp_path):
+    (tmp_path / "a.csv").write_bytes(VARIANTS[variant](clean))
+    assert_same(tmp_path / "a.csv", clean)
+
+
+def test_a_workbook_with_a_cover_sheet_and_typed_cells(clean, frame, tmp_path):
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"About": ["an export"]}).to_excel(book, sheet_name="cover")
+        frame.head(300).replace({"diag_1": {"250.83": 250.83, "38": 38}}).to_excel(
+            book, sheet_name="rows", startrow=2
+        )
+    assert_same(tmp_path / "a.xlsx", clean)
+
+
+def test_a_zip_with_folders_and_clutter(clean, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("data/diabetic_data.csv", text()(clean))
+        for clutter in (
+            "__MACOSX/data/._diabetic_data.csv",
+            "data/IDS_mapping.csv",
+            "data/.DS_Store",
+            "README.txt",
+        ):
+            archive.writestr(clutter, "x")
+    assert len(us130_app.load(tmp_path / "a.zip").files) == 1
+    assert_same(tmp_path / "a.zip", clean)
+
+
+def cell(column, value):
+    return text(lambda t: t.assign(**{column: t[column].mask(t.index == 4, value)}))
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (
+            cell("num_medications", "many"),
+            "a.csv, row 6, column num_medications: 'many' is not a whole number",
+        ),
+        (cell("num_medications", "1.234"), "row 6, column num_medications"),
+        (cell("number_inpatient", "-1"), "row 6, column number_inpatient"),
+        (cell("age", "20-Oct"), "row 6, column age: '20-Oct' is not an age"),
+        (cell("readmitted", "2"), "row 6, column readmitted: '2' is not a label"),
+        (cell("readmitted", "yes"), "row 6, column readmitted: 'yes' is ambiguous"),
+        (cell("patient_nbr", "8.22216E+06"), "row 6, column patient_nbr.*lost digits"),
+        (text(lambda t: t.assign(race=t["payer_code"])), r"column race: '\w+' is unknown, as are \d+ of"),
+        (text(lambda t: t.assign(diag_1="I50.9")), "row 2, column diag_1: 'I50.9' is unknown"),
+        (text(lambda t: t.drop(columns=["age", "insulin"])), "a.csv: has no column age, insulin"),
+        (text(lambda t: t.assign(AGE="5")), "two different columns named age"),
+        (text(lambda t: t.assign(readmitted="")), "every row was left out"),
+        (text(header=False), "has no header row"),
+        (text(lambda t: t[:0]), "no rows"),
+        (lambda t: text()(t)[:-90], "row 301: has .* cells, but the header has 51"),
+        (lambda t: text()(t).replace(b"250.13", b"250,13"), "has 5[23] cells"),
+        (lambda t: text()(t).replace(b",Male", b',"Male', 1), "check its quotes"),
+        (lambda t: b"", "has no header row"),
+        (lambda t: bytes(range(256)) * 9, "a.csv"),
+        (lambda t: b"PK\x03\x04 cut short", "damaged"),
+        (lambda t: b"\xd0\xcf\x11\xe0", "old or encrypted Excel"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_its_place(write, message, clean, tmp_path):
+    (tmp_path / "a.csv").write_bytes(write(clean))
+    with pytest.raises(InputError, match=message):
+        us130_app.load(tmp_path / "a.csv")
+
+
+def test_rows_left_out_are_counted(clean):
+    table = clean.assign(discharge_disposition_id="1")
+    table.loc[:5, "discharge_disposition_id"] = ["11", "13", "14", "19", "20", "21"]
+    table.loc[5:7, "readmitted"], table.loc[8, "patient_nbr"] = "", "?"
+    dataset = us130_app.load(table)
+    assert dataset.left_out == {"death or hospice": 6, "no label": 2, "no patient id": 1}
+    np.testing.assert_array_equal(dataset.cohort.labels, table["readmitted"][9:] == "<30")
+
+
+def encode(table):
+    return for_prediction(tables(table)[1]["DataFrame"]())
+
+
+def test_a_row_is_encoded_by_the_fixed_vocabulary_alone(clean):
+    row = clean[:1].assign(time_in_hospital=10, number_inpatient=3, num_medications="", age="[20-30)", gender="Male",
+                           medical_specialty="Astrology", diag_1="038.9", diag_2="250.60", diag_3="V57", A1Cresult="")  # fmt: skip
+    encoded = encode(row)
+    design = dict(zip(COLUMN_NAMES, encoded.cohort.design()[0], strict=True))
+    expected = {
+        "days in hospital (per 3)": 2, "inpatient stays in the past year (per doubling of 1 + visits)": 2,
+        "medications (per 8)": 0, "age: 20-29 (vs 70-79)": 1, "age: 80-89 (vs 70-79)": 0, "sex: male (vs female)": 1,
+        "specialty: other (vs not recorded)": 1, "diagnosis 1: infection (vs diabetes)": 1,
+        "diagnosis 2: diabetic neuropathy (vs diabetes)": 1, "diagnosis 3: aftercare (V code) (vs diabetes)": 1,
+    }  # fmt: skip
+    assert {name: design[name] for name in expected} == expected
+    assert not any(value for name, value in design.items() if name.startswith("HbA1c"))
+    assert "1 unknown values count as 'other' (column medical_specialty, first in row 2)" in encoded.notes[0]
+    np.testing.assert_array_equal(encode(pd.concat([clean, row])).cohort.design()[-1], list(design.values()))
+
+
+def test_the_real_table_is_read_whole_and_known(real):
+    assert (len(real.cohort), real.left_out, real.notes) == (99_343, {"death or hospice": 2423}, [])
+    clinics = us130_app.partition(real)
+    assert (len(clinics.test), clinics.describe()["train_rows"]) == (19_858, 79_485)
+
+
+def test_the_tutorials_clinic_and_its_platform_export_get_the_same_probabilities(real_path, model):
+    files = [real_path.with_name(name) for name in ("clinic_001.csv", "clinic_001_platform_export.csv")]
+    if not all(file.exists() for file in files):
+        pytest.skip("needs the tutorial's first clinic beside the real data")
+    cohorts = (for_prediction(tables(file)[1][file.name]()).cohort for file in files)
+    plain, export = (model.predict(cohort).set_index("encounter_id").sort_index() for cohort in cohorts)
+    assert len(plain) == 783
+    pd.testing.assert_frame_equal(plain, export, check_exact=True)

@@ -1,0 +1,234 @@
+"""Learners through the SDK's runner, on synthetic rows."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+import torch
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression, SGDClassifier
+from sklearn.metrics import roc_auc_score
+from sklearn.svm import LinearSVC
+
+import aggregators
+from clients import COLUMN_NAMES, InputError
+from clients.clusters import setup_payload
+from clients.families.base import Job
+from clients.families.catalogue import LEARNERS
+from clients.plan import Plan, fitting_aggregators
+from clients.tables.cohort import Cohort
+from us130_app import load, partition, simulate
+from us130_app.simulation.runner import federate
+
+
+@pytest.fixture(scope="module")
+def larger():
+    return partition(load("synthetic", rows=12_000), 5)
+
+
+def auroc(result):
+    return result.metrics["federated"]["auroc"]
+
+
+@pytest.mark.parametrize(
+    ("name", "aggregator"), [(m, a) for m, kind in LEARNERS.items() for a in fitting_aggregators(kind)]
+)
+def test_every_model_learns_with_every_aggregator_that_fits_it(name, aggregator, larger):
+    rounds = {"gradient_step": 40, "boosting_histogram": 40}.get(aggregator, 4)
+    options = {"mlp": {"client.steps": 30}, "forest": {"client.trees": 10}}.get(name)
+    result = simulate(larger, name, aggregator, options=options, rounds=rounds, baselines=False)
+    assert auroc(result) > 0.6
+    assert result.metrics["federated"]["brier"] < larger.test.labels.var()
+    assert not result.metrics["set_aside"]
+    assert len(result.rounds) == result.plan.exchanges
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_small_clinics_and_clinics_with_one_class_take_part(name, clinics):
+    rows = Cohort.joined(list(clinics.readable.values()))
+    parts = {
+        "small": rows.take(slice(600)),
+        "well": rows.take(rows.labels == 0),
+        "ill": rows.take(rows.labels == 1),
+        "one": rows.take(slice(1)),
+    }
+    plan = Plan.build(name, rounds=3)
+    run = federate(parts, plan)
+    assert not run.failures
+    assert all(line["accepted"] for exchange in run.exchanges for line in exchange["report"]["clients"])
+    assert federate({"well": parts["well"]}, plan).model.probabilities(clinics.test).max() < 0.05
+
+
+def test_exact_logistic_is_the_pooled_fit_on_any_partition(dataset, clinics):
+    rows = Cohort.joined(list(clinics.readable.values()))
+    pooled = LogisticRegression(C=1 / 30, solver="newton-cholesky", tol=1e-12).fit(
+        rows.design().astype(float), rows.labels
+    )
+    thresholds = set()
+    for count, scheme in ((1, "iid"), (5, "label-skew"), (20, "specialty")):
+        model = simulate(partition(dataset, count, scheme), "logistic-exact", baselines=False).model
+        expected = pooled.predict_proba(clinics.test.design().astype(float))[:, 1]
+        np.testing.assert_allclose(model.probabilities(clinics.test), expected, atol=1e-9)
+        thresholds.add(model.calibration.threshold)
+    assert len(thresholds) == 1
+
+
+def test_odds_ratios_match_statsmodels_and_say_what_cannot_be_estimated(dataset):
+    clinics = partition(load("synthetic"), 3, "age")
+    rows = Cohort.joined(list(clinics.readable.values()))
+    design = rows.design().astype(float)
+    used = design.any(axis=0)
+    pooled = sm.Logit(rows.labels, sm.add_constant(design[:, used])).fit(disp=0)
+    table = simulate(clinics, "logistic-exact", options={"l2": 0}, baselines=False).odds_ratios()
+    expected = np.column_stack([np.exp(pooled.params), np.exp(pooled.conf_int()), pooled.bse])[1:]
+    np.testing.assert_allclose(
+        table.loc[used, ["odds_ratio", "ci_low", "ci_high", "standard_error"]], expected, atol=1e-6
+    )
+    assert set(table["note"][~used]) == {"no rows, or collinear"}
+    assert (
+        simulate(clinics, "logistic-exact", baselines=False).odds_ratios()["odds_ratio"][~used].isna().all()
+    )
+
+
+def test_boosting_grows_the_same_model_on_any_partition(dataset, tmp_path):
+    settings = ((1, "iid"), (5, "age"), (20, "round-robin"))
+    models = [
+        simulate(partition(dataset, *setting), "boosting", rounds=30, baselines=False).model
+        for setting in settings
+    ]
+    assert len({model.save(tmp_path).read_text() for model in models}) == 1
+
+
+def learner(name, cohort, aggregator="mean", **options):
+    plan = Plan.build(name, aggregator, {f"client.{key}": value for key, value in options.items()})
+    return plan.learner(
+        cohort, Job(plan.aggregator, plan.options, plan.settings, plan.rounds, 0, total_rows=len(cohort))
+    )
+
+
+def test_the_svms_gradient_vanishes_at_scikit_learns_solution(clinics):
+    rows, svm = clinics.test, learner("svm", clinics.test)
+    oracle = LinearSVC(
+        C=1 / 800, class_weight={0: 0.5625, 1: 4.5}, intercept_scaling=1000, dual=False, tol=1e-12
+    )
+    oracle.fit(rows.design().astype(float), rows.labels)
+    assert np.abs(svm.gradient()["weights"]).max() > 0.05
+    svm.model = {"weights": oracle.coef_[0], "bias": oracle.intercept_[0]}
+    assert max(np.abs(part).max() for part in svm.gradient().values()) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["logistic", "mlp"])
+def test_fedprox_holds_the_local_model_near_the_global_one(name, clinics):
+    def moved(mu):
+        return sum(
+            (part**2).sum()
+            for part in aggregators.unpack(
+                learner(name, clinics.test, prox_mu=mu).payload()["delta"]
+            ).values()
+        )
+
+    assert moved(0) > 2 * moved(0.1) > 100 * moved(100) > 0
+
+
+def test_scaffold_removes_the_drift_of_unlike_clinics(dataset):
+    rows = dataset.cohort
+    parts = {"well": rows.take(rows.labels == 0), "ill": rows.take(rows.labels == 1)}
+    parts["well"] = parts["well"].take(slice(len(parts["ill"])))
+    exact = federate(parts, Plan.build("logistic-exact")).model.predictor.weights
+
+    def error(aggregator):
+        plan = Plan.build(
+            "logistic",
+            aggregator,
+            {"client.epochs": 20, "client.lr": 0.2, "client.l2": 30, "client.weak_factor": 1},
+            rounds=30,
+        )
+        return np.linalg.norm(federate(parts, plan).model.predictor.weights - exact)
+
+    assert error("scaffold") < error("fedavg_delta") / 3
+
+
+def test_a_scaffold_client_keeps_its_control_only_if_it_was_accepted(clinics):
+    for accepted in (False, True):
+        client = learner("logistic", clinics.test, "scaffold")
+        client.receive(
+            aggregators.create("scaffold").aggregate([client.payload() | {"n_samples": 1}], 1), accepted
+        )
+        assert bool(client._own_control) == accepted
+
+
+def test_nothing_under_20_patients_leaves_a_fedcrf_clinic(clinics):
+    features = clinics.test.design()
+    for patients, expected in ((19, 0), (20, 1)):
+        few = replace(clinics.test, patients=np.arange(len(features)) % patients)
+        assert len(setup_payload(features, few, None, 0)["prototypes"]) == expected
+        assert len(setup_payload(features, few, features[:1], 0)["cells"]) == expected
+
+
+def test_fedcrfs_centres_mark_an_unusual_patient(clinics):
+    model = simulate(clinics, "logistic", "fedcrf", rounds=1, baselines=False).model
+    values = clinics.test.values.copy()
+    values[0, :5] = 60
+    assert model.predict(clinics.test.with_values(values))["centre_distance"].argmax() == 0
+
+
+def test_a_forest_is_calibrated_on_rows_its_trees_have_not_seen(clinics):
+    forest = learner("forest", clinics.test, None, trees=60, min_leaf_rows=1)
+    forest.receive(aggregators.create("forest_union").aggregate([forest.payload()], 1), True)
+    labels = clinics.test.labels
+    assert roc_auc_score(labels, forest.predictor().scores(clinics.test)) > 0.95
+    assert roc_auc_score(labels, forest.training_scores()) < 0.7
+
+
+def own_network():
+    torch.manual_seed(0)
+    nn = torch.nn
+    return nn.Sequential(
+        nn.Linear(len(COLUMN_NAMES), 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.1), nn.Linear(8, 2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "aggregator"),
+    [
+        (lambda: LogisticRegression(C=0.03), None),
+        (lambda: SGDClassifier("log_loss", alpha=0.02, warm_start=True), "median"),
+        (lambda: RandomForestClassifier(10, min_samples_leaf=20), None),
+        (own_network, "fedadam"),
+        (own_network, "scaffold"),
+        (own_network, "fedoui"),
+    ],
+)
+def test_a_teams_own_model_trains_twice_alike_and_is_left_untouched(make, aggregator, larger):
+    own = make()
+    first, second = (simulate(larger, own, aggregator, rounds=2, baselines=False) for _ in range(2))
+    assert auroc(first) == auroc(second) > 0.57
+    assert not hasattr(own, "classes_")
+    if isinstance(own, torch.nn.Module):
+        assert torch.equal(own[0].weight, make()[0].weight)
+
+
+class Draft:
+    """In the tutorial's style."""
+
+    def aggregate(self, data, n_clients, meta=None):
+        return {"vector": np.median([payload["vector"] for payload in data], axis=0).tolist()}
+
+
+@pytest.mark.parametrize(
+    "own", [Draft(), lambda updates, weights: np.median(updates, axis=0), aggregators.create("median")]
+)
+def test_a_teams_own_aggregator_in_any_style(own, clinics):
+    expected = simulate(clinics, "logistic", "median", rounds=3, baselines=False).model.predictor.weights
+    np.testing.assert_allclose(
+        simulate(clinics, "logistic", own, rounds=3, baselines=False).model.predictor.weights,
+        expected,
+        atol=1e-6,
+    )
+
+
+def test_too_few_exchanges_are_refused_with_the_number_needed():
+    assert Plan.build("logistic", "fedcrf", exchanges=6, evaluates=True).rounds == 1
+    with pytest.raises(InputError, match="needs at least 6 exchanges, but federated_rounds is 5"):
+        Plan.build("logistic", "fedcrf", exchanges=5, evaluates=True)

@@ -1,0 +1,83 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import us130_app
+from aggregators.rules.devices import TorchDevice, cuda_available
+from us130_app.data.synthetic import synthetic_table
+
+_SEEDED = {
+    "derandomize": True,
+    "database": None,
+    "deadline": None,
+    "suppress_health_check": list(HealthCheck),
+}
+settings.register_profile("quick", max_examples=40, **_SEEDED)
+settings.register_profile("deep", max_examples=1500, **_SEEDED)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+REAL_DATA = os.environ.get("US130_DATA")
+
+
+@pytest.fixture(autouse=True)
+def _own_data_only(monkeypatch, tmp_path):
+    """No test picks up the machine's data or download by accident."""
+    monkeypatch.delenv("US130_DATA", raising=False)
+    monkeypatch.setenv("US130_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(params=["cpu", "torch on the cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not cuda_available():
+        pytest.skip("there is no CUDA device")
+    return TorchDevice("cpu") if request.param == "torch on the cpu" else request.param
+
+
+@pytest.fixture(scope="session")
+def real_path():
+    if not REAL_DATA:
+        pytest.skip("needs the real data: set US130_DATA to UCI's zip")
+    return Path(REAL_DATA)
+
+
+@pytest.fixture(scope="session")
+def real(real_path):
+    return us130_app.load(real_path)
+
+
+@pytest.fixture(scope="session")
+def frame():
+    return synthetic_table(4000)
+
+
+@pytest.fixture(scope="session")
+def dataset(frame):
+    return us130_app.load(frame)
+
+
+@pytest.fixture(scope="session")
+def clinics(dataset):
+    return us130_app.partition(dataset, 5)
+
+
+@pytest.fixture(scope="session")
+def model(clinics):
+    return us130_app.simulate(clinics, "logistic-exact", baselines=False).model
+
+
+@pytest.fixture
+def us130(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, in an empty folder. Returns its exit code, output and errors."""
+    from us130_app.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["us130", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run
