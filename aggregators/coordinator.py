@@ -55,9 +55,7 @@ class Coordinator:
         except Exception as error:  # raising here would leave every clinic waiting for its timeout
             known = isinstance(error, AggregationError)
             cause = printable(error if known else f"{name} raised {type(error).__name__}: {error}", 2000)
-            logger.log(
-                logging.INFO if known else logging.ERROR, "round failed: %s", cause, exc_info=not known
-            )
+            logger.log(logging.INFO if known else logging.ERROR, "round failed: %s", cause, exc_info=not known)
             report = getattr(error, "report", None) if known else None
             reply = context.envelope("failed", name, context.round) | {"error": cause}
             reply["report"] = (report or _blank_report()) | {"error": cause}
@@ -73,14 +71,12 @@ class Coordinator:
         match = _RUN.match(context.communication_id or "")
         if match is None:
             return self._unnamed_run
-        run = self._runs[match[1]] = self._runs.pop(match[1], None) or _Run()
+        run = self._runs[match[1]] = self._runs.pop(match[1], _Run())
         for stale in list(self._runs)[:-_MAX_RUNS]:
             self._runs.pop(stale, None)
         return run
 
-    def _reply(
-        self, run: _Run, name: str, data: list[Any], n_clients: int | None, meta: Any
-    ) -> dict[str, Any]:
+    def _reply(self, run: _Run, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
         if name not in run.aggregators:
             run.aggregators[name] = _for_a_new_run(self._aggregators[name])
         aggregator = run.aggregators[name]

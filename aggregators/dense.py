@@ -79,9 +79,7 @@ class DenseAggregator(Aggregator[DensePayload]):
             self.families = (self.optimizer_kind.reads,)
         super().__init__(rule=rule or self.fixed_rule, **options)
         if base_state is not None and self.optimizer_kind is None:
-            raise AggregationError(
-                "base_state: only an aggregator with a server optimizer has one; leave it out"
-            )
+            raise AggregationError("base_state: only an aggregator with a server optimizer has one; leave it out")
         base = validated(DensePayload, {"base_state": base_state}, Decoder(self.limits)).base_state
         self._base = base and {k: Tensor(t.values.copy(), t.dtype, t.form) for k, t in base.items()}
         if layout is not None:
@@ -95,9 +93,7 @@ class DenseAggregator(Aggregator[DensePayload]):
             raise PayloadError(f"options.rule: must be one of {', '.join(self._rules)}")
         rule = self._rules[name]
         if self.weighting_kind is not Weighting and name in ("median", "trimmed_mean", "krum"):
-            raise PayloadError(
-                f"options.rule: {name} has no use for the weights of {self.name}; choose another"
-            )
+            raise PayloadError(f"options.rule: {name} has no use for the weights of {self.name}; choose another")
         return DenseOptions, Cap, rule, self.weighting_kind, *filter(None, [self.optimizer_kind])
 
     def read(self, raw: Mapping[Any, Any], decoder: Decoder) -> tuple[DensePayload, Collection[str]]:
@@ -141,14 +137,10 @@ class DenseAggregator(Aggregator[DensePayload]):
         bases = {entry: entry.payload.base_state for entry in present(entries) if entry.payload.base_state}
         if not bases and not self._base:
             raise AggregationError("base_state: is missing; send the starting model with the first round")
-        agreed = self._base or majority(
-            list(bases.values()), "base_state", lambda *_: "they differ", same_values
-        )
+        agreed = self._base or majority(list(bases.values()), "base_state", lambda *_: "they differ", same_values)
         for entry, base in bases.items():
             if base is not agreed and not same_values(base, agreed):
-                entry.outvoted = (
-                    "base_state: differs from the round's; start every client from the same model"
-                )
+                entry.outvoted = "base_state: differs from the round's; start every client from the same model"
 
     def quorum(self, settings: Settings) -> tuple[int, str]:
         return settings[Rule].quorum()
@@ -168,9 +160,7 @@ class DenseAggregator(Aggregator[DensePayload]):
             outcome.fields["coef"] = dict(zip(names, outcome.fields["coef"].values.tolist(), strict=True))
             for entry in this.entries:
                 if lacking := [name for name in names if name not in (entry.payload.coef or ())]:
-                    entry.notes.append(
-                        f"lacks {len(lacking)} coefficients, counted as 0: {', '.join(lacking[:5])}"
-                    )
+                    entry.notes.append(f"lacks {len(lacking)} coefficients, counted as 0: {', '.join(lacking[:5])}")
         return outcome
 
     def _device_for(self, models: Models[Key]) -> Device:
@@ -190,9 +180,7 @@ class DenseAggregator(Aggregator[DensePayload]):
         if self.optimizer_kind and model is None:
             bases = [self._base] if self._base else [p.base_state for p in this.payloads if p.base_state]
             model = GlobalModel.start(bases, [key.name for key in models.floats])
-        columns = models.columns(
-            device, None if this.screened else self.limits.max_magnitude, model and model.dtype
-        )
+        columns = models.columns(device, None if this.screened else self.limits.max_magnitude, model.dtype if model else None)
         weighed, notes = self._weigh(this, columns, state.weighting)
         combined = rule.combine(columns, weighed.weights)
         counters = models.counters(rule.robust)
@@ -202,9 +190,7 @@ class DenseAggregator(Aggregator[DensePayload]):
             counted = {key.name: tensor for key, tensor in counters.items()}
             model = model.stepped(this.settings[Optimizer], combined.values, counted, columns)
             model, fields = _with_control(model, this, device)
-            fields["state_dict"] = restore(
-                model.reply({key.name: like for key, like in models.patterns.items()})
-            )
+            fields["state_dict"] = restore(model.reply({key.name: like for key, like in models.patterns.items()}))
         if rule.robust and rule.tolerated(columns.clients) == 0:
             notes.append(
                 f"warning: with {columns.clients} clients and these options, {rule.name} withstands no attacker"
@@ -241,20 +227,15 @@ def _set_aside_overflows(entries: list[Entry[DensePayload]]) -> None:
                 entry.outvoted = f"{key}: does not fit the round's {dtype}; use the same type as the others"
 
 
-def _with_control(
-    model: GlobalModel, this: Round[DensePayload], device: Device
-) -> tuple[GlobalModel, dict[str, Any]]:
+def _with_control(model: GlobalModel, this: Round[DensePayload], device: Device) -> tuple[GlobalModel, dict[str, Any]]:
     optimizer = this.settings[Optimizer]
     if not isinstance(optimizer, Scaffold):
         return model, {}
     controls = Models([payload.control_delta or {} for payload in this.payloads])
     equal = np.full(controls.clients, 1 / controls.clients)
-    change: DeviceArray = (
-        this.settings[Rule].combine(controls.columns(device, None, model.dtype), equal).values
-    )
+    change: DeviceArray = this.settings[Rule].combine(controls.columns(device, None, model.dtype), equal).values
     ids = [
-        f"#{place}" if entry.client_id is None else f"id {entry.client_id}"
-        for place, entry in enumerate(this.entries)
+        f"#{place}" if entry.client_id is None else f"id {entry.client_id}" for place, entry in enumerate(this.entries)
     ]
     model = model.controlled(change, ids, optimizer.enrolled, device)
     return model, {"control": restore(split(np.array(to_host(model.control)), controls.floats))}

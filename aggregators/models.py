@@ -57,9 +57,7 @@ class Models(Generic[K]):
         self.patterns = {key: pattern(tensors) for key, tensors in self.tensors.items()}
         # Sorted, so that the order of a client's dict cannot change a sum or misplace the state.
         self.floats = {
-            key: self.patterns[key]
-            for key in sorted(self.patterns, key=str)
-            if self.patterns[key].kind == "float"
+            key: self.patterns[key] for key in sorted(self.patterns, key=str) if self.patterns[key].kind == "float"
         }
 
     def columns(self, device: Device, limit: float | None, dtype: str | None = None) -> Columns:

@@ -53,9 +53,7 @@ class Aggregator(AppAggregator, Generic[P]):
         if not isinstance(device, Device) and device not in ("auto", "cpu", "cuda"):
             raise AggregationError("device: must be 'auto', 'cpu' or 'cuda'")
         if device == "cuda" and not cuda_available():
-            raise AggregationError(
-                "device: 'cuda' was asked for, but torch finds no GPU; use 'auto' or 'cpu'"
-            )
+            raise AggregationError("device: 'cuda' was asked for, but torch finds no GPU; use 'auto' or 'cpu'")
         self.device = device
         limits = {name: options.pop(name) for name in Limits.model_fields if name in options}
         self.limits = validated(Limits, limits, within="options")
@@ -113,9 +111,7 @@ class Aggregator(AppAggregator, Generic[P]):
         entries: list[Entry[P]] = []
         try:
             if not isinstance(data, list | tuple) or not 0 < len(data) <= self.limits.max_clients:
-                raise AggregationError(
-                    f"a round needs a list of 1 to max_clients={self.limits.max_clients} payloads"
-                )
+                raise AggregationError(f"a round needs a list of 1 to max_clients={self.limits.max_clients} payloads")
             with np.errstate(all="ignore"):  # bad numbers are caught by checks, not by warnings
                 entries = [self._validate(raw) for raw in data]
                 drop_repeats(entries)
@@ -145,9 +141,7 @@ class Aggregator(AppAggregator, Generic[P]):
             entry.fault = f"client_id: {error}"
             return entry
         if (abstain := raw.pop("abstain", False)) is not False:
-            entry.fault = (
-                f"abstained: {printable(abstain, 400) if isinstance(abstain, str) else 'no reason given'}"
-            )
+            entry.fault = f"abstained: {printable(abstain, 400) if isinstance(abstain, str) else 'no reason given'}"
             entry.excused = True
             return entry
         try:
@@ -254,9 +248,7 @@ class Aggregator(AppAggregator, Generic[P]):
         settings = wishes[present(entries)[0]]
         for entry in present(entries):
             overruled = [k for k, v in entry.payload.options.items() if settings.values.get(k) != v]
-            note = (
-                f"options fixed by the coordinator or the run's first round: {', '.join(sorted(overruled))}"
-            )
+            note = f"options fixed by the coordinator or the run's first round: {', '.join(sorted(overruled))}"
             if overruled and note not in entry.notes:
                 entry.notes.append(note)
         return settings
@@ -264,9 +256,7 @@ class Aggregator(AppAggregator, Generic[P]):
     def _check_quorum(self, entries: list[Entry[P]], settings: Settings) -> None:
         invalid = [entry for entry in entries if entry.reason and not entry.excused]
         if invalid and settings[RoundOptions].on_invalid == "fail":
-            raise AggregationError(
-                f"on_invalid is 'fail', and a payload is invalid: {common_reasons(invalid)}"
-            )
+            raise AggregationError(f"on_invalid is 'fail', and a payload is invalid: {common_reasons(invalid)}")
         needed, fix = self.needs(settings)
         if (count := len(self._someone(entries))) < needed:
             reasons = common_reasons(entries)

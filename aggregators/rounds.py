@@ -85,9 +85,7 @@ class Context:
         communication_id = text("communication_id")
         suffix = re.search(r"round-([0-9]{1,15})$", communication_id or "")
         number = max(count("round") or 0, 0) or (int(suffix[1]) if suffix else 0)
-        return cls(
-            communication_id, text("to_aggregator") or text("aggregator"), number or None, count("epoch")
-        )
+        return cls(communication_id, text("to_aggregator") or text("aggregator"), number or None, count("epoch"))
 
     def envelope(self, status: str, name: str, number: int | None) -> dict[str, Any]:
         fields = {

@@ -20,15 +20,12 @@ def check_fit(part: Bundle, field: str, whole: Bundle, whole_field: str) -> None
     """Each tensor of `part` needs its like in `whole`, which may hold more (frozen layers, buffers)."""
     for name, tensor in part.items():
         if name not in whole or whole[name].layout != tensor.layout:
-            raise PayloadError(
-                f"{Key(field, name)}: has no tensor of the same shape and kind in {whole_field}"
-            )
+            raise PayloadError(f"{Key(field, name)}: has no tensor of the same shape and kind in {whole_field}")
 
 
 def same_values(first: Bundle, second: Bundle) -> bool:
     return first.keys() == second.keys() and all(
-        tensor.layout == second[name].layout
-        and np.array_equal(tensor.values.ravel(), second[name].values.ravel())
+        tensor.layout == second[name].layout and np.array_equal(tensor.values.ravel(), second[name].values.ravel())
         for name, tensor in first.items()
     )
 
@@ -62,18 +59,14 @@ class GlobalModel:
     def dtype(self) -> str:
         return working_type(self.tensors[name] for name in self.moved)
 
-    def stepped(
-        self, optimizer: Optimizer, update: DeviceArray, counters: Bundle, columns: Columns
-    ) -> "GlobalModel":
+    def stepped(self, optimizer: Optimizer, update: DeviceArray, counters: Bundle, columns: Columns) -> "GlobalModel":
         device = columns.device
         flat = columns.output()
         moments = tuple(columns.output() for _ in range(optimizer.moments))
         width = device.block_bytes() // 16  # a step holds about eight arrays at once
         for start in range(0, len(flat), width):
             span = slice(start, start + width)
-            previous = tuple(device.put(moment[span]) for moment in self.moments) or (
-                0 * update[span],
-            ) * len(moments)
+            previous = tuple(device.put(moment[span]) for moment in self.moments) or (0 * update[span],) * len(moments)
             change, current = optimizer.step(device.xp, update[span], previous, self.steps + 1)
             flat[span] = device.put(self.flat[span]) + change
             for moment, values in zip(moments, current, strict=True):
@@ -115,7 +108,5 @@ def _advanced(counter: Tensor, change: Array) -> Tensor:
     if counter.kind == "bool":
         return replace(counter, values=change)
     low, high = value_range(counter.dtype)
-    total = np.clip(
-        counter.values.astype(np.int64) + change.astype(np.int64), max(low, -(2**62)), min(high, 2**62)
-    )
+    total = np.clip(counter.values.astype(np.int64) + change.astype(np.int64), max(low, -(2**62)), min(high, 2**62))
     return replace(counter, values=np.asarray(total, counter.dtype))

@@ -29,7 +29,8 @@ class Settings:
 
 def build_settings(kinds: Iterable[type[Options]], options: Mapping[str, Any]) -> Settings:
     """Give each part the options that are its fields. An option that no part has is an error."""
-    parts, values = [], {}
+    parts = []
+    values: dict[str, Any] = {}
     for kind in kinds:
         names = [field.alias or name for name, field in kind.model_fields.items()]
         part = validated(kind, {name: options[name] for name in names if name in options}, within="options")

@@ -10,9 +10,7 @@ from us130_app import partition, simulate
 
 
 def line(title, figures, seconds):
-    print(
-        f"{title:52} AUROC {figures['auroc']:.4f}  Brier {figures['brier']:.4f}  {seconds:5.1f} s", flush=True
-    )
+    print(f"{title:52} AUROC {figures['auroc']:.4f}  Brier {figures['brier']:.4f}  {seconds:5.1f} s", flush=True)
 
 
 def federated(title, clinics, *arguments, **settings):

@@ -64,6 +64,4 @@ if __name__ == "__main__":
         measure("compare, six models", "compare", "--data", table, *out)
         repeat(table, scratch / "large.csv", 10)
         tenfold = measure("run, logistic, ten times the rows", "run", "--data", scratch / "large.csv", *out)
-        print(
-            f"ten times the rows: {tenfold[0] / once[0]:.1f}x the time, {tenfold[1] / once[1]:.1f}x the memory"
-        )
+        print(f"ten times the rows: {tenfold[0] / once[0]:.1f}x the time, {tenfold[1] / once[1]:.1f}x the memory")

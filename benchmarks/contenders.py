@@ -55,9 +55,7 @@ def ours(models, sizes):
         "read once/numpy": lambda: [tensor.max() for model in models for tensor in model.values()],
         "mean/numpy": lambda: [np.average(stack, 0, np.float32(sizes)) for stack in layers()],
         "median/numpy": lambda: [np.median(stack, axis=0) for stack in layers()],
-        "trimmed_mean/numpy": lambda: [
-            np.sort(stack, axis=0)[tenth:-tenth].mean(axis=0) for stack in layers()
-        ],
+        "trimmed_mean/numpy": lambda: [np.sort(stack, axis=0)[tenth:-tenth].mean(axis=0) for stack in layers()],
     }
 
 

@@ -31,15 +31,10 @@ class Instance:
         everyone = np.arange(len(self.tilts))
         for _ in range(rounds):
             chosen = everyone if present is None else self.random.choice(everyone, present, replace=False)
-            noise = (
-                self.random.normal(size=(len(chosen), DIMENSIONS))
-                * self.sigma[chosen, None]
-                / DIMENSIONS**0.5
-            )
+            noise = self.random.normal(size=(len(chosen), DIMENSIONS)) * self.sigma[chosen, None] / DIMENSIONS**0.5
             updates = self.tilts[chosen] + noise
             payloads = [
-                {"client_id": f"c{i}", "n_samples": 100, "vector": g}
-                for i, g in zip(chosen, updates, strict=True)
+                {"client_id": f"c{i}", "n_samples": 100, "vector": g} for i, g in zip(chosen, updates, strict=True)
             ]
             lines = self.aggregator.aggregate(payloads, len(payloads))["report"]["clients"]
         return chosen, lines

@@ -31,9 +31,9 @@ def changes(dataset, scheme, faulty, seed):
 
     def figures(model, aggregator, options):
         fault = {"attackers": faulty, "attack": "noisy-labels"}
-        found = simulate(
-            clinics, model, aggregator, options=options, seed=seed, baselines=False, **fault
-        ).metrics["federated"]
+        found = simulate(clinics, model, aggregator, options=options, seed=seed, baselines=False, **fault).metrics[
+            "federated"
+        ]
         return np.array([found["log_loss"], found["auroc"]])
 
     by_size = {model: figures(model, "mean", {}) for model in ("logistic", "mlp")}

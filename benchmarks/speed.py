@@ -61,9 +61,7 @@ def against_peers(clients, parameters, column):
         subprocess.Popen([sys.executable, HERE / "contenders.py", "ours", *arguments], **pipes) as mine,
         subprocess.Popen([peer_python(), HERE / "contenders.py", "peers", *arguments], **pipes) as theirs,
     ):
-        jobs = dict(
-            sorted((name, side) for side in (mine, theirs) for name in json.loads(side.stdout.readline()))
-        )
+        jobs = dict(sorted((name, side) for side in (mine, theirs) for name in json.loads(side.stdout.readline())))
         peaks = {name: ask(worker, "peak", name) for name, worker in jobs.items()}  # also the warm-up
         laps = [{name: ask(worker, "seconds", name) for name, worker in jobs.items()} for _ in range(REPEATS)]
     times = {name: median(lap[name] for lap in laps) for name in jobs}
@@ -92,12 +90,8 @@ def over_the_wire():
         return serializer.deserialize(json.loads(text))
 
     def whole_round(form):
-        payloads = [
-            wire({"n_samples": n, "state_dict": form(m)}, form) for m, n in zip(models, sizes, strict=True)
-        ]
-        aggregators.unpack(
-            wire(aggregators.create("fedavg", device="cpu").aggregate(payloads, 5), form)["state_dict"]
-        )
+        payloads = [wire({"n_samples": n, "state_dict": form(m)}, form) for m, n in zip(models, sizes, strict=True)]
+        aggregators.unpack(wire(aggregators.create("fedavg", device="cpu").aggregate(payloads, 5), form)["state_dict"])
 
     lists, packed = interleaved([lambda: whole_round(dict), lambda: whole_round(aggregators.pack)], 3)
     share = sent[aggregators.pack] / sent[dict]

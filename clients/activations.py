@@ -25,9 +25,7 @@ def oui(model: Any, probe: Any, layer: Any = None) -> float:
     calls: list[tuple[nn.Module, Any]] = []
 
     def record(module: nn.Module, _: Any, output: Any) -> None:
-        calls.append(
-            (module, output.clone() if torch.is_tensor(output) else None)
-        )  # an in-place ReLU may follow
+        calls.append((module, output.clone() if torch.is_tensor(output) else None))  # an in-place ReLU may follow
 
     modes = {module: module.training for module in model.modules()}
     hooks = [
@@ -46,15 +44,9 @@ def oui(model: Any, probe: Any, layer: Any = None) -> float:
         for module, training in modes.items():
             module.training = training
     if layer is None:
-        weighted = [
-            i
-            for i, (module, _) in enumerate(calls)
-            if isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
-        ]
+        weighted = [i for i, (module, _) in enumerate(calls) if isinstance(module, nn.Linear | nn.modules.conv._ConvNd)]
         if len(weighted) < 2:
-            raise InputError(
-                "OUI reads a hidden layer's activations, and this model has no hidden layer; add one"
-            )
+            raise InputError("OUI reads a hidden layer's activations, and this model has no hidden layer; add one")
         place = weighted[-2] + ("Norm" in type(calls[weighted[-2] + 1][0]).__name__)
     elif places := [i for i, (module, _) in enumerate(calls) if module is layer]:
         place = places[-1]

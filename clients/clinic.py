@@ -79,9 +79,7 @@ class Clinic:
             trained = self._take_part(exchange)
         except PayloadError as error:
             _withdraw(exchange, "it could not use a reply")
-            raise RunError(
-                f"the coordinator's reply is invalid ({error}); use one version everywhere"
-            ) from None
+            raise RunError(f"the coordinator's reply is invalid ({error}); use one version everywhere") from None
         except Exception as error:
             cause = (
                 "its data or settings cannot be used"
@@ -107,13 +105,9 @@ class Clinic:
             with suppress(RunError):
                 exchange.greet({"plan": plan.terms()})
             raise
-        agreement = exchange.greet(
-            {"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic}
-        )
+        agreement = exchange.greet({"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic})
         if exchange.rejection:
-            raise InputError(
-                f"this clinic's settings differ from the majority's. {_difference(plan, exchange)}"
-            )
+            raise InputError(f"this clinic's settings differ from the majority's. {_difference(plan, exchange)}")
         total = max(agreement.approximate_rows, len(train))
         job = Job(
             plan.aggregator, plan.options, plan.settings, plan.rounds, plan.seed,

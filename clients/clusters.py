@@ -37,11 +37,7 @@ def _large_enough(features: Array, patients: Array, centres: Array) -> dict[int,
         return {}
     nearest = fedcrf.nearest(features, centres.astype(features.dtype))[0]
     cells = {cluster: np.flatnonzero(nearest == cluster) for cluster in range(len(centres))}
-    return {
-        cluster: rows
-        for cluster, rows in cells.items()
-        if len(np.unique(patients[rows])) >= fedcrf.MIN_PATIENTS
-    }
+    return {cluster: rows for cluster, rows in cells.items() if len(np.unique(patients[rows])) >= fedcrf.MIN_PATIENTS}
 
 
 def setup_payload(features: Array, cohort: Cohort, centres: Array | None, seed: int) -> dict[str, Any]:
@@ -51,9 +47,7 @@ def setup_payload(features: Array, cohort: Cohort, centres: Array | None, seed: 
         return {"count": len(rows), "mean": pack(features[rows].mean(axis=0, dtype=np.float64))}
 
     if centres is None:
-        count = np.clip(
-            len(np.unique(cohort.patients)) // (2 * fedcrf.MIN_PATIENTS), 1, fedcrf.MAX_PROTOTYPES
-        )
+        count = np.clip(len(np.unique(cohort.patients)) // (2 * fedcrf.MIN_PATIENTS), 1, fedcrf.MAX_PROTOTYPES)
         own = fedcrf.kmeans(features, np.ones(len(features), np.float32), int(count), seed, iterations=10)
         prototypes = [summary(rows) for rows in _large_enough(features, cohort.patients, own).values()]
         return {"n_features": features.shape[1], "prototypes": prototypes}

@@ -60,7 +60,7 @@ def evaluate(probabilities: Array, labels: Array, threshold: float) -> dict[str,
 
 
 def score_histograms(scores: Array, labels: Array) -> dict[str, Any]:
-    positives, negatives = (counts.astype(np.int32) for counts in histograms(scores, labels))
+    positives, negatives = (counts.astype(np.min_scalar_type(counts.max())) for counts in histograms(scores, labels))
     return {"positives": pack(positives), "negatives": pack(negatives)}
 
 

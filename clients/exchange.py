@@ -108,9 +108,7 @@ class Exchange:
             self._stages = checked(_Terms, agreement.plan).schedule
         except PayloadError as error:
             self._over = True  # without a plan, there is no telling where to abstain
-            raise RunError(
-                f"the reply to the handshake is invalid ({error}); use one version everywhere"
-            ) from None
+            raise RunError(f"the reply to the handshake is invalid ({error}); use one version everywhere") from None
         self.agreement, self.total = agreement, agreement.exchanges
         if theirs := envelope.report.coordinator_exchanges:
             self._stop(
@@ -142,25 +140,19 @@ class Exchange:
 
     def _next_id(self, number: int) -> str:
         self.used += 1
-        return (
-            f"run-{self.agreement.run}-{self.used}-round-{number}" if self.agreement else "handshake-round-1"
-        )
+        return f"run-{self.agreement.run}-{self.used}-round-{number}" if self.agreement else "handshake-round-1"
 
     def _exchange(self, name: str, payload: dict[str, Any]) -> tuple[dict[str, Any], _Envelope]:
         self._rounds[name] += 1
         number = self._rounds[name]
-        reply = self._round_trip(
-            payload | {"client_id": self.client_id, "round": number}, name, self._next_id(number)
-        )
+        reply = self._round_trip(payload | {"client_id": self.client_id, "round": number}, name, self._next_id(number))
         envelope = checked(_Envelope, reply)
         if envelope.status == "failed":
             self._stop(f"round {number} of {name} failed: {printable(envelope.error, 2000)}")
         if (envelope.aggregator, envelope.round) != (name, number):
             raise PayloadError(f"round: the reply is not for round {number} of {name}")
         mine = [line for line in envelope.report.clients if line.client_id == self.client_id]
-        self.rejection = (
-            printable(mine[0].reason, 500) if mine and not any(line.accepted for line in mine) else None
-        )
+        self.rejection = printable(mine[0].reason, 500) if mine and not any(line.accepted for line in mine) else None
         self.weight = mine[0].weight if mine else None
         return reply, envelope
 
@@ -190,13 +182,9 @@ class Exchange:
             name = f"run stopped: {cause}".encode("ascii", "replace")[:240].decode()
             payload, communication_id = {"abstain": "the run has stopped"}, self._next_id(1) + "-stop"
             with suppress(OSError, RuntimeError):
-                if hasattr(
-                    self.communicator, "publish_result"
-                ):  # the coordinator cannot send without waiting
+                if hasattr(self.communicator, "publish_result"):  # the coordinator cannot send without waiting
                     self.communicator.publish_result(communication_id, payload)
                     self.communicator.aggregate(payload, name, communication_id=communication_id)
                 else:
-                    self.communicator.send_data_to_aggregator(
-                        payload, name, communication_id=communication_id
-                    )
+                    self.communicator.send_data_to_aggregator(payload, name, communication_id=communication_id)
         raise RunError(cause)

@@ -54,13 +54,7 @@ def _stored(value: Any) -> Any:
         return {name: _stored(item) for name, item in value if name in value.model_fields}
     if isinstance(value, list):
         return [_stored(item) for item in value]
-    return (
-        pack(value.values)
-        if isinstance(value, Tensor)
-        else pack(value)
-        if isinstance(value, np.ndarray)
-        else value
-    )
+    return pack(value.values) if isinstance(value, Tensor) else pack(value) if isinstance(value, np.ndarray) else value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,18 +72,14 @@ class Model:
 
     def probabilities(self, cohort: Cohort) -> Array:
         """Each encounter's probability of a readmission within 30 days."""
-        calibrated: Array = expit(
-            self.calibration.slope * self.predictor.scores(cohort) + self.calibration.intercept
-        )
+        calibrated: Array = expit(self.calibration.slope * self.predictor.scores(cohort) + self.calibration.intercept)
         return calibrated
 
     def predict(self, cohort: Cohort) -> pd.DataFrame:
         """One row for each encounter, in order."""
         probabilities = self.probabilities(cohort)
         flagged = (probabilities >= self.calibration.threshold).astype(int)
-        table = pd.DataFrame(
-            {"encounter_id": cohort.encounters, "probability": probabilities, "predicted": flagged}
-        )
+        table = pd.DataFrame({"encounter_id": cohort.encounters, "probability": probabilities, "predicted": flagged})
         if self.centres is not None and self.centres.size:
             table["centre_distance"] = np.sqrt(nearest(cohort.design(), self.centres)[1])
         return table.assign(**self.mark)
@@ -144,14 +134,8 @@ class Model:
             if type(version) is not int or version < 1:
                 raise ValueError("it has no format_version")
             content = checked(_File, raw) if version <= FORMAT_VERSION else None
-            if (
-                content is None
-                or content.encoder_version != ENCODER_VERSION
-                or content.kind not in PREDICTORS
-            ):
-                raise InputError(
-                    f"{printable(file)}: was saved by a newer version; upgrade flnet-aggregators"
-                )
+            if content is None or content.encoder_version != ENCODER_VERSION or content.kind not in PREDICTORS:
+                raise InputError(f"{printable(file)}: was saved by a newer version; upgrade flnet-aggregators")
             predictor = checked(PREDICTORS[content.kind], content.parameters)
         except OSError as error:
             raise InputError(

@@ -27,9 +27,7 @@ def parse_options(pairs: list[str]) -> dict[str, Any]:
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not key or not equals:
-            raise InputError(
-                f"the option '{printable(pair, 60)}' has no value; write it as KEY=VALUE, such as trim=2"
-            )
+            raise InputError(f"the option '{printable(pair, 60)}' has no value; write it as KEY=VALUE, such as trim=2")
         value: Any = {"true": True, "false": False}.get(text.lower(), text)
         for number in (float, int):
             try:
@@ -113,9 +111,7 @@ class Plan:
     @property
     def schedule(self) -> list[tuple[str, int]]:
         """After the handshake: each aggregator in turn, with its number of exchanges."""
-        return [(self.aggregator_name, self.training_exchanges), ("calibration", 1)] + [
-            ("metrics", 1)
-        ] * self.evaluates
+        return [(self.aggregator_name, self.training_exchanges), ("calibration", 1)] + [("metrics", 1)] * self.evaluates
 
     @property
     def exchanges(self) -> int:
@@ -140,11 +136,7 @@ class Plan:
         """The same training for one clinic by itself: without anything that is about the others."""
         social = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", CLIENT + "prox_mu")
         dense = issubclass(self.learner, DescentLearner)
-        options = {
-            k: v
-            for k, v in self.all_options.items()
-            if k not in social and (k.startswith(CLIENT) or not dense)
-        }
+        options = {k: v for k, v in self.all_options.items() if k not in social and (k.startswith(CLIENT) or not dense)}
         usual = self.rounds == self.learner.rounds_for(self.aggregator) and dense
         model = self.learner.name if self.template is None else self.template
         return Plan.build(model, None, options, rounds=None if usual else self.rounds, seed=self.seed)
@@ -162,9 +154,7 @@ def _learner_settings(learner: type[Learner], options: dict[str, Any]) -> Option
     known = learner.settings_kind.model_fields
     if unknown := sorted(options.keys() - known.keys()):
         fix = f"choose from {', '.join(CLIENT + name for name in known)}" if known else "leave it out"
-        raise InputError(
-            f"option {CLIENT}{printable(unknown[0], 60)}: {learner.name} has no such option; {fix}"
-        )
+        raise InputError(f"option {CLIENT}{printable(unknown[0], 60)}: {learner.name} has no such option; {fix}")
     try:
         return build_settings([learner.settings_kind], options).parts[0]
     except AggregationError as error:

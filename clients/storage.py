@@ -32,9 +32,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def inert(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula; an apostrophe makes it text."""
-    return (
-        f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
-    )
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:

@@ -25,9 +25,7 @@ def through_the_wire(value):
 
 def result_of(reply):
     """The reply without its report, as text: equal only if bit-identical."""
-    return json.dumps(
-        FLNetSerializer().serialize({k: v for k, v in reply.items() if k != "report"}), sort_keys=True
-    )
+    return json.dumps(FLNetSerializer().serialize({k: v for k, v in reply.items() if k != "report"}), sort_keys=True)
 
 
 def column(reply, name):

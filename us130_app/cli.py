@@ -26,13 +26,9 @@ Data = Annotated[
         "[default: $US130_DATA, else that download, else synthetic]",
     ),
 ]
-TestData = Annotated[
-    str | None, Option(metavar="PATH", help="Test on these rows, and train on all of --data.")
-]
+TestData = Annotated[str | None, Option(metavar="PATH", help="Test on these rows, and train on all of --data.")]
 Clinics = Annotated[int | None, Option(min=1, help="Simulated clinics. [default: 5, or a folder's files]")]
-Partition = Annotated[
-    str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or a folder's files]")
-]
+Partition = Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or a folder's files]")]
 Rounds = Annotated[int | None, Option(min=1, help="Training rounds. [default: the model's own]")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same clinics and the same model.")]
 Attackers = Annotated[int | None, Option(min=0, help="Make the first N clinics faulty.")]
@@ -49,9 +45,7 @@ def _commands() -> Any:
 
 @app.command()
 def run(
-    model: Annotated[
-        str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting.")
-    ] = "logistic",
+    model: Annotated[str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting.")] = "logistic",
     aggregator: Annotated[
         str | None, Option(metavar="NAME", help="See `us130 list`. [default: the model's own]")
     ] = None,
@@ -62,9 +56,7 @@ def run(
             help="An option of the aggregator (trim=2) or the clients (client.lr=0.1). Repeatable.",
         ),
     ] = None,
-    prox_mu: Annotated[
-        float | None, Option(help="FedProx: how hard clients are pulled to the global model.")
-    ] = None,
+    prox_mu: Annotated[float | None, Option(help="FedProx: how hard clients are pulled to the global model.")] = None,
     data: Data = None,
     test_data: TestData = None,
     clinics: Clinics = None,
@@ -84,9 +76,7 @@ def run(
 
 @app.command()
 def compare(
-    models: Annotated[
-        list[str] | None, Option(metavar="A,B", help="Models to train. [default: all six]")
-    ] = None,
+    models: Annotated[list[str] | None, Option(metavar="A,B", help="Models to train. [default: all six]")] = None,
     aggregators: Annotated[
         list[str] | None,
         Option(metavar="A,B", help="Each is tried on every model that it fits. [default: each model's own]"),
@@ -141,9 +131,7 @@ def list_(
 
 @app.command()
 def check(
-    target: Annotated[
-        str, Argument(metavar="MODULE:FACTORY", help="A class or function that makes your aggregator.")
-    ],
+    target: Annotated[str, Argument(metavar="MODULE:FACTORY", help="A class or function that makes your aggregator.")],
     examples: Annotated[int, Option(min=1, help="Random cases for each property.")] = 150,
 ) -> None:
     """Try to corrupt an aggregator's rounds with bad payloads, and say what got through."""

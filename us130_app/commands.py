@@ -118,16 +118,13 @@ def compare(
     from us130_app.simulation import comparison
 
     plans = {
-        seed: comparison.plans_for(_names(models) or list(LEARNERS), _names(chosen), rounds, seed)
-        for seed in seeds
+        seed: comparison.plans_for(_names(models) or list(LEARNERS), _names(chosen), rounds, seed) for seed in seeds
     }
     out = _folder(out, "compare")
     federation_for = setting.reader()
     _introduce(federation_for(seeds[0]))
     with progress() as shown:
-        findings, failures = comparison.compare(
-            federation_for, plans, setting.attackers, setting.attack, shown
-        )
+        findings, failures = comparison.compare(federation_for, plans, setting.attackers, setting.attack, shown)
         shown("drawing the report", 0, 1)
         report = comparison.save_comparison(findings, failures, out)
         shown("drawing the report", 1, 1)
@@ -148,9 +145,7 @@ def predict(folder: Path, data: str, out: Path) -> None:
         *["The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients."]
         * model.synthetic,
     )
-    flagged = (
-        f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
-    )
+    flagged = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
     say(f"{len(predictions):,} encounters, {flagged}: {out}")
 
 

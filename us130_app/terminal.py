@@ -23,9 +23,7 @@ def _tame(text: object) -> str:
 def say(*lines: str, stderr: bool = False) -> None:
     console = _console(stderr)
     for line in lines:
-        console.print(
-            _tame(line).encode(console.encoding, "replace").decode(console.encoding), soft_wrap=True
-        )
+        console.print(_tame(line).encode(console.encoding, "replace").decode(console.encoding), soft_wrap=True)
 
 
 def table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
@@ -35,11 +33,7 @@ def table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
     for row in rows:
         shown.add_row(
             *(
-                "-"
-                if cell is None or cell != cell
-                else f"{cell:.4f}"
-                if isinstance(cell, float)
-                else _tame(cell)
+                "-" if cell is None or cell != cell else f"{cell:.4f}" if isinstance(cell, float) else _tame(cell)
                 for cell in row
             )
         )

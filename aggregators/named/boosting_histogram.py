@@ -23,9 +23,7 @@ Share = Annotated[Real, Field(gt=0, le=1)]
 
 
 class BoostingOptions(Options):
-    exchanges: Annotated[Count, Field(ge=2)] = Field(
-        500, description="to fit the model into, set-up included"
-    )
+    exchanges: Annotated[Count, Field(ge=2)] = Field(500, description="to fit the model into, set-up included")
     n_trees: PositiveCount | None = Field(None, description="stop early after so many trees")
     max_depth: Annotated[PositiveCount, Field(le=10)] = Field(4, description="levels of a tree")
     learning_rate: Share | None = Field(None, description="shrinkage; from the rows and exchanges if unset")
@@ -61,9 +59,7 @@ class BoostingPayload(Payload):
             return self
         bins, categorical = self.bins, self.categorical
         if bins is None or categorical is None or self.positives is None:
-            raise ValueError(
-                "bins, categorical and positives: send all three in round 1, and histograms after it"
-            )
+            raise ValueError("bins, categorical and positives: send all three in round 1, and histograms after it")
         if bins.ndim != 1 or not len(bins) or bins.min() < 2 or bins.max() > boosting.MAX_BINS:
             raise ValueError(f"bins: must give each feature's number of bins, from 2 to {boosting.MAX_BINS}")
         if categorical.shape != bins.shape or not np.isin(categorical, (0, 1)).all():
@@ -100,9 +96,7 @@ class Growth:
         sent = dict(zip(self.asked, payload.histograms, strict=True))
         parents = self.parents.get(str(payload.client_id), {})
         return {
-            node: sent[node].copy()
-            if node in sent
-            else parents[(node - 1) // 2] - sent[node + (1 if node % 2 else -1)]
+            node: sent[node].copy() if node in sent else parents[(node - 1) // 2] - sent[node + (1 if node % 2 else -1)]
             for node in self.open
         }
 
@@ -124,27 +118,19 @@ class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
         bins = state.bins[state.features]
         shape = (len(state.asked), int(bins.sum()), 3)
         if payload.histograms is None or payload.histograms.shape != shape:
-            raise PayloadError(
-                f"histograms: must have shape {shape}, for the nodes and features that were asked for"
-            )
+            raise PayloadError(f"histograms: must have shape {shape}, for the nodes and features that were asked for")
         if len(state.asked) < len(state.open) and str(payload.client_id) not in state.parents:
-            raise PayloadError(
-                "histograms: this client missed a level of this tree; it rejoins with the next tree"
-            )
+            raise PayloadError("histograms: this client missed a level of this tree; it rejoins with the next tree")
         level = np.stack(list(state.level_of(payload).values()))
         if level[..., ROWS].max() > payload.n_samples or not boosting.is_possible(level):
-            raise PayloadError(
-                "histograms: hold sums that no rows could give; check the gradients and their scale"
-            )
+            raise PayloadError("histograms: hold sums that no rows could give; check the gradients and their scale")
         totals = np.add.reduceat(level, np.cumsum(bins) - bins, axis=1)
         rows = totals[..., ROWS].sum(axis=0)
         whole = settings[BoostingOptions].min_bin_rows <= 1
         if rows.max() > payload.n_samples or (
             whole and (np.ptp(totals, axis=1).any() or (state.asked == [0] and rows[0] != payload.n_samples))
         ):
-            raise PayloadError(
-                "histograms: every feature must add up to the same rows, and the root to n_samples"
-            )
+            raise PayloadError("histograms: every feature must add up to the same rows, and the root to n_samples")
 
     def reconcile(self, entries: list[Entry[BoostingPayload]], state: Growth | None) -> None:
         if state is None:
@@ -163,9 +149,7 @@ class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
         else:
             growth = _grow_level(this, fields)
         fields["tree_done"] = this.state is not None and not growth.open
-        fields["done"] = not growth.open and (
-            this.number >= options.exchanges or growth.trees == options.n_trees
-        )
+        fields["done"] = not growth.open and (this.number >= options.exchanges or growth.trees == options.n_trees)
         if not growth.open and not fields["done"]:
             growth = growth.at_next_root(options)
         fields["request"] = {"nodes": growth.asked, "features": growth.features}
@@ -199,13 +183,9 @@ def _grow_level(this: Round[BoostingPayload], fields: dict[str, Any]) -> Growth:
             leaves[node] = boosting.leaf_value(sums, options.penalty) if unsplit_root else value
             continue
         left_bins = split.left_bins[split.left_bins < bins[split.feature]]
-        fields["splits"].append(
-            {"node": node, "feature": growth.features[split.feature], "left_bins": left_bins}
-        )
+        fields["splits"].append({"node": node, "feature": growth.features[split.feature], "left_bins": left_bins})
         left, right = 2 * node + 1, 2 * node + 2
-        children[left], children[right] = (
-            boosting.leaf_value(s, options.penalty) for s in (split.left, split.right)
-        )
+        children[left], children[right] = (boosting.leaf_value(s, options.penalty) for s in (split.left, split.right))
         # Subtraction needs whole histograms, so it is off while clients hold bins back.
         smaller = left if split.left[ROWS] <= split.right[ROWS] else right
         asked += [smaller] if options.min_bin_rows <= 1 else [left, right]

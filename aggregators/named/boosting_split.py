@@ -36,9 +36,7 @@ class SplitOptions(Options):
     gamma: NonNegative = Field(0.0, description="the cost of a split")
     min_child_weight: NonNegative = Field(0.0, description="the least summed Hessian on either side")
     check_totals: StrictBool = Field(False, description="left plus right must be the same for all candidates")
-    align: Literal["union", "strict"] = Field(
-        "union", description="whether clients may offer different candidates"
-    )
+    align: Literal["union", "strict"] = Field("union", description="whether clients may offer different candidates")
 
 
 def _by_feature_and_bin(name: str) -> tuple[str, float, str]:
@@ -55,7 +53,8 @@ class BoostingSplitAggregator(Aggregator[SplitPayload]):
 
     def __init__(self, lambda_: float | None = None, **options: Any) -> None:
         """`lambda_` spells the option `lambda`, which is a keyword in Python."""
-        super().__init__(**{"lambda": lambda_} | options)
+        options.setdefault("lambda", lambda_)
+        super().__init__(**options)
 
     def layout(self, payload: SplitPayload, settings: Settings) -> Layout:
         strict = settings[SplitOptions].align == "strict"
@@ -65,15 +64,11 @@ class BoostingSplitAggregator(Aggregator[SplitPayload]):
         if settings[SplitOptions].check_totals:
             table = payload.table()
             if np.ptp(table[:, :2] + table[:, 2:], axis=0).max() > 1e-6 * max(np.abs(table).max(), 1):
-                raise PayloadError(
-                    "candidates: left plus right differs between them; compute all on the same rows"
-                )
+                raise PayloadError("candidates: left plus right differs between them; compute all on the same rows")
 
     def combine(self, this: Round[SplitPayload]) -> Outcome:
         options = this.settings[SplitOptions]
-        names = sorted(
-            {name for payload in this.payloads for name in payload.candidates}, key=_by_feature_and_bin
-        )
+        names = sorted({name for payload in this.payloads for name in payload.candidates}, key=_by_feature_and_bin)
         places = {name: place for place, name in enumerate(names)}
         totals = np.zeros((len(names), 4))
         for entry in this.entries:

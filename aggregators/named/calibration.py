@@ -98,15 +98,7 @@ class CalibrationAggregator(Aggregator[CalibrationPayload]):
         weights = shares(weights)
         effective_rows = 1 / (weights**2 / sizes).sum()
         positives, negatives = np.tensordot(weights, distributions, 1) * effective_rows
-        slope, intercept = (
-            scores.platt(positives, negatives, options.max_slope) if options.fit else (1.0, 0.0)
-        )
-        threshold = (
-            expit(slope * scores.best_cut(positives, negatives) + intercept) if positives.any() else 0.5
-        )
-        notes = ["warning: higher scores do not mean higher risk on the training rows"] * (
-            slope == scores.MIN_SLOPE
-        )
-        return Outcome(
-            {"slope": slope, "intercept": intercept, "threshold": threshold}, why, weights, notes=notes
-        )
+        slope, intercept = scores.platt(positives, negatives, options.max_slope) if options.fit else (1.0, 0.0)
+        threshold = expit(slope * scores.best_cut(positives, negatives) + intercept) if positives.any() else 0.5
+        notes = ["warning: higher scores do not mean higher risk on the training rows"] * (slope == scores.MIN_SLOPE)
+        return Outcome({"slope": slope, "intercept": intercept, "threshold": threshold}, why, weights, notes=notes)

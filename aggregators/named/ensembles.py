@@ -52,9 +52,7 @@ class ForestUnionAggregator(Aggregator[ForestPayload]):
             "trees": [len(payload.trees) for payload in this.payloads],
         }
         fields = {"forest": forest, "n_features": this.payloads[0].n_features}
-        return Outcome(
-            fields, f"{BY_SIZE}, split evenly among its trees", weights, signals=signals, notes=notes
-        )
+        return Outcome(fields, f"{BY_SIZE}, split evenly among its trees", weights, signals=signals, notes=notes)
 
 
 class PredictionPayload(Payload):

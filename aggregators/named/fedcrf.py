@@ -73,9 +73,7 @@ class FedCRFAggregator(DenseAggregator):
     def admit(self, payload: DensePayload, settings: Settings, state: Any) -> None:
         sent = next((stage for stage in _STAGES if getattr(payload, stage, None) is not None), "a model")
         if sent != _due(state):
-            raise PayloadError(
-                f"payload: this exchange takes {_due(state)}; send prototypes, then cells, then models"
-            )
+            raise PayloadError(f"payload: this exchange takes {_due(state)}; send prototypes, then cells, then models")
         if not isinstance(payload, SetUp):
             super().admit(payload, settings, state)
         elif payload.cells:
@@ -99,9 +97,7 @@ class FedCRFAggregator(DenseAggregator):
             groups = [group for payload in payloads for group in payload.prototypes or ()]
             options = this.settings[FedCRF]
             means = np.array([group.mean for group in groups]) if groups else np.zeros((0, 0))
-            centres = fedcrf.kmeans(
-                means, np.array([group.count for group in groups]), options.clusters, options.seed
-            )
+            centres = fedcrf.kmeans(means, np.array([group.count for group in groups]), options.clusters, options.seed)
             fields = {"centres": Tensor(centres, "float64", "packed")}
             return Outcome(fields, why, state=DenseState(Profiles(centres)))
         cells = [
@@ -114,8 +110,6 @@ class FedCRFAggregator(DenseAggregator):
             clinic, cluster, count, mean, rate, variance = map(np.array, zip(*cells, strict=True))
             found = fedcrf.distances(clinic, cluster, count, mean, rate, variance, len(payloads))
             distances = {
-                name: (float(x), float(y))
-                for name, x, y, usable in zip(this.ids, *found, strict=True)
-                if usable
+                name: (float(x), float(y)) for name, x, y, usable in zip(this.ids, *found, strict=True) if usable
             }
         return Outcome({}, why, state=DenseState(Profiles(this.state.weighting.centres, distances)))

@@ -32,9 +32,7 @@ class Group(ScoreHistograms):
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        flags_fit = (
-            self.true_positives <= self.positives.sum() and self.false_positives <= self.negatives.sum()
-        )
+        flags_fit = self.true_positives <= self.positives.sum() and self.false_positives <= self.negatives.sum()
         if not flags_fit or max(self.probability_sum, self.squared_error) > self.rows:
             raise ValueError("holds a sum above its number of rows; compute all on the same rows")
         return self
@@ -73,9 +71,7 @@ def _calibration_curve(positives: Array, negatives: Array) -> list[dict[str, flo
 
 
 def _figures(groups: list[Group]) -> dict[str, Any]:
-    total: dict[str, Any] = {
-        name: sum(getattr(group, name) for group in groups) for name in Group.model_fields
-    }
+    total: dict[str, Any] = {name: sum(getattr(group, name) for group in groups) for name in Group.model_fields}
     positives, negatives = total["positives"].astype(float), total["negatives"].astype(float)
     events, others = int(positives.sum()), int(negatives.sum())
     rows, caught, false_alarms = events + others, total["true_positives"], total["false_positives"]

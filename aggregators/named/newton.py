@@ -31,9 +31,7 @@ class NewtonPayload(Payload):
     def _is_possible(self) -> Self:
         size = self.gradient.size
         if not size or self.gradient.shape != (size,) or self.hessian.shape != (size, size):
-            raise ValueError(
-                "gradient and hessian: must be a vector X'(y - p), and a square matrix of its size"
-            )
+            raise ValueError("gradient and hessian: must be a vector X'(y - p), and a square matrix of its size")
         if not is_possible_hessian(self.hessian):
             raise ValueError("hessian: must be symmetric and positive semi-definite, as X'WX is")
         return self
@@ -82,24 +80,16 @@ class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
             notes.append("the loss rose, so the step was halved")
         else:
             gradient = sum(payload.gradient for payload in payloads) - penalty * point
-            step, errors = newton_step(
-                gradient, sum(payload.hessian for payload in payloads) + np.diag(penalty)
-            )
+            step, errors = newton_step(gradient, sum(payload.hessian for payload in payloads) + np.diag(penalty))
             converged = bool(gradient @ step < _CONVERGED)
-            search = Search(
-                point, objective, step, errors, last.first_errors if last else errors, converged, cohort
-            )
+            search = Search(point, objective, step, errors, last.first_errors if last else errors, converged, cohort)
         dropped = np.flatnonzero(search.errors == 0)
         # Under separation the step keeps its length, while everything else converges.
         unsettled = np.flatnonzero(np.abs(search.step) > 1e-2 * search.first_errors)
         if len(dropped):
-            notes.append(
-                f"{len(dropped)} columns are empty or collinear with earlier ones, and were left out"
-            )
+            notes.append(f"{len(dropped)} columns are empty or collinear with earlier ones, and were left out")
         if len(unsettled) and (search.converged or this.number >= 10):
-            notes.append(
-                f"{len(unsettled)} coefficients keep growing, which suggests separation; set l2 above 0"
-            )
+            notes.append(f"{len(unsettled)} coefficients keep growing, which suggests separation; set l2 above 0")
         fields = {
             "coefficients": search.origin + search.step,
             "standard_errors": [error or None for error in search.errors.tolist()],

@@ -36,9 +36,7 @@ class Cap(Options):
         if weights.max() <= self.max_weight:
             return weights, []
         if self.max_weight * len(weights) < 1:
-            note = (
-                f"max_weight={self.max_weight:g} is too low for {len(weights)} clients, so all count equally"
-            )
+            note = f"max_weight={self.max_weight:g} is too low for {len(weights)} clients, so all count equally"
         else:
             note = f"max_weight={self.max_weight:g} capped a client; the others share the excess"
         return capped(weights, self.max_weight), [note]
@@ -67,9 +65,7 @@ class FedOUI(Weighting):
         fit = fedoui.fit_beta(values) if len(values) >= 3 else None
         if fit is None:
             cause = "no Beta distribution fits the OUI values" if len(values) >= 3 else "fewer than 3 clients"
-            return Weighed(
-                shares(this.sizes), f"{BY_SIZE}, because {cause}", {"oui": values}, {"fallback": cause}
-            )
+            return Weighed(shares(this.sizes), f"{BY_SIZE}, because {cause}", {"oui": values}, {"fallback": cause})
         scores = fedoui.typicality(values, *fit)
         return Weighed(
             shares(this.sizes * (fedoui.SCORE_FLOOR + scores)),
@@ -84,15 +80,11 @@ class Crowd(Weighting):
 
     requires = ("client_id",)
     horizon: PositiveCount = Field(100, description="planned rounds, over which noise averages out")
-    guard: Annotated[Real, Field(ge=0)] = Field(
-        2.0, description="use size weights from this kappa on; 0 is off"
-    )
+    guard: Annotated[Real, Field(ge=0)] = Field(2.0, description="use size weights from this kappa on; 0 is off")
 
     def admit(self, payload: DensePayload, state: Any, limits: Limits) -> None:
         if state and len(state) >= limits.max_clients and str(payload.client_id) not in state:
-            raise PayloadError(
-                f"client_id: max_clients={limits.max_clients} ids are enrolled; use a known one"
-            )
+            raise PayloadError(f"client_id: max_clients={limits.max_clients} ids are enrolled; use a known one")
 
     def weigh(self, this: Round[DensePayload], columns: Columns, state: Any) -> Weighed:
         ids = this.ids
@@ -107,6 +99,7 @@ class Crowd(Weighting):
             "energy": [None] * len(ids),
         }
         found = None
+        details: dict[str, Any]
         if len(known) < crowd.MIN_CLIENTS or not judged.any():
             cause = "fewer than 3 clients have taken part in 3 rounds, or none of those is here"
         elif not (found := crowd.estimate([tracks[name] for name in known], self.horizon, columns.device)):
@@ -151,9 +144,7 @@ class FedCRF(Weighting):
         }
         if not judged.any():
             cause = "no client has a cell in a cluster that 3 clients report"
-            return Weighed(
-                shares(this.sizes), f"{BY_SIZE}, because {cause}", signals, {"fallback": cause}, state
-            )
+            return Weighed(shares(this.sizes), f"{BY_SIZE}, because {cause}", signals, {"fallback": cause}, state)
         distance = np.array([sum(pair) for pair in found if pair])
         trust = np.maximum(np.exp((distance.min() - distance) / self.temperature), 1e-300)
         why = f"size share times exp(-(feature distance + outcome distance) / {self.temperature:g})"

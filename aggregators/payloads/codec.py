@@ -28,10 +28,7 @@ _WIRE_TYPES = {
 }
 _KINDS = {name: "float" if "float" in name else "integer" if "int" in name else name for name in _WIRE_TYPES}
 _NAMES = {
-    dtype.newbyteorder(order): name
-    for name, dtype in _WIRE_TYPES.items()
-    for order in "<>"
-    if name != "bfloat16"
+    ordered: name for name, dtype in _WIRE_TYPES.items() for ordered in (dtype, dtype.newbyteorder()) if name != "bfloat16"
 }
 
 
@@ -109,8 +106,7 @@ class Decoder:
         bound = self.limits.max_magnitude
         if not tensor.within(-bound, bound):
             raise ValueError(
-                f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; "
-                "check that training did not diverge"
+                f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; check that training did not diverge"
             )
         return tensor
 

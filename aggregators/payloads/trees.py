@@ -37,15 +37,11 @@ class Tree(Schema):
         for name, tensor in self:
             if tensor.values.shape != (size,) or tensor.kind == "bool":
                 raise ValueError(f"{name} must be a vector with one number for each node")
-            if _TYPES[name] == "int32" and not (
-                tensor.within(-2, 2**31 - 1) and np.all(tensor.values % 1 == 0)
-            ):
+            if _TYPES[name] == "int32" and not (tensor.within(-2, 2**31 - 1) and np.all(tensor.values % 1 == 0)):
                 raise ValueError(f"{name} must hold indices")
         if not self.probability.within(0, 1):
             raise ValueError("probability must lie between 0 and 1")
-        left, right, feature = (
-            tensor.values.astype(np.int64) for tensor in (self.left, self.right, self.feature)
-        )
+        left, right, feature = (tensor.values.astype(np.int64) for tensor in (self.left, self.right, self.feature))
         inner = left != LEAF
         children = np.concatenate([left[inner], right[inner]])
         if np.any(right[~inner] != LEAF) or np.any(feature[inner] < 0):

@@ -64,9 +64,7 @@ def best_split(
     order = np.where(categorical[:, None, None], np.argsort(ranked, axis=2, kind="stable"), natural)
     left = histogram[np.arange(features)[:, None, None], order].cumsum(axis=2)
     right = left[:, :, -1:] - left
-    gain = split_gain(
-        left[..., GRADIENT], left[..., HESSIAN], right[..., GRADIENT], right[..., HESSIAN], penalty
-    )
+    gain = split_gain(left[..., GRADIENT], left[..., HESSIAN], right[..., GRADIENT], right[..., HESSIAN], penalty)
     smaller = np.minimum(left, right)
     allowed = (smaller[..., ROWS] >= min_rows) & (smaller[..., HESSIAN] >= min_weight) & np.isfinite(gain)
     best = np.unravel_index(np.where(allowed, gain, -np.inf).argmax(), gain.shape)

@@ -45,9 +45,7 @@ class Columns:
         return replace(self, limit=None)
 
     def of_clients(self, chosen: Array) -> "Columns":
-        return replace(
-            self, tensors=[[rows[i] for i in chosen] for rows in self.tensors], clients=len(chosen)
-        )
+        return replace(self, tensors=[[rows[i] for i in chosen] for rows in self.tensors], clients=len(chosen))
 
     def of_tensor(self, index: int) -> "Columns":
         return replace(self, tensors=[self.tensors[index]])

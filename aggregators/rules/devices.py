@@ -61,7 +61,7 @@ class TorchDevice(Device):
         self.out_of_memory = (torch.cuda.OutOfMemoryError,)
 
     @property
-    def xp(self) -> Any:  # type: ignore[override]
+    def xp(self) -> Any:
         return sys.modules["torch"]
 
     def block_bytes(self) -> int:
@@ -75,7 +75,7 @@ class TorchDevice(Device):
 
     def put(self, values: DeviceArray, dtype: str | None = None) -> DeviceArray:
         if isinstance(values, np.ndarray):  # torch takes only writable, contiguous, native arrays
-            values = self.xp.from_numpy(np.require(values, values.dtype.newbyteorder("="), "CW"))
+            values = self.xp.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
         return values.to(self._target, getattr(self.xp, dtype) if dtype else None)
 
     def fill(self, block: DeviceArray, start: int, rows: list[Array]) -> None:

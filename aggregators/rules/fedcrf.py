@@ -50,9 +50,7 @@ def distances(
         spread = max(np.average(variance[cells], weights=count[cells]), 1e-12)
         offset = mean[cells] - np.median(mean[cells], axis=0)
         feature[cells] = np.vecdot(offset, offset) / spread - 1 / count[cells]
-        outcome[cells] = (rate[cells] - typical_rate) ** 2 / (typical_rate * (1 - typical_rate)) - 1 / count[
-            cells
-        ]
+        outcome[cells] = (rate[cells] - typical_rate) ** 2 / (typical_rate * (1 - typical_rate)) - 1 / count[cells]
         usable[cells] = count[cells]
     rows = np.bincount(clinic, usable, clinics)
     feature, outcome = (

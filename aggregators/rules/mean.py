@@ -53,11 +53,7 @@ def capped(weights: Array, cap: float) -> Array:
     while (over := ~full & (weights > cap)).any():
         full |= over
         rest = np.where(full, 0, np.maximum(weights, 1e-300))
-        weights = (
-            np.full(len(full), cap)
-            if full.all()
-            else np.where(full, cap, shares(rest) * (1 - cap * full.sum()))
-        )
+        weights = np.full(len(full), cap) if full.all() else np.where(full, cap, shares(rest) * (1 - cap * full.sum()))
     return weights
 
 

@@ -15,8 +15,6 @@ def yogi_variance(xp: Any, variance: DeviceArray, squared: DeviceArray, beta2: f
     return variance - (1 - beta2) * squared * xp.sign(variance - squared)
 
 
-def adaptive_change(
-    xp: Any, momentum: DeviceArray, variance: DeviceArray, lr: float, tau: float
-) -> DeviceArray:
+def adaptive_change(xp: Any, momentum: DeviceArray, variance: DeviceArray, lr: float, tau: float) -> DeviceArray:
     """lr m / (sqrt(v) + tau). m = 0.1, v = 0.01, lr = 0.1 and tau = 0.001 give 0.0990099."""
     return lr * momentum / (xp.sqrt(variance) + tau)

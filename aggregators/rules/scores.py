@@ -5,7 +5,7 @@ from scipy.special import expit
 
 from aggregators.rules.devices import Array
 
-BINS = 512
+BINS = 4096
 #: Scores are on the scale of log-odds. Bins are finest near 0, and reach to +-27.
 EDGES = np.sinh(np.linspace(-4, 4, BINS + 1))
 CENTRES = (EDGES[1:] + EDGES[:-1]) / 2

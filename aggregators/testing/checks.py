@@ -65,9 +65,7 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
     positions = st.integers(0, clients - 1)
 
     def cases(bad: Callable[[Any], st.SearchStrategy[Any]]) -> st.SearchStrategy[Any]:
-        return st.integers(0, len(rounds) - 1).flatmap(
-            lambda i: st.tuples(bad(rounds[i][-1]), st.just(i), positions)
-        )
+        return st.integers(0, len(rounds) - 1).flatmap(lambda i: st.tuples(bad(rounds[i][-1]), st.just(i), positions))
 
     def every_field() -> None:
         for index in {0, len(rounds) - 1}:
@@ -82,9 +80,7 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
         "any JSON value as a payload spoils nothing": lambda: _search(
             cases(lambda _: json_values), subject.withstands, examples // 3 + 1
         ),
-        "the order of arrival changes nothing": lambda: _search(
-            orders, subject.ignores_order, examples // 15 + 2
-        ),
+        "the order of arrival changes nothing": lambda: _search(orders, subject.ignores_order, examples // 15 + 2),
         "inputs, replies and state share no memory": subject.shares_nothing,
         "round 1 starts a new run": subject.starts_afresh,
     }

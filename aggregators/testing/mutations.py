@@ -31,8 +31,7 @@ _OPTIONS = [
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.sampled_from(NASTY),
     lambda inner: (
-        st.lists(inner, max_size=4)
-        | st.dictionaries(st.sampled_from(_FIELDS) | st.text(max_size=5), inner, max_size=4)
+        st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(_FIELDS) | st.text(max_size=5), inner, max_size=4)
     ),
     max_leaves=8,
 )
@@ -92,9 +91,7 @@ def mutated(draw: st.DrawFn, payload: dict[str, Any]) -> Any:
     if how == "option":
         return payload | {
             "options": {
-                draw(st.sampled_from(_OPTIONS)): draw(
-                    st.sampled_from(["cuda", "fail", "median", 99]) | json_values
-                )
+                draw(st.sampled_from(_OPTIONS)): draw(st.sampled_from(["cuda", "fail", "median", 99]) | json_values)
             }
         }
     values = {

@@ -86,10 +86,7 @@ class Subject:
     @cached_property
     def without_the_last(self) -> list[list[str]]:
         """By the round from which the last client stays away: that round's result and the next."""
-        return [
-            [_model(reply) for reply in self.play(self._up_to(index))[index:]]
-            for index in range(len(self.rounds))
-        ]
+        return [[_model(reply) for reply in self.play(self._up_to(index))[index:]] for index in range(len(self.rounds))]
 
     def _up_to(self, index: int) -> list[list[Any]]:
         return self.rounds[:index] + [payloads[:-1] for payloads in self.rounds[index : index + 2]]
@@ -115,9 +112,7 @@ class Subject:
             raise Broken(f"in round {index + 1}, {broken}", bad) from None
 
     def ignores_order(self, order: list[int]) -> None:
-        replies = self.play(
-            [[payloads[place] for place in order if place < len(payloads)] for payloads in self.rounds]
-        )
+        replies = self.play([[payloads[place] for place in order if place < len(payloads)] for payloads in self.rounds])
         if [_model(reply) for reply in replies] != self.honest:
             raise Broken(f"the result differs when the payloads arrive in the order {order}; sort them first")
 
@@ -128,9 +123,7 @@ class Subject:
             reply = aggregate(aggregator, payloads)
             _scribble(payloads)
             if _model(reply) != model:
-                raise Broken(
-                    "editing an input, or an earlier reply, changed a reply; copy what is kept or returned"
-                )
+                raise Broken("editing an input, or an earlier reply, changed a reply; copy what is kept or returned")
             _scribble(reply)
 
     def starts_afresh(self) -> None:

@@ -35,14 +35,8 @@ def _network(random: np.random.Generator) -> dict[str, Any]:
 
 def _update(field: str, *also: str) -> Writer:
     def write(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
-        fields = {
-            name: {"weight": _numbers(random, 2, 2), "bias": _numbers(random, 2)} for name in (field, *also)
-        }
-        return (
-            fields
-            if replies
-            else fields | {"base_state": {"weight": [[0.0, 1.0], [2.0, 3.0]], "bias": [0.5, 0.5]}}
-        )
+        fields = {name: {"weight": _numbers(random, 2, 2), "bias": _numbers(random, 2)} for name in (field, *also)}
+        return fields if replies else fields | {"base_state": {"weight": [[0.0, 1.0], [2.0, 3.0]], "bias": [0.5, 0.5]}}
 
     return write
 
@@ -77,9 +71,7 @@ def _newton(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[
 
 def _candidates(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
     def sums() -> dict[str, float]:
-        return dict(
-            zip(("g_left", "h_left", "g_right", "h_right"), np.abs(_numbers(random, 4)).tolist(), strict=True)
-        )
+        return dict(zip(("g_left", "h_left", "g_right", "h_right"), np.abs(_numbers(random, 4)).tolist(), strict=True))
 
     return {"candidates": {"age:3": sums(), "visits:1": sums()}}
 
@@ -89,11 +81,7 @@ def _histograms(random: np.random.Generator, rows: int, replies: list[Any]) -> d
         return {"bins": [4, 4], "categorical": [0, 1], "positives": rows // 2}
     own = np.random.default_rng(rows)  # a client's rows are the same in every round
     binned = own.integers(4, size=(2, rows))
-    sums = (
-        np.column_stack([np.where(own.random(rows) < binned.sum(axis=0) / 6, -2, 2), np.ones(rows)])
-        * SCALE
-        // 4
-    )
+    sums = np.column_stack([np.where(own.random(rows) < binned.sum(axis=0) / 6, -2, 2), np.ones(rows)]) * SCALE // 4
     nodes = np.zeros(rows, int)
     for reply in replies:
         for split in reply["splits"]:
@@ -102,14 +90,9 @@ def _histograms(random: np.random.Generator, rows: int, replies: list[Any]) -> d
         nodes *= not reply["tree_done"]
     request = replies[-1]["request"]
     cells = [
-        [(nodes == node) & (binned[f] == b) for f in request["features"] for b in range(4)]
-        for node in request["nodes"]
+        [(nodes == node) & (binned[f] == b) for f in request["features"] for b in range(4)] for node in request["nodes"]
     ]
-    return {
-        "histograms": [
-            [[*sums[cell].sum(axis=0).tolist(), int(cell.sum())] for cell in node] for node in cells
-        ]
-    }
+    return {"histograms": [[[*sums[cell].sum(axis=0).tolist(), int(cell.sum())] for cell in node] for node in cells]}
 
 
 def _scores(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:

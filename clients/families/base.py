@@ -29,9 +29,7 @@ def checked(schema: type[S], raw: Any) -> S:
 def _count(value: Any) -> int:
     if isinstance(value, Schema):
         return sum(_count(item) for name, item in value if name in value.model_fields)
-    return (
-        sum(map(_count, value)) if isinstance(value, list) else int(np.size(getattr(value, "values", value)))
-    )
+    return sum(map(_count, value)) if isinstance(value, list) else int(np.size(getattr(value, "values", value)))
 
 
 class Predictor(Schema):
@@ -113,9 +111,7 @@ class Learner(ABC):
     @classmethod
     def misfit(cls, aggregator: AppAggregator) -> str | None:
         """Why it cannot be trained with this aggregator, if so."""
-        return (
-            None if getattr(aggregator, "name", None) == cls.default_aggregator else "it takes other payloads"
-        )
+        return None if getattr(aggregator, "name", None) == cls.default_aggregator else "it takes other payloads"
 
     @classmethod
     def rounds_for(cls, aggregator: AppAggregator) -> int:

@@ -157,9 +157,9 @@ class HistogramClient:
             self.trees.append(checked(BoostedTree, {"splits": self.splits, "leaves": self.leaves}))
             self.trees[-1].add_to(self.scores, self.members)
             self._start_tree()
-        if not self.members.keys() >= set(reply.request.nodes) or max(
-            reply.request.features, default=0
-        ) >= len(self.bins):
+        if not self.members.keys() >= set(reply.request.nodes) or max(reply.request.features, default=0) >= len(
+            self.bins
+        ):
             raise PayloadError("request: must name open nodes and known features")
         self.request = reply.request
 

@@ -40,6 +40,4 @@ def learner_for(model: Any) -> type[Learner]:
             return OwnForestLearner
         if "fit_intercept" in parameters:
             return OwnLinearLearner
-    raise InputError(
-        "model: give a name, or an instance of a scikit-learn linear model or forest, or a torch module"
-    )
+    raise InputError("model: give a name, or an instance of a scikit-learn linear model or forest, or a torch module")

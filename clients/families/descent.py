@@ -28,9 +28,7 @@ Steps = Annotated[PositiveCount, Field(le=100_000)]
 
 class DescentSettings(Options):
     steps: Steps = Field(100, description="local steps a round, at every clinic")
-    epochs: Annotated[NonNegative, Field(gt=0, le=1000)] = Field(
-        1.0, description="passes that those steps make"
-    )
+    epochs: Annotated[NonNegative, Field(gt=0, le=1000)] = Field(1.0, description="passes that those steps make")
     prox_mu: NonNegative = Field(0.0, description="FedProx's pull towards the global model")
 
 
@@ -45,10 +43,7 @@ def minus(first: Parameters, second: Parameters) -> Parameters:
 
 
 def plus(first: Parameters, second: Parameters) -> Parameters:
-    return {
-        name: second[name] if v.dtype == bool else np.asarray(v + second.get(name, 0))
-        for name, v in first.items()
-    }
+    return {name: second[name] if v.dtype == bool else np.asarray(v + second.get(name, 0)) for name, v in first.items()}
 
 
 class DescentLearner(Learner):
@@ -146,9 +141,7 @@ class DescentLearner(Learner):
         if uses(self.job.aggregator, Scaffold):
             # Option II of the paper: c_k becomes the mean gradient along the local path.
             path = self._lr * self.job.settings.steps
-            change = {
-                name: -update[name] / path - self._server_control.get(name, 0) for name in self.trainable
-            }
+            change = {name: -update[name] / path - self._server_control.get(name, 0) for name in self.trainable}
             self._control_change, fields["control_delta"] = change, pack(change)
         return payload | fields
 
@@ -187,12 +180,8 @@ class DescentLearner(Learner):
         sizes = [self.model[name].size for name in names]
         if "vector" in tensors and tensors["vector"].shape == (sum(sizes),):
             pieces = np.split(tensors["vector"], np.cumsum(sizes)[:-1])
-            tensors = {
-                name: piece.reshape(self.model[name].shape) for name, piece in zip(names, pieces, strict=True)
-            }
-        if {name: values.shape for name, values in tensors.items()} != {
-            name: self.model[name].shape for name in names
-        }:
+            tensors = {name: piece.reshape(self.model[name].shape) for name, piece in zip(names, pieces, strict=True)}
+        if {name: values.shape for name, values in tensors.items()} != {name: self.model[name].shape for name in names}:
             raise PayloadError(f"{family}: is missing, or does not have this model's tensors and shapes")
         return {name: tensors[name].astype(self.model[name].dtype) for name in names}
 

@@ -104,9 +104,7 @@ class ExactLearner(Learner):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
         self.features = cohort.design()
-        self.last = checked(
-            _Reply, {"coefficients": [0] * _SIZE, "standard_errors": [0] * _SIZE, "unsettled": []}
-        )
+        self.last = checked(_Reply, {"coefficients": [0] * _SIZE, "standard_errors": [0] * _SIZE, "unsettled": []})
         self.l2 = job.options.get("l2", 0.0)
 
     @classmethod
@@ -120,9 +118,7 @@ class ExactLearner(Learner):
         self.last = checked(_Reply, reply)
         self.l2 = reply["report"].get("options", {}).get("l2", self.l2)
         unsettled = len(self.last.unsettled)
-        note = (
-            f"{unsettled} coefficients have not settled; run more rounds, or under separation set l2 above 0"
-        )
+        note = f"{unsettled} coefficients have not settled; run more rounds, or under separation set l2 above 0"
         self.notes = [note] if unsettled else []
 
     def predictor(self) -> ExactLinear:

@@ -1,7 +1,7 @@
 """Random forests: each clinic grows its own trees, and the federation joins them."""
 
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -34,21 +34,15 @@ def export_forest(forest: Any) -> dict[str, Any]:
             "export_forest takes a fitted RandomForest, ExtraTrees or DecisionTree classifier; fit it first"
         )
     if hasattr(forest, "estimators_features_") or np.ndim(forest.classes_[0]) or len(forest.classes_) > 2:
-        raise InputError(
-            "export_forest takes a forest on all features with one binary label; fit it on 0 and 1"
-        )
+        raise InputError("export_forest takes a forest on all features with one binary label; fit it on 0 and 1")
     classes = list(forest.classes_)
     if len(classes) == 1 and classes[0] not in (0, 1):
-        raise InputError(
-            "export_forest cannot tell which outcome the forest's only class is; label it 0 or 1"
-        )
+        raise InputError("export_forest cannot tell which outcome the forest's only class is; label it 0 or 1")
 
     def export(tree: Any) -> Any:
         counts = tree.value[:, 0]
         probability = (
-            counts[:, -1] / counts.sum(axis=1)
-            if len(classes) == 2
-            else np.full(len(counts), float(classes[0]))
+            counts[:, -1] / counts.sum(axis=1) if len(classes) == 2 else np.full(len(counts), float(classes[0]))
         )
         return pack(
             {
@@ -69,18 +63,14 @@ def _walk(tree: dict[str, Array], features: Array) -> Array:
     """All rows step down together, and those that have reached a leaf drop out now and then."""
     leaf = tree["left"] == LEAF
     own = np.arange(len(leaf))
-    children = np.stack(
-        [np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1
-    ).ravel()
+    children = np.stack([np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1).ravel()
     column, threshold = np.where(leaf, 0, tree["feature"]).astype(np.intp), tree["threshold"]
     flat, result = features.ravel(), np.empty(len(features))
     rows, nodes = np.arange(len(features)), np.zeros(len(features), np.intp)
     while len(rows):
         starts = rows * features.shape[1]
         for _ in range(4):
-            nodes = children.take(
-                2 * nodes + (flat.take(starts + column.take(nodes)) > threshold.take(nodes))
-            )
+            nodes = children.take(2 * nodes + (flat.take(starts + column.take(nodes)) > threshold.take(nodes)))
         result[rows] = tree["probability"].take(nodes)
         going = np.flatnonzero(~leaf.take(nodes))
         rows, nodes = rows.take(going), nodes.take(going)
@@ -112,9 +102,7 @@ class Forest(Predictor):
     def probabilities(self, features: Array) -> Array:
         features = np.ascontiguousarray(features, np.float32)  # as scikit-learn compares them
         if features.shape[1:] != (self.n_features,) or not np.isfinite(features).all():
-            raise InputError(
-                f"the forest needs {self.n_features} finite features a row; encode them as in training"
-            )
+            raise InputError(f"the forest needs {self.n_features} finite features a row; encode them as in training")
         total = np.zeros(len(features))
         for member in self.forest:
             total += member.weight * _walk(member.arrays, features)
@@ -147,7 +135,7 @@ class ForestLearner(Learner):
 
     name = "forest"
     default_aggregator = "forest_union"
-    settings_kind: Any = ForestSettings
+    settings_kind: ClassVar[type[Options]] = ForestSettings
     #: Its training scores are out of bag, so they may be sharpened.
     calibration = {"max_slope": 5.0}
     default_rounds = max_rounds = 1

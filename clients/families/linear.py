@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -60,7 +60,7 @@ class SVMSettings(DescentSettings):
 
 
 class LinearLearner(DescentLearner):
-    families = ("delta", "gradient", "coef", "weights", "state_dict", "parameters", "vector")
+    families: ClassVar[tuple[str, ...]] = ("delta", "gradient", "coef", "weights", "state_dict", "parameters", "vector")
     initial_bias = 0.0
 
     @staticmethod
@@ -78,9 +78,7 @@ class LinearLearner(DescentLearner):
     def _gradient(self, weights: Array, bias: float, rows: Array | slice) -> tuple[Array, float]:
         features = self.features[rows]
         slopes = self.slopes(features @ weights.astype(np.float32) + bias, self.cohort.labels[rows])
-        return slopes.astype(np.float32) @ features / len(slopes) + self._decay * weights, float(
-            slopes.mean()
-        )
+        return slopes.astype(np.float32) @ features / len(slopes) + self._decay * weights, float(slopes.mean())
 
     def gradient(self) -> Parameters:
         weights, bias = self._gradient(self.model["weights"], float(self.model["bias"]), slice(None))
@@ -106,7 +104,7 @@ class LogisticLearner(LinearLearner):
 
     name = "logistic"
     default_aggregator = "linear"
-    settings_kind = LogisticSettings
+    settings_kind: ClassVar[type[Options]] = LogisticSettings
     initial_bias = -2.0
     adaptive_lr, gradient_lr = 0.03, 2.0
 
@@ -138,7 +136,7 @@ class OwnLinearLearner(LogisticLearner):
 
     name = "own-linear"
     families = tuple(family for family in LinearLearner.families if family != "gradient")
-    settings_kind = Options  # type: ignore[assignment]
+    settings_kind = Options
     calibration = {"max_slope": 10.0}
     default_rounds = 1
 

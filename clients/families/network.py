@@ -4,14 +4,14 @@ import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from aggregators import unpack
 from aggregators.payloads.envelope import Bounded, Reals
-from aggregators.payloads.fields import NonNegative, Positive, PositiveCount, Real
+from aggregators.payloads.fields import NonNegative, Options, Positive, PositiveCount, Real
 from aggregators.rules.devices import Array
 from clients.activations import PROBE_ROWS, oui
 from clients.errors import InputError
@@ -99,7 +99,7 @@ class NetworkLearner(DescentLearner):
 
     name = "mlp"
     default_aggregator = "fedavg"
-    settings_kind: Any = NetworkSettings
+    settings_kind: ClassVar[type[Options]] = NetworkSettings
     families = ("delta", "state_dict", "parameters", "vector")
     adaptive_lr = 0.01
 
@@ -137,10 +137,7 @@ class NetworkLearner(DescentLearner):
         with _seeded(int(self.random.integers(2**62))) as torch:
             named = dict(self._load(torch, self.module).train().named_parameters())
             parameters = [named[name] for name in self.trainable]
-            drifts = [
-                torch.tensor(pull * self.model[name] - lr * correction.get(name, 0))
-                for name in self.trainable
-            ]
+            drifts = [torch.tensor(pull * self.model[name] - lr * correction.get(name, 0)) for name in self.trainable]
             for batch in rows:
                 logits = _logits(self.module, torch.from_numpy(self.features[batch]))
                 labels = torch.from_numpy(self.cohort.labels[batch]).float()

@@ -35,9 +35,10 @@ def age_decade(cell: str) -> str:
     if years := re.fullmatch(r"([0-9]{1,3})([.,][0-9]+)?", text):
         if int(years[1]) <= 125:
             return str(min(int(years[1]) // 10 * 10, 90))
-    elif (span := re.fullmatch(r"\[?([0-9]?0)[-\u2013,]([0-9]+)[)\]]?", text)) and int(span[2]) - int(
-        span[1]
-    ) in (9, 10):
+    elif (span := re.fullmatch(r"\[?([0-9]?0)[-\u2013,]([0-9]+)[)\]]?", text)) and int(span[2]) - int(span[1]) in (
+        9,
+        10,
+    ):
         return str(int(span[1]))
     raise ValueError("is not an age; write years, or a bracket such as [70-80)")
 

@@ -32,9 +32,7 @@ class Cohort:
 
     @classmethod
     def joined(cls, cohorts: "list[Cohort]") -> "Cohort":
-        return cls(
-            *(np.concatenate(parts) for parts in zip(*(vars(c).values() for c in cohorts), strict=True))
-        )
+        return cls(*(np.concatenate(parts) for parts in zip(*(vars(c).values() for c in cohorts), strict=True)))
 
     @classmethod
     def empty(cls) -> "Cohort":
@@ -66,9 +64,7 @@ class Cohort:
         for feature, values in zip(FEATURES, self.values.T, strict=True):
             if isinstance(feature, Number):
                 scaled = (
-                    (values - feature.centre) / feature.unit
-                    if feature.unit
-                    else np.log2(1.0 + values.astype(float))
+                    (values - feature.centre) / feature.unit if feature.unit else np.log2(1.0 + values.astype(float))
                 )
                 matrix[:, start] = np.where(np.isnan(scaled), 0, scaled)
                 start += 1
@@ -91,7 +87,7 @@ class Cohort:
 
     def groups(self) -> dict[str, Array]:
         """The rows of each sex, race and age group that occurs."""
-        found = {}
+        found: dict[str, Array] = {}
         for column in ("gender", "race", "age"):
             feature = FEATURES[_PLACES[column]]
             assert isinstance(feature, Category)

@@ -29,9 +29,7 @@ class Encoded:
 def _columns(table: Table, also: list[str]) -> dict[str, Column]:
     found = {name: table.find(name) for name in [*also, *(feature.column for feature in FEATURES)]}
     if missing := [name for name, column in found.items() if column is None]:
-        raise InputError(
-            f"{table.name}: has no column {', '.join(missing)}; add it, or rename yours to match"
-        )
+        raise InputError(f"{table.name}: has no column {', '.join(missing)}; add it, or rename yours to match")
     return {name: column for name, column in found.items() if column is not None}
 
 
@@ -57,24 +55,18 @@ def _feature(table: Table, column: Column, feature: Number | Category, notes: li
 
 
 def _features(table: Table, columns: dict[str, Column], notes: list[str]) -> Array:
-    return np.stack(
-        [_feature(table, columns[f.column], f, notes) for f in FEATURES], axis=1, dtype=np.float32
-    )
+    return np.stack([_feature(table, columns[f.column], f, notes) for f in FEATURES], axis=1, dtype=np.float32)
 
 
 def _died(table: Table) -> Array:
-    return table.parse(
-        _columns(table, [])[DISCHARGE], lambda cell: cells.plain_value(cell) in DEATH_OR_HOSPICE, bool
-    )
+    return table.parse(_columns(table, [])[DISCHARGE], lambda cell: cells.plain_value(cell) in DEATH_OR_HOSPICE, bool)
 
 
 def _labels(table: Table, column: Column) -> Array:
     timed = any(cells.plain_value(value) in ("<30", ">30") for value in column.values)
     for code, value in enumerate(column.values):
         if timed and cells.is_yes(value):
-            raise table.complaint(
-                column, code, "is ambiguous beside <30 and >30; use one way of writing labels"
-            )
+            raise table.complaint(column, code, "is ambiguous beside <30 and >30; use one way of writing labels")
     return table.parse(column, cells.label, np.int8)
 
 

@@ -85,9 +85,7 @@ def sources(path: Path) -> list[Source]:
     except (OSError, *_ZIP_ERRORS) as error:
         raise InputError(f"{printable(path)}: cannot be read ({printable(error)}); save it again") from None
     if not found:
-        raise InputError(
-            f"{printable(path)}: holds no .csv, .tsv or .xlsx file; put the tables directly in it"
-        )
+        raise InputError(f"{printable(path)}: holds no .csv, .tsv or .xlsx file; put the tables directly in it")
     return found
 
 
@@ -112,9 +110,7 @@ def _text_rows(data: bytes, name: str) -> Rows:
     text.seek(0)
     number = 0
     try:
-        for number, row in enumerate(
-            csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 1
-        ):
+        for number, row in enumerate(csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 1):
             yield number, row
     except csv.Error as error:
         raise InputError(f"{name}, row {number + 1}: is not valid CSV ({error}); check its quotes") from None
@@ -143,6 +139,4 @@ def _sheet_rows(data: bytes, name: str) -> Rows:
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its parsers raise
-        raise InputError(
-            f"{name}: is a damaged .xlsx or zip file ({printable(error, 80)}); save it again"
-        ) from None
+        raise InputError(f"{name}: is a damaged .xlsx or zip file ({printable(error, 80)}); save it again") from None

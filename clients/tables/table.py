@@ -115,9 +115,7 @@ def read_table(rows: Rows, name: str) -> Table:
     if not chunks:
         raise InputError(f"{name}: has a header but no rows; export it again")
     codes = np.concatenate(chunks, axis=1)
-    columns = [
-        Column(title.strip(), row, list(seen)) for title, row, seen in zip(header, codes, known, strict=True)
-    ]
+    columns = [Column(title.strip(), row, list(seen)) for title, row, seen in zip(header, codes, known, strict=True)]
     notes = [f"{name}: skipped {count} {kind} rows" for kind, count in skipped.items()]
     return Table(name, columns, np.concatenate(numbers), notes)
 

@@ -31,9 +31,7 @@ class Number:
 
     @property
     def names(self) -> list[str]:
-        return [
-            f"{self.title} (per {self.unit:g})" if self.unit else f"{self.title} (per doubling of 1 + visits)"
-        ]
+        return [f"{self.title} (per {self.unit:g})" if self.unit else f"{self.title} (per doubling of 1 + visits)"]
 
 
 @dataclass(frozen=True)
@@ -84,9 +82,7 @@ _COMMON_DIAGNOSES = {
     "486": "pneumonia", "491": "chronic bronchitis", "496": "airway obstruction", "585": "chronic kidney disease",
     "599": "urinary tract disorder", "786": "chest symptoms",
 }  # fmt: skip
-_DIAGNOSES = dict.fromkeys(
-    [*_COMMON_DIAGNOSES.values(), *_CHAPTERS.values(), "aftercare (V code)", "external cause"]
-)
+_DIAGNOSES = dict.fromkeys([*_COMMON_DIAGNOSES.values(), *_CHAPTERS.values(), "aftercare (V code)", "external cause"])
 
 
 def _diagnosis(cell: str) -> str:
@@ -100,9 +96,7 @@ def _diagnosis(cell: str) -> str:
     if match is None:
         return text
     chapter = list(_CHAPTERS.values())[bisect_right(list(_CHAPTERS), int(match[1])) - 1]
-    return plain_value(
-        _COMMON_DIAGNOSES.get(match[1] + (match[2] or "")) or _COMMON_DIAGNOSES.get(match[1], chapter)
-    )
+    return plain_value(_COMMON_DIAGNOSES.get(match[1] + (match[2] or "")) or _COMMON_DIAGNOSES.get(match[1], chapter))
 
 
 def _as_spelled(levels: str) -> dict[str, str]:

@@ -67,14 +67,12 @@ def test_bfloat16_stays_so_only_when_packed_and_rounds_as_torch_does():
     first, second = torch.randn(2, 500, generator=torch.Generator().manual_seed(0)).bfloat16()
     packed = aggregate("mean", vectors([pack(first), pack(second)]))["vector"]
     assert packed["dtype"] == "bfloat16"
-    np.testing.assert_array_equal(
-        unpack(packed), ((first.float() + second.float()) / 2).bfloat16().float().numpy()
-    )
+    np.testing.assert_array_equal(unpack(packed), ((first.float() + second.float()) / 2).bfloat16().float().numpy())
     assert aggregate("mean", vectors([first, second]))["vector"].dtype == "f4"
     ones, threes = (pack({"w": torch.tensor([v], dtype=torch.bfloat16)}) for v in (1, 3))
-    assert unpack(
-        aggregate("fedavg", [{"n_samples": 1, "state_dict": s} for s in (ones, threes)])["state_dict"]
-    )["w"] == [2]
+    assert unpack(aggregate("fedavg", [{"n_samples": 1, "state_dict": s} for s in (ones, threes)])["state_dict"])[
+        "w"
+    ] == [2]
 
 
 def test_a_wide_float_that_would_overflow_the_reply_is_set_aside():
@@ -84,9 +82,7 @@ def test_a_wide_float_that_would_overflow_the_reply_is_set_aside():
 
 
 def test_counters_take_the_maximum_or_a_median():
-    payloads = [
-        {"n_samples": 1, "state_dict": {"n": np.array(n), "on": np.array([n == 13])}} for n in (10, 13, 11)
-    ]
+    payloads = [{"n_samples": 1, "state_dict": {"n": np.array(n), "on": np.array([n == 13])}} for n in (10, 13, 11)]
     state = aggregate("fedavg", payloads[:2])["state_dict"]
     assert (state["n"], state["n"].dtype, state["n"].shape, state["on"]) == (13, "i8", (), [True])
     assert aggregate("median", payloads)["state_dict"]["n"] == 11
@@ -95,9 +91,7 @@ def test_counters_take_the_maximum_or_a_median():
 
 
 def test_parameters_may_be_a_list_of_layers():
-    payloads = [
-        {"n_samples": 1, "parameters": [np.full(size, v + size) for size in range(1, 13)]} for v in (0.0, 2.0)
-    ]
+    payloads = [{"n_samples": 1, "parameters": [np.full(size, v + size) for size in range(1, 13)]} for v in (0.0, 2.0)]
     assert [layer.tolist() for layer in aggregate("mean", payloads)["parameters"]] == [
         [1.0 + n] * n for n in range(1, 13)
     ]

@@ -21,9 +21,7 @@ def fit(features, labels, clinics=5, rounds=10, **options):
     parts = np.array_split(labels.argsort(), clinics)  # most clinics have one class only
     for _ in range(rounds):
         reply = through_the_wire(
-            aggregator.aggregate(
-                [newton_statistics(features[r], labels[r], coefficients) for r in parts], clinics
-            )
+            aggregator.aggregate([newton_statistics(features[r], labels[r], coefficients) for r in parts], clinics)
         )
         coefficients = np.array(reply["coefficients"])
         if reply["done"]:
@@ -74,9 +72,7 @@ def test_a_step_is_halved_while_the_loss_rises_among_the_same_clients():
     assert steps == [8, 4, 2, 10, 18]
 
 
-@pytest.mark.parametrize(
-    "hessian", [[[1, 0], [0, -1]], [[1, 2], [2, 1]], [[1, 0.5], [0, 1]], [[0, 1], [1, 1]], [1, 1]]
-)
+@pytest.mark.parametrize("hessian", [[[1, 0], [0, -1]], [[1, 2], [2, 1]], [[1, 0.5], [0, 1]], [[0, 1], [1, 1]], [1, 1]])
 def test_an_impossible_hessian_is_set_aside(hessian):
     payloads = [{"n_samples": 5, "gradient": [1, 1], "hessian": h, "loss": 1} for h in (np.eye(2), hessian)]
     assert "hessian" in column(aggregate("logistic_newton", payloads), "reason")[1]

@@ -14,9 +14,7 @@ def run(name, device, dtype="f4", field="delta", width=70_000, **options):
     for _ in range(4):
         updates = random.normal(size=(3, width)).astype(dtype)
         base = {"w": np.ones(width, dtype)}
-        payloads = [
-            {"n_samples": n, field: {"w": u}, "base_state": base} for n, u in zip(SIZES, updates, strict=True)
-        ]
+        payloads = [{"n_samples": n, field: {"w": u}, "base_state": base} for n, u in zip(SIZES, updates, strict=True)]
         model = aggregator.aggregate(payloads, 3)["state_dict"]["w"]
         assert model.dtype == dtype
         yield np.average(updates.astype(float), axis=0, weights=SIZES), model
@@ -91,17 +89,13 @@ def test_batch_norm_statistics_and_counters_bypass_the_optimizer(device):
 def test_later_rounds_are_as_if_a_bad_delta_had_never_come(delta, spoiled):
     tested, clean = aggregators.create("fedadam"), aggregators.create("fedadam")
     for number in range(3):
-        honest = [
-            {"n_samples": 2, "delta": {"w": [v + number]}, "base_state": {"w": [0.0]}} for v in (1.0, -4.0)
-        ]
+        honest = [{"n_samples": 2, "delta": {"w": [v + number]}, "base_state": {"w": [0.0]}} for v in (1.0, -4.0)]
         extra = [honest[0] | {"delta": delta}] * (number == spoiled)
         assert result_of(tested.aggregate(extra + honest, 3)) == result_of(clean.aggregate(honest, 2))
 
 
 def test_the_first_base_state_is_not_the_reference():
-    payloads = [
-        {"n_samples": 1, "delta": [1.0], "base_state": base} for base in ([9.0], [2.0], np.float32([2]), None)
-    ]
+    payloads = [{"n_samples": 1, "delta": [1.0], "base_state": base} for base in ([9.0], [2.0], np.float32([2]), None)]
     reply = aggregate("fedavg_delta", payloads)
     assert reply["state_dict"] == [3.0]
     assert column(reply, "accepted") == [False, True, True, True]

@@ -68,12 +68,8 @@ def test_state_is_as_if_refused_input_had_never_come(name):
             self.play(dropped, replay, lambda payloads: data.draw(st.permutations(payloads)))
 
         def play(self, dropped, replay, shuffle):
-            *clean, last = [
-                p for place, p in enumerate(payloads_for(write, self.replies)) if place not in dropped
-            ]
-            intruders = [last | {"n_samples": -1}, clean[0]] + (
-                self.history[-1][:1] if replay and self.history else []
-            )
+            *clean, last = [p for place, p in enumerate(payloads_for(write, self.replies)) if place not in dropped]
+            intruders = [last | {"n_samples": -1}, clean[0]] + (self.history[-1][:1] if replay and self.history else [])
             expected = self.twin.aggregate(copy.deepcopy(clean), len(clean))
             assert result_of(self.tested.aggregate(shuffle(clean + intruders), 9)) == result_of(expected)
             self.replies.append(expected)
@@ -81,9 +77,7 @@ def test_state_is_as_if_refused_input_had_never_come(name):
 
         @rule(restart=st.booleans())
         def a_failed_round(self, restart):
-            self.refuses(
-                [p | {"n_samples": np.nan} for p in payloads_for(write, [] if restart else self.replies)]
-            )
+            self.refuses([p | {"n_samples": np.nan} for p in payloads_for(write, [] if restart else self.replies)])
 
         @precondition(lambda self: len(self.history) > 1)
         @rule(data=st.data())
@@ -104,11 +98,7 @@ def test_state_is_as_if_refused_input_had_never_come(name):
 class NaiveMean:
     def aggregate(self, data, n_clients, meta=None):
         total = sum(payload["n_samples"] for payload in data)
-        return {
-            "vector": sum(
-                payload["n_samples"] / total * np.array(payload["vector"]) for payload in data
-            ).tolist()
-        }
+        return {"vector": sum(payload["n_samples"] / total * np.array(payload["vector"]) for payload in data).tolist()}
 
 
 def test_the_check_fails_a_naive_weighted_mean_and_shows_a_payload():

@@ -19,15 +19,11 @@ def with_oui(values, sizes):
 
 
 def test_fedoui_gives_the_worked_weights(device):
-    reply = aggregate(
-        "fedoui", with_oui([0.62, 0.58, 0.65, 0.60, 0.30], [100, 200, 150, 50, 500]), device=device
-    )
+    reply = aggregate("fedoui", with_oui([0.62, 0.58, 0.65, 0.60, 0.30], [100, 200, 150, 50, 500]), device=device)
     expected = [0.165787, 0.434982, 0.194808, 0.095624, 0.108799]
     assert column(reply, "weight") == pytest.approx(expected, abs=1e-6)
     assert reply["vector"] == pytest.approx(expected, abs=1e-6)
-    assert (reply["report"]["alpha"], reply["report"]["beta"]) == pytest.approx(
-        (6.188861, 5.063614), abs=1e-6
-    )
+    assert (reply["report"]["alpha"], reply["report"]["beta"]) == pytest.approx((6.188861, 5.063614), abs=1e-6)
     assert set(column(reply, "signals")[0]) == {"size_share", "oui", "score"}
 
 
@@ -97,10 +93,7 @@ def test_crowd_needs_ids_and_limits_how_many_it_remembers():
     aggregator = aggregators.create("crowd", max_clients=3)
     crowd_round(aggregator, [[1], [2], [3]])
     assert column(crowd_round(aggregator, [[1], [2]], [0, 9]), "accepted") == [True, False]
-    assert (
-        "client_id"
-        in column(aggregator.aggregate(vectors([[1]]) + vectors([[1]], client_id="c0"), 2), "reason")[0]
-    )
+    assert "client_id" in column(aggregator.aggregate(vectors([[1]]) + vectors([[1]], client_id="c0"), 2), "reason")[0]
 
 
 def test_crowd_holds_the_papers_bands():
@@ -118,9 +111,7 @@ def fedcrf(cells_by_client):
         )
 
     prototypes = [{"count": n, "mean": [x]} for n, x in ((20, 0), (60, 1), (30, 100))]
-    centres = aggregators.unpack(
-        send([{"n_features": 1, "prototypes": prototypes}] * len(cells_by_client))["centres"]
-    )
+    centres = aggregators.unpack(send([{"n_features": 1, "prototypes": prototypes}] * len(cells_by_client))["centres"])
     assert sorted(centres[:, 0]) == pytest.approx([0.75, 100])
     setup = send([{"n_features": 1, "cells": cells} for cells in cells_by_client])
     return setup, send([{"vector": row} for row in np.eye(len(cells_by_client))])
@@ -131,22 +122,16 @@ def cell(mean=0.0, rate=0.1, count=100, cluster=0):
 
 
 def test_fedcrf_weights_follow_the_formula():
-    _, reply = fedcrf(
-        [[cell()], [cell()], [cell(), cell(50, 0.9, cluster=1)], [cell(mean=1)], [cell(rate=0.25)], []]
-    )
+    _, reply = fedcrf([[cell()], [cell()], [cell(), cell(50, 0.9, cluster=1)], [cell(mean=1)], [cell(rate=0.25)], []])
     feature, outcome = 1 / 4 - 1 / 100, 0.15**2 / 0.09 - 1 / 100
     trust = np.array([1, 1, 1, np.exp(-feature / 0.1), np.exp(-outcome / 0.1)])
     assert reply["vector"] == pytest.approx([*(5 / 6 * trust / trust.sum()), 1 / 6])
     signals = column(reply, "signals")
-    assert (signals[3]["feature_distance"], signals[4]["outcome_distance"]) == pytest.approx(
-        (feature, outcome)
-    )
+    assert (signals[3]["feature_distance"], signals[4]["outcome_distance"]) == pytest.approx((feature, outcome))
     assert "no usable cell" in signals[5]["fallback"]
 
 
-@pytest.mark.parametrize(
-    "cells", [[[], [], []], [[cell()], [cell(9)]], [[cell(rate=0) | {"variance": 0}]] * 3]
-)
+@pytest.mark.parametrize("cells", [[[], [], []], [[cell()], [cell(9)]], [[cell(rate=0) | {"variance": 0}]] * 3])
 def test_fedcrf_falls_back_to_the_mean(cells):
     assert fedcrf(cells)[1]["vector"] == pytest.approx([1 / len(cells)] * len(cells))
 

@@ -50,9 +50,9 @@ def test_options_come_from_the_constructor_then_the_run_then_the_majority():
     assert pinned["state_dict"] == {"w": [2.0]}
     assert "lr" in column(pinned, "notes")[0][0]
     aggregator = aggregators.create("fedavg_delta")
-    assert aggregator.aggregate(deltas(1, 1, options={"lr": 5}, **START) + deltas(9, **START), 3)[
-        "state_dict"
-    ] == {"w": [5.0]}
+    assert aggregator.aggregate(deltas(1, 1, options={"lr": 5}, **START) + deltas(9, **START), 3)["state_dict"] == {
+        "w": [5.0]
+    }
     assert aggregator.aggregate(deltas(1, 1, options={"lr": 100}), 2)["state_dict"] == {"w": [10.0]}
     assert aggregator.aggregate(deltas(1, 1, **START), 2)["state_dict"] == {"w": [1.0]}
 
@@ -75,8 +75,7 @@ def test_a_payload_chooses_a_rule_by_name_only():
 
 def test_linear_aligns_by_name_or_strictly():
     payloads = [
-        {"n_samples": 1, "coef": coef, "intercept": 0}
-        for coef in ({"a": 1, "b": 3}, {"b": 3, "a": 2}, {"a": 6})
+        {"n_samples": 1, "coef": coef, "intercept": 0} for coef in ({"a": 1, "b": 3}, {"b": 3, "a": 2}, {"a": 6})
     ]
     loose, strict = aggregate("linear", payloads), aggregate("linear", payloads, align="strict")
     assert loose["coef"] == pytest.approx({"a": 3, "b": 2})
@@ -110,9 +109,7 @@ def test_a_replay_beside_the_fresh_payload_does_not_evict_its_sender():
     aggregator = aggregators.create("fedavg_delta")
     old = deltas(1, client_id="a", **START)
     aggregator.aggregate(old, 1)
-    reply = aggregator.aggregate(
-        old + deltas(2, client_id="a", round=2) + deltas(4, client_id="b", round=2), 3
-    )
+    reply = aggregator.aggregate(old + deltas(2, client_id="a", round=2) + deltas(4, client_id="b", round=2), 3)
     assert reply["state_dict"] == {"w": [4.0]}
 
 
@@ -246,15 +243,11 @@ def test_register_all_broadcasts_failures_and_rounded_weights():
     assert reply["vector"] == pytest.approx([5 / 3])
 
 
-@pytest.mark.parametrize(
-    "outcome", [lambda: 1 / 0, lambda: None, lambda: {"x": np.float32(1)}, lambda: {"x": np.nan}]
-)
+@pytest.mark.parametrize("outcome", [lambda: 1 / 0, lambda: None, lambda: {"x": np.float32(1)}, lambda: {"x": np.nan}])
 def test_a_foreign_aggregator_cannot_hang_the_run(outcome, caplog):
     caplog.set_level(logging.CRITICAL)
     foreign = type("Foreign", (), {"aggregate": lambda self, data, n_clients, meta: outcome()})()
-    assert (
-        through_the_wire(Registry({"mine": foreign})["mine"].aggregate([{}], 1, None))["status"] == "failed"
-    )
+    assert through_the_wire(Registry({"mine": foreign})["mine"].aggregate([{}], 1, None))["status"] == "failed"
 
 
 def test_interleaved_runs_keep_their_own_state():

@@ -63,9 +63,7 @@ def test_rules_agree_with_their_oracles_across_blocks(name, clients, width, dtyp
     )
     expected = ORACLES[name](np.array([flat(model) for model in models], dtype=float), sizes)
     assert flat(reply["state_dict"]).dtype == dtype
-    np.testing.assert_allclose(
-        flat(reply["state_dict"]), expected, atol=2e-5 if dtype == "f4" else 1e-6, rtol=0
-    )
+    np.testing.assert_allclose(flat(reply["state_dict"]), expected, atol=2e-5 if dtype == "f4" else 1e-6, rtol=0)
     assert reply["report"]["device"] == getattr(device, "name", device)
 
 
@@ -108,18 +106,14 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", ["mean", "default", *ROBUST])
 def test_every_rule_answers_in_the_family_it_was_sent(name, family):
-    reply = aggregate(
-        name, [FAMILIES[family](2.0) | {"n_samples": 1}] * 8, **{"f": 0} if name == "multi_krum" else {}
-    )
+    reply = aggregate(name, [FAMILIES[family](2.0) | {"n_samples": 1}] * 8, **{"f": 0} if name == "multi_krum" else {})
     assert reply.items() >= FAMILIES[family](2.0).items()
 
 
 def test_robust_rules_ignore_sizes_unless_told():
     rows, sizes = np.random.default_rng(1).normal(size=(6, 4)), np.array([1, 2, 3, 2, 1, 4])
     payloads = [{"n_samples": n, "vector": row} for n, row in zip(sizes, rows, strict=True)]
-    np.testing.assert_allclose(
-        aggregate("geometric_median", payloads)["vector"], geometric_median(rows), atol=1e-5
-    )
+    np.testing.assert_allclose(aggregate("geometric_median", payloads)["vector"], geometric_median(rows), atol=1e-5)
     weighted = aggregate("geometric_median", payloads, weighted=True)["vector"]
     np.testing.assert_allclose(weighted, geometric_median(rows, sizes), atol=1e-5)
 

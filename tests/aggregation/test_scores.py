@@ -69,12 +69,8 @@ def test_a_clinic_that_training_held_off_cannot_bend_calibration(name, update):
 
 def test_a_clinic_cannot_claim_more_rows_for_calibration_than_it_trained_with():
     registered, meta = Registry(), {"communication_id": f"run-{'a' * 16}-2"}
-    registered["mean"].aggregate(
-        [{"client_id": i, "n_samples": 100, "vector": [1]} for i in range(2)], 2, meta
-    )
-    reply = registered["calibration"].aggregate(
-        [payload(0, *rows(0, 100)), payload(1, *rows(1, 9900))], 2, meta
-    )
+    registered["mean"].aggregate([{"client_id": i, "n_samples": 100, "vector": [1]} for i in range(2)], 2, meta)
+    reply = registered["calibration"].aggregate([payload(0, *rows(0, 100)), payload(1, *rows(1, 9900))], 2, meta)
     assert column(reply, "weight") == [0.5, 0.5]
 
 
@@ -104,24 +100,16 @@ def test_federated_figures_equal_those_of_the_pooled_rows(clinics, model):
     ):
         labels, probabilities = everyone.labels[chosen], model.probabilities(everyone)[chosen]
         assert figures["auroc"] == pytest.approx(metrics.roc_auc_score(labels, probabilities), abs=1e-3)
-        assert figures["auprc"] == pytest.approx(
-            metrics.average_precision_score(labels, probabilities), abs=3e-3
-        )
+        assert figures["auprc"] == pytest.approx(metrics.average_precision_score(labels, probabilities), abs=3e-3)
         assert figures["brier"] == pytest.approx(metrics.brier_score_loss(labels, probabilities), abs=1e-4)
-        assert figures["recall"] == pytest.approx(
-            metrics.recall_score(labels, probabilities >= 0.15), abs=1e-4
-        )
+        assert figures["recall"] == pytest.approx(metrics.recall_score(labels, probabilities >= 0.15), abs=1e-4)
         exact = metrics.confusion_matrix(labels, probabilities >= 0.15).ravel()
         for name, count in zip(("tn", "fp", "fn", "tp"), exact, strict=True):
             assert figures["confusion"][name] == (
                 0 if count < 100 else -(-count // (step := 10 if count < 1000 else 100)) * step
             )
-        assert np.mean([band["observed"] for band in figures["calibration"]]) == pytest.approx(
-            labels.mean(), abs=0.01
-        )
-    assert all(
-        figures == {"suppressed": True} for name, figures in reply["groups"].items() if name == "race: Asian"
-    )
+        assert np.mean([band["observed"] for band in figures["calibration"]]) == pytest.approx(labels.mean(), abs=0.01)
+    assert all(figures == {"suppressed": True} for name, figures in reply["groups"].items() if name == "race: Asian")
 
 
 def test_a_clinic_holds_back_its_smallest_groups_and_the_server_suppresses_small_ones(clinics, model):

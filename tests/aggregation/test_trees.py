@@ -32,12 +32,8 @@ def test_an_exported_forest_predicts_as_scikit_learn_does(estimator):
     rows = np.vstack(
         [RANDOM.normal(size=(500, 5)), np.repeat(thresholds[:, None], 5, axis=1)]
     )  # some right on the edge
-    reply = through_the_wire(
-        aggregate("forest_union", [through_the_wire(export_forest(forest) | {"n_samples": 600})])
-    )
-    np.testing.assert_allclose(
-        predict_forest(reply, rows), forest.predict_proba(rows)[:, 1], atol=1e-9, rtol=0
-    )
+    reply = through_the_wire(aggregate("forest_union", [through_the_wire(export_forest(forest) | {"n_samples": 600})]))
+    np.testing.assert_allclose(predict_forest(reply, rows), forest.predict_proba(rows)[:, 1], atol=1e-9, rtol=0)
 
 
 def test_more_trees_buy_no_more_weight_and_one_class_is_enough():
@@ -112,8 +108,7 @@ def test_a_mutated_tree_is_refused_or_can_be_walked(tree):
 
 def test_predictions_are_averaged_by_probability_or_by_vote():
     payloads = [
-        {"n_samples": n, "predictions": p}
-        for n, p in ((1, [0.9, 0.2]), (3, [0.1, 0.6]), (9, [1.5, 0.0]), (9, [0.5]))
+        {"n_samples": n, "predictions": p} for n, p in ((1, [0.9, 0.2]), (3, [0.1, 0.6]), (9, [1.5, 0.0]), (9, [0.5]))
     ]
     assert aggregate("prediction_average", payloads)["predictions"] == pytest.approx([0.3, 0.5])
     assert aggregate("prediction_average", payloads, method="vote")["predictions"] == [0.25, 0.75]
@@ -134,9 +129,9 @@ def test_one_split_with_its_options():
 
 def test_equal_gains_go_to_the_first_feature_and_bin():
     assert (
-        aggregate(
-            "boosting_split", [{"candidates": dict.fromkeys(["b:1", "a:10", "a:9"], sums(-1, 1, 1, 1))}]
-        )["best_split"]
+        aggregate("boosting_split", [{"candidates": dict.fromkeys(["b:1", "a:10", "a:9"], sums(-1, 1, 1, 1))}])[
+            "best_split"
+        ]
         == "a:9"
     )
 
@@ -144,8 +139,7 @@ def test_equal_gains_go_to_the_first_feature_and_bin():
 def test_impossible_split_statistics_are_set_aside():
     good = {"a:1": sums(-3, 1, 3, 9), "a:2": sums(-2, 5, 2, 5)}
     payloads = [
-        {"candidates": good | change}
-        for change in ({}, {"a:1": sums(0, -1, 0, 11)}, {"a:1": sums(-3, 1, 4, 9)})
+        {"candidates": good | change} for change in ({}, {"a:1": sums(0, -1, 0, 11)}, {"a:1": sums(-3, 1, 4, 9)})
     ]
     assert column(aggregate("boosting_split", payloads), "accepted") == [True, False, True]
     assert column(aggregate("boosting_split", payloads, check_totals=True), "accepted") == [
@@ -157,15 +151,11 @@ def test_impossible_split_statistics_are_set_aside():
 
 BINNED = RANDOM.integers(1, 13, size=(4, 3000)).astype(np.uint8)
 BINNED[0, RANDOM.random(3000) < 0.15] = 0
-LABELS = (
-    RANDOM.random(3000) < expit(np.sin(BINNED[0] / 2) + (BINNED[1] > 6) * (BINNED[2] - 6.0) / 3 - 1)
-).astype(int)
+LABELS = (RANDOM.random(3000) < expit(np.sin(BINNED[0] / 2) + (BINNED[1] > 6) * (BINNED[2] - 6.0) / 3 - 1)).astype(int)
 BINS = np.full(4, 13)
 
 
-def boost(
-    parts, tamper=lambda number, payloads: payloads, categorical=(0, 0, 0, 0), labels=LABELS, **options
-):
+def boost(parts, tamper=lambda number, payloads: payloads, categorical=(0, 0, 0, 0), labels=LABELS, **options):
     options = {"exchanges": 25, "max_depth": 3, "learning_rate": 0.3, "lambda": 1, "colsample": 1} | options
     aggregator, replies = aggregators.create("boosting_histogram", **options), []
     clients = [HistogramClient(BINNED[:, rows], labels[rows], BINS, np.array(categorical)) for rows in parts]
@@ -174,9 +164,7 @@ def boost(
             client.payload(options.get("min_bin_rows", 0)) | {"client_id": i, "n_samples": len(client.labels)}
             for i, client in enumerate(clients)
         ]
-        replies.append(
-            through_the_wire(aggregator.aggregate(tamper(len(replies) + 1, payloads), len(clients)))
-        )
+        replies.append(through_the_wire(aggregator.aggregate(tamper(len(replies) + 1, payloads), len(clients))))
         for client in clients:
             client.receive(replies[-1])
     return clients[0].model(), replies
@@ -227,9 +215,7 @@ def test_only_the_smaller_sibling_is_sent():
 
 
 def test_a_clinic_that_drops_out_mid_tree_leaves_the_others_tree_and_rejoins():
-    model, replies = boost(
-        THIRDS, lambda number, payloads: payloads[:2] if number == 3 else payloads, exchanges=7
-    )
+    model, replies = boost(THIRDS, lambda number, payloads: payloads[:2] if number == 3 else payloads, exchanges=7)
     assert [column(reply, "accepted")[2:] for reply in replies[2:5]] == [[], [False], [True]]
     tree, rate = model.trees[0], LABELS.mean()
     members = leaf_rows(tree, slice(2000))

@@ -65,9 +65,7 @@ def test_constructors_take_the_tutorials_positional_arguments():
     adam = aggregators.FedAdamDeltaAggregator(0.1, 0.9, 0.99, 1e-3)
     reply = adam.aggregate([{"n_samples": 1, "delta": {"w": 1}, "base_state": {"w": 0}}], 1)
     assert reply["state_dict"]["w"] == pytest.approx(0.0990099, abs=1e-7)
-    trimmed = aggregators.TrimmedMeanVectorAggregator(2).aggregate(
-        [{"vector": [v]} for v in (0, 1, 5, 90, 99)], 5
-    )
+    trimmed = aggregators.TrimmedMeanVectorAggregator(2).aggregate([{"vector": [v]} for v in (0, 1, 5, 90, 99)], 5)
     assert trimmed["vector"] == [5.0]
 
 

@@ -69,9 +69,7 @@ def controller_server(participants):
             if "send-data" not in self.path:
                 request = json.loads(body)
                 return controller.build_session(request["appKey"]).post(self.path, json=request)
-            form = BytesParser().parsebytes(
-                f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body
-            )
+            form = BytesParser().parsebytes(f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body)
             metadata, data = (part.get_payload(decode=True) for part in form.get_payload())
             json.loads(data, parse_constant=_refuse)
             about = json.loads(metadata)

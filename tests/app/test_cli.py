@@ -52,9 +52,7 @@ def test_a_run_from_any_folder_leaves_only_its_own_files_and_no_chatter(data, tm
         "report.html",
     }
     assert all("synthetic" in path.read_text() for path in (work / "out").iterdir())
-    assert all(
-        line.startswith("logistic: ") for line in ended.stderr.splitlines() if "font cache" not in line
-    )
+    assert all(line.startswith("logistic: ") for line in ended.stderr.splitlines() if "font cache" not in line)
     assert "SYNTHETIC" in ended.stdout
     assert len(ended.stdout.splitlines()) < 16
     exchanges = read(work / "out/rounds.json")["exchanges"]
@@ -78,15 +76,11 @@ def test_predict_reproduces_the_metrics_and_keeps_every_row_in_order(us130, fram
         "new": test.drop(columns=["readmitted", "patient_nbr"]),
     }.items():
         table.to_csv(f"{name}.csv", index=False)
-    assert (
-        us130("run", "--model", "svm", "--data", "train.csv", "--test-data", "test.csv", "--out", "m")[0] == 0
-    )
+    assert us130("run", "--model", "svm", "--data", "train.csv", "--test-data", "test.csv", "--out", "m")[0] == 0
     assert us130("predict", "--model", "m", "--data", "new.csv", "--out", "deep/p.csv")[0] == 0
     predictions, metrics = pd.read_csv("deep/p.csv"), read(tmp_path / "m/metrics.json")
     assert list(predictions["encounter_id"]) == list(test["encounter_id"])
-    assert list(predictions["predicted"]) == list(
-        predictions["probability"] >= metrics["federated"]["threshold"]
-    )
+    assert list(predictions["predicted"]) == list(predictions["probability"] >= metrics["federated"]["threshold"])
     alive = ~test["discharge_disposition_id"].isin([11, 13]).to_numpy()
     labels, probabilities = (test["readmitted"] == "<30")[alive], predictions["probability"][alive]
     for name, oracle in (
@@ -95,9 +89,7 @@ def test_predict_reproduces_the_metrics_and_keeps_every_row_in_order(us130, fram
         ("brier", brier_score_loss),
     ):
         assert metrics["federated"][name] == pytest.approx(oracle(labels, probabilities))
-        assert metrics["local_mean"][name] == pytest.approx(
-            np.mean([own[name] for own in metrics["local"].values()])
-        )
+        assert metrics["local_mean"][name] == pytest.approx(np.mean([own[name] for own in metrics["local"].values()]))
     assert metrics["pooled"]["auroc"] > metrics["local_mean"]["auroc"]
     assert metrics["data"]["source"] == "train.csv"
     assert "would be lost" in us130("predict", "--model", "m", "--data", "new.csv", "--out", "new.csv")[2]
@@ -140,9 +132,7 @@ def test_a_lone_clinic_equals_its_baselines(us130, data, tmp_path, no_plots):
         ("frobnicate", "No such command"),
     ],
 )
-def test_a_mistake_is_refused_in_one_line_before_training(
-    arguments, message, us130, data, tmp_path, monkeypatch
-):
+def test_a_mistake_is_refused_in_one_line_before_training(arguments, message, us130, data, tmp_path, monkeypatch):
     monkeypatch.setenv("US130_DATA", str(data))
     code, _, errors = us130(*arguments.replace("DATA", str(data)).split())
     assert (code, len(errors.splitlines())) == (2, 1)
@@ -196,9 +186,7 @@ def test_markup_and_formulas_stay_text(us130, frame, tmp_path):
         table = frame[place::3].assign(encounter_id=np.resize(cells, len(frame[place::3])))
         table.to_csv(f"in/{name}.csv", index=False, lineterminator="\r\n")
     frame[:50].assign(age="<script>\x1b]0;").to_csv("in/bad.csv")
-    code, output, _ = us130(
-        "run", "--data", "in", "--rounds", 2, "--attackers", 2, "--attack", "nan", "--out", "m"
-    )
+    code, output, _ = us130("run", "--data", "in", "--rounds", 2, "--attackers", 2, "--attack", "nan", "--out", "m")
     page = (tmp_path / "m/report.html").read_text()
     assert (code, "\x1b" in output + page, "<script" in page, "<img src=x" in page) == (
         0,

@@ -26,9 +26,7 @@ def test_every_row_is_dealt_once_and_no_patient_is_shared(scheme, dataset):
 
 def test_the_skews_are_what_their_names_say():
     dataset = load("synthetic")
-    ages, sizes, rates = (
-        partition(dataset, 5, scheme).table() for scheme in ("age", "size-skew", "label-skew")
-    )
+    ages, sizes, rates = (partition(dataset, 5, scheme).table() for scheme in ("age", "size-skew", "label-skew"))
     assert ages["mean age"].diff().min() > 3
     assert sizes["patients"].iloc[0] / sizes["patients"].iloc[-1] == pytest.approx(14, rel=0.02)
     assert rates["readmitted"].is_monotonic_decreasing
@@ -63,9 +61,7 @@ def test_the_synthetic_cohort_is_seeded_and_has_recurring_patients():
 
 def test_the_synthetic_cohort_has_the_real_columns(real_path):
     with zipfile.ZipFile(real_path) as archive:
-        name = next(
-            name for name in archive.namelist() if name.endswith("diabetic_data.csv") and "MACOSX" not in name
-        )
+        name = next(name for name in archive.namelist() if name.endswith("diabetic_data.csv") and "MACOSX" not in name)
         assert list(pd.read_csv(archive.open(name), nrows=0)) == list(synthetic_table(10))
 
 

@@ -29,8 +29,7 @@ def federation(files, tmp_path):
     def run(settings=None, own=None, replaced=None, extra=None, prepare=lambda runner: None):
         common = {"federated_rounds": 6} | (settings or {})
         members = [
-            participant(n, tmp_path, f, common | (own or {}).get(n, {}))
-            for n, f in (files | (replaced or {})).items()
+            participant(n, tmp_path, f, common | (own or {}).get(n, {})) for n, f in (files | (replaced or {})).items()
         ]
         runner, run.apps = runner_for(members, extra), {name: ReadmissionTool(extra) for name in files}
         prepare(runner)
@@ -57,9 +56,7 @@ def sent(runner, log):
 
 @pytest.mark.parametrize("model", ["logistic", "logistic-exact", "forest", "boosting"])
 @pytest.mark.parametrize("clinic", "ab")
-def test_a_bad_file_costs_only_its_clinic_and_its_cells_stay_there(
-    clinic, model, federation, files, tmp_path
-):
+def test_a_bad_file_costs_only_its_clinic_and_its_cells_stay_there(clinic, model, federation, files, tmp_path):
     (tmp_path / "bad.csv").write_text(files["a"].read_text().replace("[70-80)", "Jane Doe"))
     log = []
     errors = federation(
@@ -96,9 +93,7 @@ def test_a_failed_round_ends_everyone_at_once_with_the_cause(federation):
 
 def test_an_aggregator_that_crashes_ends_everyone_with_its_error(federation):
     extra = {"mine": aggregators.DenseAggregator(rule=lambda updates, weights: {}["oops"])}
-    assert all(
-        "KeyError: 'oops'" in error for error in federation({"aggregator": "mine"}, extra=extra).values()
-    )
+    assert all("KeyError: 'oops'" in error for error in federation({"aggregator": "mine"}, extra=extra).values())
 
 
 @pytest.mark.parametrize(
@@ -129,9 +124,7 @@ def test_a_clinic_that_disagrees_is_told_so_and_the_others_finish(clinic, own, c
 
 def test_another_encoder_version_is_told_so(federation, monkeypatch):
     terms = Plan.terms
-    monkeypatch.setattr(
-        Plan, "terms", lambda plan: terms(plan) | {"seed": "0", "encoder_version": str(1 + plan.seed)}
-    )
+    monkeypatch.setattr(Plan, "terms", lambda plan: terms(plan) | {"seed": "0", "encoder_version": str(1 + plan.seed)})
     assert "encoder_version is 2 here and 1 there" in only(federation(own={"c": {"seed": 1}}), "c")
 
 
@@ -198,9 +191,7 @@ def test_a_reply_forged_by_another_clinic_is_passed_over(federation):
 def test_runs_that_share_aggregators_do_not_affect_each_other(files, tmp_path):
     def members(seed):
         return [
-            participant(
-                n, tmp_path / str(seed), f, {"aggregator": "fedadam", "federated_rounds": 9, "seed": seed}
-            )
+            participant(n, tmp_path / str(seed), f, {"aggregator": "fedadam", "federated_rounds": 9, "seed": seed})
             for n, f in files.items()
         ]
 

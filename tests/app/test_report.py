@@ -33,9 +33,7 @@ def test_compare_writes_the_same_figures_as_json_and_as_a_page(folder):
         ("logistic-exact", "logistic_newton", 2),
     ]
     assert all(
-        f"{run[who]['auroc']:.4f}" in page
-        for run in content["runs"]
-        for who in ("federated", "pooled", "local_mean")
+        f"{run[who]['auroc']:.4f}" in page for run in content["runs"] for who in ("federated", "pooled", "local_mean")
     )
     assert all(text.replace("'", "&#39;") in page for text in content["answer"].values())
     for notice in (
@@ -80,15 +78,11 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
 
 
 def scored(test, signal, seed):
-    return Scored(
-        1 / (1 + np.exp(2 - signal * test.labels - np.random.default_rng(seed).normal(size=len(test)))), 0.2
-    )
+    return Scored(1 / (1 + np.exp(2 - signal * test.labels - np.random.default_rng(seed).normal(size=len(test)))), 0.2)
 
 
 def findings(test, federated, local):
-    found = analyse(
-        federated, Baselines(federated, {"a": local}, {}), test, {"a": 10}, np.full(len(test), "a")
-    )
+    found = analyse(federated, Baselines(federated, {"a": local}, {}), test, {"a": 10}, np.full(len(test), "a"))
     return found | {"model": "m", "aggregator": "g", "local": {}, "set_aside": []}
 
 
@@ -114,9 +108,7 @@ def test_the_bootstrap_is_paired_and_resamples_patients_not_rows(clinics):
 
     differences = (first.probabilities - test.labels) ** 2 - (second.probabilities - test.labels) ** 2
     by_patient = np.bincount(test.patients, differences - differences.mean())
-    assert width(test, first, second) == pytest.approx(
-        2 * 1.96 * np.sqrt((by_patient**2).sum()) / len(test), rel=0.12
-    )
+    assert width(test, first, second) == pytest.approx(2 * 1.96 * np.sqrt((by_patient**2).sum()) / len(test), rel=0.12)
     repeated = (Scored(np.tile(model.probabilities, 4), 0.2) for model in (first, second))
     assert width(Cohort.joined([test] * 4), *repeated) == pytest.approx(width(test, first, second))
 

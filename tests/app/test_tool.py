@@ -5,7 +5,6 @@ import sys
 import zipfile
 from collections import defaultdict
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -124,27 +123,21 @@ def test_a_run_gives_outputs_metrics_and_a_model_that_predicts(name, files, in_t
     assert [result.error for result in results.values()] == [None] * 3
     model, output = Model.load(tmp_path / "model"), results["b"].result
     train, validation = split(files["b"])
-    np.testing.assert_allclose(
-        pd.read_csv(output.predictions)["probability"], model.probabilities(validation)
-    )
+    np.testing.assert_allclose(pd.read_csv(output.predictions)["probability"], model.probabilities(validation))
     assert len(pd.read_csv(output.coefficients)) > 30
     assert "Across all clinics" in output.explanation.read_text()
     assert "SYNTHETIC" in output.report
 
     everyone = Cohort.joined([split(file)[1] for file in files.values()])
     federated = float(output.report.partition("Across all clinics: AUROC ")[2].partition(",")[0])
-    assert federated == pytest.approx(
-        roc_auc_score(everyone.labels, model.probabilities(everyone)), abs=0.001
-    )
+    assert federated == pytest.approx(roc_auc_score(everyone.labels, model.probabilities(everyone)), abs=0.001)
 
     assert {metric for clinic, metric in metrics if clinic == "b"} == {m.value for m in MetricName} | {
         m.local() for m in EVAL_METRICS
     }
     course = metrics["b", "val_auc"]
     assert list(course) == list(range(1, len(metrics["b", "round_seconds"]) + 2))
-    assert course[len(course)] == pytest.approx(
-        roc_auc_score(validation.labels, model.probabilities(validation))
-    )
+    assert course[len(course)] == pytest.approx(roc_auc_score(validation.labels, model.probabilities(validation)))
     assert metrics["b", "n_samples_val"] == {0: -(-len(validation) // 10) * 10}
     assert len(train) <= metrics["b", "n_samples_train"][0] < len(train) + 100
 
@@ -157,9 +150,7 @@ def test_a_run_gives_outputs_metrics_and_a_model_that_predicts(name, files, in_t
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pyfedappwrap.engine.config.system_config.system_settings.output_dir", str(tmp_path))
         predicted = ReadmissionTool().run_prediction(ToolInput(data=files["c"]))
-    assert list(pd.read_csv(predicted.predictions)["encounter_id"]) == list(
-        pd.read_csv(files["c"])["encounter_id"]
-    )
+    assert list(pd.read_csv(predicted.predictions)["encounter_id"]) == list(pd.read_csv(files["c"])["encounter_id"])
     assert all(asdict(predicted)[key] for key in ("coefficients", "explanation", "report"))
 
 
@@ -173,9 +164,7 @@ def test_processes_over_http_give_the_simulators_model(name, tool, files, tmp_pa
     simulated = federate({clinic: split(file)[0] for clinic, file in files.items()}, plan).model
     for clinic in files:
         model = Model.load(tmp_path / clinic / "model")
-        np.testing.assert_allclose(
-            model.probabilities(clinics.test), simulated.probabilities(clinics.test), atol=1e-6
-        )
+        np.testing.assert_allclose(model.probabilities(clinics.test), simulated.probabilities(clinics.test), atol=1e-6)
 
 
 def test_over_http_a_failed_round_ends_every_process(tool, files, tmp_path):
@@ -184,6 +173,7 @@ def test_over_http_a_failed_round_ends_every_process(tool, files, tmp_path):
 
 
 def test_over_http_a_bad_file_costs_only_its_clinic(tool, files, tmp_path):
-    errors = across_processes(tool, tmp_path, files | {"b": Path(__file__)}, {"federated_rounds": 5})
+    (tmp_path / "bad.csv").write_text("nothing useful")
+    errors = across_processes(tool, tmp_path, files | {"b": tmp_path / "bad.csv"}, {"federated_rounds": 5})
     assert (errors["a"], errors["c"]) == (None, None)
     assert "has no header row" in errors["b"]

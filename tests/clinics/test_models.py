@@ -21,9 +21,7 @@ SMALL = {"forest": {"client.trees": 3}, "mlp": {"client.hidden": 4}}
 
 
 def trained(name, clinics, seed=0):
-    return us130_app.simulate(
-        clinics, name, options=SMALL.get(name), rounds=6, seed=seed, baselines=False
-    ).model
+    return us130_app.simulate(clinics, name, options=SMALL.get(name), rounds=6, seed=seed, baselines=False).model
 
 
 @pytest.mark.parametrize("name", LEARNERS)

@@ -56,10 +56,7 @@ VARIANTS = {
     "semicolons": text(sep=";"),
     "tabs": text(sep="\t"),
     "Excel's sep line": text(before="sep=;\n", sep=";"),
-    **{
-        encoding: text(encoding=encoding)
-        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-    },
+    **{encoding: text(encoding=encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
     "CRLF": text(lineterminator="\r\n"),
     "CR": text(lineterminator="\r"),
     "title": text(before="Export, ward 3\n\n"),
@@ -71,8 +68,7 @@ VARIANTS = {
     "padded": text(each(lambda cell: f" {cell} ")),
     "upper case": text(each(lambda cell: cell if cell.startswith("syn") else cell.upper())),
     **{
-        f"missing as {mark!r}": text(lambda t, mark=mark: t.replace(["?", "None"], mark))
-        for mark in ("NA", "NULL", "")
+        f"missing as {mark!r}": text(lambda t, mark=mark: t.replace(["?", "None"], mark)) for mark in ("NA", "NULL", "")
     },
     "3.0": text(each("{}.0".format, *NUMBERS)),
     "3,0": text(each("{},0".format, *NUMBERS), sep=";"),
@@ -99,9 +95,7 @@ def test_a_variant_reads_as_the_clean_file(variant, clean, tmp_path):
 def test_a_workbook_with_a_cover_sheet_and_typed_cells(clean, frame, tmp_path):
     with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
         pd.DataFrame({"About": ["an export"]}).to_excel(book, sheet_name="cover")
-        frame.head(300).replace({"diag_1": {"250.83": 250.83, "38": 38}}).to_excel(
-            book, sheet_name="rows", startrow=2
-        )
+        frame.head(300).replace({"diag_1": {"250.83": 250.83, "38": 38}}).to_excel(book, sheet_name="rows", startrow=2)
     assert_same(tmp_path / "a.xlsx", clean)
 
 

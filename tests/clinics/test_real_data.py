@@ -38,9 +38,7 @@ def test_two_sign_flippers_break_the_mean_but_not_the_robust_rules(real):
         "multi_krum": {"f": 2},
         "geometric_median": {},
     }.items():
-        assert figures(clinics, "logistic", name, options=options, **attack)["auroc"] == pytest.approx(
-            clean, abs=0.005
-        )
+        assert figures(clinics, "logistic", name, options=options, **attack)["auroc"] == pytest.approx(clean, abs=0.005)
 
 
 @pytest.mark.parametrize(
@@ -74,10 +72,7 @@ def test_exact_logistic_matches_statsmodels_within_ten_exchanges(real):
     used = np.concatenate([[True], design.any(axis=0)])
     pooled = sm.Logit(rows.labels, sm.add_constant(design)[:, used]).fit(disp=0, tol=1e-10)
     for count in (1, 5, 130):
-        parts = {
-            str(i): rows.take(part)
-            for i, part in enumerate(np.array_split(rows.feature("age").argsort(), count))
-        }
+        parts = {str(i): rows.take(part) for i, part in enumerate(np.array_split(rows.feature("age").argsort(), count))}
         fit = federate(parts, Plan.build("logistic-exact", options={"l2": 0}, rounds=10)).model.predictor
         np.testing.assert_allclose(np.append(fit.bias, fit.weights)[used], pooled.params, atol=1e-6, rtol=0)
         np.testing.assert_allclose(np.array(fit.standard_errors)[used], pooled.bse, atol=1e-6, rtol=0)

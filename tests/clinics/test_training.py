@@ -86,16 +86,13 @@ def test_odds_ratios_match_statsmodels_and_say_what_cannot_be_estimated(dataset)
         table.loc[used, ["odds_ratio", "ci_low", "ci_high", "standard_error"]], expected, atol=1e-6
     )
     assert set(table["note"][~used]) == {"no rows, or collinear"}
-    assert (
-        simulate(clinics, "logistic-exact", baselines=False).odds_ratios()["odds_ratio"][~used].isna().all()
-    )
+    assert simulate(clinics, "logistic-exact", baselines=False).odds_ratios()["odds_ratio"][~used].isna().all()
 
 
 def test_boosting_grows_the_same_model_on_any_partition(dataset, tmp_path):
     settings = ((1, "iid"), (5, "age"), (20, "round-robin"))
     models = [
-        simulate(partition(dataset, *setting), "boosting", rounds=30, baselines=False).model
-        for setting in settings
+        simulate(partition(dataset, *setting), "boosting", rounds=30, baselines=False).model for setting in settings
     ]
     assert len({model.save(tmp_path).read_text() for model in models}) == 1
 
@@ -109,9 +106,7 @@ def learner(name, cohort, aggregator="mean", **options):
 
 def test_the_svms_gradient_vanishes_at_scikit_learns_solution(clinics):
     rows, svm = clinics.test, learner("svm", clinics.test)
-    oracle = LinearSVC(
-        C=1 / 800, class_weight={0: 0.5625, 1: 4.5}, intercept_scaling=1000, dual=False, tol=1e-12
-    )
+    oracle = LinearSVC(C=1 / 800, class_weight={0: 0.5625, 1: 4.5}, intercept_scaling=1000, dual=False, tol=1e-12)
     oracle.fit(rows.design().astype(float), rows.labels)
     assert np.abs(svm.gradient()["weights"]).max() > 0.05
     svm.model = {"weights": oracle.coef_[0], "bias": oracle.intercept_[0]}
@@ -123,9 +118,7 @@ def test_fedprox_holds_the_local_model_near_the_global_one(name, clinics):
     def moved(mu):
         return sum(
             (part**2).sum()
-            for part in aggregators.unpack(
-                learner(name, clinics.test, prox_mu=mu).payload()["delta"]
-            ).values()
+            for part in aggregators.unpack(learner(name, clinics.test, prox_mu=mu).payload()["delta"]).values()
         )
 
     assert moved(0) > 2 * moved(0.1) > 100 * moved(100) > 0
@@ -152,9 +145,7 @@ def test_scaffold_removes_the_drift_of_unlike_clinics(dataset):
 def test_a_scaffold_client_keeps_its_control_only_if_it_was_accepted(clinics):
     for accepted in (False, True):
         client = learner("logistic", clinics.test, "scaffold")
-        client.receive(
-            aggregators.create("scaffold").aggregate([client.payload() | {"n_samples": 1}], 1), accepted
-        )
+        client.receive(aggregators.create("scaffold").aggregate([client.payload() | {"n_samples": 1}], 1), accepted)
         assert bool(client._own_control) == accepted
 
 

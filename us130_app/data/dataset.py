@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -19,7 +19,7 @@ from clients.tables.table import Table, frame_rows, read_table
 from us130_app.data import uci
 from us130_app.data.synthetic import synthetic_table
 
-Data = str | Path | pd.DataFrame | None
+Data: TypeAlias = str | Path | pd.DataFrame | None
 
 
 def tables(data: Data, rows: int | None = None) -> tuple[str, dict[str, Callable[[], Table]]]:
@@ -36,9 +36,7 @@ def tables(data: Data, rows: int | None = None) -> tuple[str, dict[str, Callable
             raise InputError(f"US130_DATA is {printable(given)}, which does not exist; correct or unset it")
     data = data or ("uci" if uci.cached() else "synthetic")
     if data == "synthetic":
-        return "synthetic", {
-            "synthetic": reader("synthetic", lambda: frame_rows(synthetic_table(rows or 20_000)))
-        }
+        return "synthetic", {"synthetic": reader("synthetic", lambda: frame_rows(synthetic_table(rows or 20_000)))}
     found = sources(uci.fetch() if data == "uci" else Path(data))
     return printable(data, 1000), {source.name: reader(source.name, source.rows) for source in found}
 
@@ -99,7 +97,5 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
         dataset.left_out.update(encoded.left_out)
         dataset.notes.extend(encoded.notes)
     if len(dataset.unreadable) == len(readers):
-        raise InputError(
-            f"no file in {source} can be read. The first: {next(iter(dataset.unreadable.values()))}"
-        )
+        raise InputError(f"no file in {source} can be read. The first: {next(iter(dataset.unreadable.values()))}")
     return dataset

@@ -25,9 +25,7 @@ def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -
     homes = assign(every_row(table).cohort, clinics, scheme, seed)
     sizes: list[int] = np.bincount(homes, minlength=clinics).tolist()
     if not all(sizes):
-        raise InputError(
-            f"{len(table)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics"
-        )
+        raise InputError(f"{len(table)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics")
     frame = pd.DataFrame(np.stack([column.cells() for column in table.columns], axis=1))
     frame.columns = [column.header for column in table.columns]
     for index in range(clinics):

@@ -25,18 +25,14 @@ def clinic_name(index: int) -> str:
 def _deal(order: Array, sizes: Array) -> Array:
     """For each item in `order`, its clinic: consecutive runs in proportion to `sizes`."""
     clinics = np.empty(len(order), int)
-    clinics[order] = np.searchsorted(
-        sizes.cumsum() / sizes.sum(), (np.arange(len(order)) + 0.5) / max(len(order), 1)
-    )
+    clinics[order] = np.searchsorted(sizes.cumsum() / sizes.sum(), (np.arange(len(order)) + 0.5) / max(len(order), 1))
     return clinics
 
 
 def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
     """Each row's clinic. Only `round-robin` may send one patient to several."""
     if scheme not in PARTITIONS:
-        raise InputError(
-            f"there is no partition '{printable(scheme, 60)}'; choose from {', '.join(PARTITIONS)}"
-        )
+        raise InputError(f"there is no partition '{printable(scheme, 60)}'; choose from {', '.join(PARTITIONS)}")
     if not 1 <= clinics <= 10_000 or seed < 0:
         raise InputError("clinics must be from 1 to 10000, and seed at least 0")
     if scheme == "round-robin":
@@ -111,13 +107,9 @@ def _separate_test_rows(test: Dataset, train: Cohort) -> tuple[Cohort, list[str]
     notes += [f"test data: {count} rows left out for {cause}" for cause, count in test.left_out.items()]
     shared = np.isin(rows.patients, train.patients)
     if shared.all():
-        raise InputError(
-            "every patient of the test data is in the training data too; give test rows of other patients"
-        )
+        raise InputError("every patient of the test data is in the training data too; give test rows of other patients")
     if shared.any():
-        notes.append(
-            f"test data: {shared.sum()} rows left out, because their patients are in the training data"
-        )
+        notes.append(f"test data: {shared.sum()} rows left out, because their patients are in the training data")
     return rows.take(~shared), notes
 
 
@@ -141,9 +133,7 @@ def partition(
     parts: dict[str, Cohort | InputError] = {}
     if len(dataset.files) > 1 and scheme is None and clinics in (None, len(dataset.files)):
         scheme, stems = "files", [PurePosixPath(file).stem[:200] for file in dataset.files]
-        names = (
-            stems if len(set(stems)) == len(stems) else [f"{i + 1}-{stem}" for i, stem in enumerate(stems)]
-        )
+        names = stems if len(set(stems)) == len(stems) else [f"{i + 1}-{stem}" for i, stem in enumerate(stems)]
         sizes = [len(part) if isinstance(part, Cohort) else 0 for part in dataset.files.values()]
         homes = np.repeat(names, sizes)
         for name, part in zip(names, dataset.files.values(), strict=True):
@@ -160,13 +150,9 @@ def partition(
                 raise InputError(
                     f"{len(train)} training rows are too few for {clinics} clinics under {scheme}; use fewer clinics"
                 )
-            parts[name] = InputError(
-                f"{name}: all its patients are among the test patients; give it more rows"
-            )
+            parts[name] = InputError(f"{name}: all its patients are among the test patients; give it more rows")
     if len(np.unique(test_rows.labels)) < 2 or not len(train):
         raise InputError(
             "the test rows need both outcomes, and some rows must be left to train; give more data, or --test-data"
         )
-    return Federation(
-        dataset, scheme, parts, test_rows, test_homes, "held out" if test is None else test.source, notes
-    )
+    return Federation(dataset, scheme, parts, test_rows, test_homes, "held out" if test is None else test.source, notes)

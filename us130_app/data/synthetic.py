@@ -32,9 +32,7 @@ def synthetic_table(rows: int = 20_000, seed: int = 0) -> pd.DataFrame:
     frailty = frailty[patient]
     decade = draw(dict(enumerate([0.3, 0.8, 2, 4, 10, 17, 22, 25, 16, 3])))[patient]
     stay = np.clip(1 + random.poisson(3 * np.exp(0.2 * frailty + random.normal(0, 0.4, rows))), 1, 14)
-    inpatient, emergency, outpatient = (
-        random.poisson(rate * np.exp(0.8 * frailty)) for rate in (0.35, 0.1, 0.2)
-    )
+    inpatient, emergency, outpatient = (random.poisson(rate * np.exp(0.8 * frailty)) for rate in (0.35, 0.1, 0.2))
     discharge = draw({1: 59, 3: 14, 6: 13, 18: 4, 2: 2, 22: 2, 11: 1.5, 5: 1, 25: 1, 4: 1, 7: 1, 13: 0.5})
     drugs = {
         drug: draw(
@@ -53,9 +51,9 @@ def synthetic_table(rows: int = 20_000, seed: int = 0) -> pd.DataFrame:
         {
             "encounter_id": [f"{SYNTHETIC}{number}" for number in range(1, rows + 1)],
             "patient_nbr": 1000 + patient,
-            "race": draw(
-                {"Caucasian": 72, "AfricanAmerican": 19, "Hispanic": 4, "Asian": 1, "Other": 2, "?": 2}
-            )[patient],
+            "race": draw({"Caucasian": 72, "AfricanAmerican": 19, "Hispanic": 4, "Asian": 1, "Other": 2, "?": 2})[
+                patient
+            ],
             "gender": draw({"Female": 54, "Male": 46})[patient],
             "age": [f"[{10 * start}-{10 * start + 10})" for start in decade],
             "weight": "?",
@@ -72,9 +70,7 @@ def synthetic_table(rows: int = 20_000, seed: int = 0) -> pd.DataFrame:
             "number_emergency": emergency,
             "number_inpatient": inpatient,
             **{f"diag_{rank}": draw(_DIAGNOSES | {"?": rank - 1}) for rank in (1, 2, 3)},
-            "number_diagnoses": np.clip(random.normal(6.5 + 0.2 * decade + 0.5 * frailty, 2), 1, 9).astype(
-                int
-            ),
+            "number_diagnoses": np.clip(random.normal(6.5 + 0.2 * decade + 0.5 * frailty, 2), 1, 9).astype(int),
             "max_glu_serum": draw({"None": 94, "Norm": 3, ">200": 2, ">300": 1}),
             "A1Cresult": draw({"None": 83, ">8": 8, "Norm": 5, ">7": 4}),
             **drugs,

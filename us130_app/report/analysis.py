@@ -34,9 +34,7 @@ class Scored:
         return cls(model.probabilities(test), model.calibration.threshold)
 
     def figures(self, labels: Array, rows: Array | slice = slice(None)) -> dict[str, float | None]:
-        return evaluate(self.probabilities[rows], labels[rows], self.threshold) | {
-            "threshold": self.threshold
-        }
+        return evaluate(self.probabilities[rows], labels[rows], self.threshold) | {"threshold": self.threshold}
 
 
 @dataclass(frozen=True)
@@ -81,14 +79,9 @@ def _versions(federated: Scored, baselines: Baselines) -> dict[str, list[Scored]
 def headline(federated: Scored, baselines: Baselines, labels: Array) -> dict[str, Any]:
     """`local_mean` is the mean of the local models' figures, not the figure of their mean."""
     means = {
-        name: _mean_of([m.figures(labels) for m in models])
-        for name, models in _versions(federated, baselines).items()
+        name: _mean_of([m.figures(labels) for m in models]) for name, models in _versions(federated, baselines).items()
     }
-    return (
-        dict.fromkeys(VERSIONS)
-        | means
-        | {"local": {name: m.figures(labels) for name, m in baselines.local.items()}}
-    )
+    return dict.fromkeys(VERSIONS) | means | {"local": {name: m.figures(labels) for name, m in baselines.local.items()}}
 
 
 def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Array) -> Array:
@@ -105,9 +98,7 @@ def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Ar
     caught = [share(place < top * len(labels), events) for top in (0.1, 0.2)]
     recalls: dict[str, list[Array]] = {}
     for name, rows in groups.items():
-        recalls.setdefault(name.partition(":")[0], []).append(
-            share(model.probabilities >= model.threshold, rows)
-        )
+        recalls.setdefault(name.partition(":")[0], []).append(share(model.probabilities >= model.threshold, rows))
     gaps = [np.ptp(alike, axis=0) for alike in recalls.values() if len(alike) > 1]
     gap = np.mean(gaps, axis=0) if gaps else np.full(len(draws), np.nan)
     return np.column_stack([[ranking.figures(draw) for draw in draws], *caught, gap])
@@ -118,9 +109,7 @@ def _draws(patients: Array, count: int) -> Array:
     distinct, patient = np.unique(patients, return_inverse=True)
     random, draws = np.random.default_rng(0), np.ones((count + 1, len(patients)), np.uint8)
     for draw in draws[1:]:
-        draw[:] = np.bincount(random.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[
-            patient
-        ]
+        draw[:] = np.bincount(random.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[patient]
     return draws
 
 
@@ -140,9 +129,9 @@ def _calibration(model: Scored, labels: Array) -> Array:
 
 def _net_benefit(probabilities: Array, labels: Array) -> Array:
     """True positives less false ones, priced at the threshold's odds, for each encounter."""
-    return np.array(
-        [np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _DECISION_THRESHOLDS]
-    ) / len(labels)
+    return np.array([np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _DECISION_THRESHOLDS]) / len(
+        labels
+    )
 
 
 def analyse(
@@ -156,8 +145,7 @@ def analyse(
     groups = {name: rows for name, rows in all_groups.items() if publishable(rows)}
     draws = _draws(test.patients, 500 if len(baselines.local) <= 20 else 200)
     samples = {
-        name: np.array([_resampled(m, labels, groups, draws) for m in models])
-        for name, models in versions.items()
+        name: np.array([_resampled(m, labels, groups, draws) for m in models]) for name, models in versions.items()
     }
     means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
     gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
@@ -165,13 +153,8 @@ def analyse(
     def group_line(name: str, rows: Array) -> dict[str, Any]:
         if name not in groups:
             return {"group": name, "suppressed": True}
-        found = {
-            version: _mean_of([m.figures(labels, rows) for m in models])
-            for version, models in versions.items()
-        }
-        shown = {
-            version: {figure: one[figure] for figure in _GROUP_FIGURES} for version, one in found.items()
-        }
+        found = {version: _mean_of([m.figures(labels, rows) for m in models]) for version, models in versions.items()}
+        shown = {version: {figure: one[figure] for figure in _GROUP_FIGURES} for version, one in found.items()}
         return {"group": name, "suppressed": False, "rows": secure_count(rows.sum())} | shown
 
     def clinic_line(name: str, size: int) -> dict[str, Any]:
@@ -186,13 +169,9 @@ def analyse(
 
     return {
         "resamples": len(draws) - 1,
-        "compared": {
-            name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) for name, mean in means.items()
-        },
+        "compared": {name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) for name, mean in means.items()},
         "differences": {
-            name: {
-                figure: _interval(column) for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)
-            }
+            name: {figure: _interval(column) for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)}
             for name, mean in means.items()
             if name != "federated"
         },

@@ -33,9 +33,7 @@ def _span(values: list[float], style: str) -> str:
 
 def _names(chosen: list[Findings], runs: list[Findings]) -> str:
     if len(chosen) == len(runs):
-        return (
-            "" if len(runs) == 1 else " for both models" if len(runs) == 2 else f" for all {len(runs)} models"
-        )
+        return "" if len(runs) == 1 else " for both models" if len(runs) == 2 else f" for all {len(runs)} models"
     repeated = len({run["model"] for run in runs}) < len(runs)
     *others, last = (title(run) if repeated else run["model"] for run in chosen)
     return f" for {', '.join(others)} and {last}" if others else f" for {last}"
@@ -58,8 +56,7 @@ def _better(runs: list[Findings]) -> list[str]:
     figures = "{names} (AUROC {ours} against {theirs})."
     local = {
         "better": "Yes: the global model ranks patients better than the average clinic's own" + figures,
-        UNCLEAR: "There is no clear difference between the global model and the average clinic's own"
-        + figures,
+        UNCLEAR: "There is no clear difference between the global model and the average clinic's own" + figures,
         "worse": "No: the global model ranks patients worse than the average clinic's own" + figures,
     }
     brier = {
@@ -80,12 +77,9 @@ def _better(runs: list[Findings]) -> list[str]:
 def _fairer(runs: list[Findings]) -> list[str]:
     figures = "{names} ({ours} against {theirs})."
     wording = {
-        "better": "The gap in recall between groups of sex, race and age is narrower than the local models'"
-        + figures,
-        UNCLEAR: "There is no clear difference in the gap in recall between groups of sex, race and age"
-        + figures,
-        "worse": "The gap in recall between groups of sex, race and age is wider than the local models'"
-        + figures,
+        "better": "The gap in recall between groups of sex, race and age is narrower than the local models'" + figures,
+        UNCLEAR: "There is no clear difference in the gap in recall between groups of sex, race and age" + figures,
+        "worse": "The gap in recall between groups of sex, race and age is wider than the local models'" + figures,
     }
     sentences = _claims(runs, "local_mean", "recall_gap", wording, ".0%")
     gains = [judge(clinic["gain"]) for run in runs for clinic in run["clinics"] if clinic["gain"]]
@@ -112,17 +106,13 @@ def seed_spread(run: Findings) -> dict[str, float] | None:
 def _stable(runs: list[Findings]) -> list[str]:
     sentences = []
     if spreads := [spread for run in runs if (spread := seed_spread(run))]:
-        ours, theirs = (
-            _span([spread[who] for spread in spreads], ".4f") for who in ("federated", "local_mean")
-        )
+        ours, theirs = (_span([spread[who] for spread in spreads], ".4f") for who in ("federated", "local_mean"))
         seeds = max(len(run["seeds"]) for run in runs)
         sentences.append(
             f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model and {theirs} for a local one."
         )
     else:
-        if ranges := [
-            np.ptp([own["auroc"] for own in run["local"].values()]) for run in runs if len(run["local"]) > 1
-        ]:
+        if ranges := [np.ptp([own["auroc"] for own in run["local"].values()]) for run in runs if len(run["local"]) > 1]:
             sentences.append(
                 f"From the best clinic's own model to the worst's, AUROC differs by {_span(ranges, '.3f')}; the global model is the same for all."
             )

@@ -41,9 +41,7 @@ def render(runs: list[answer.Findings], failures: Sequence[str] = (), **more: An
     """`more` may hold `answers` in place of the usual ones, and the `federation`'s own evaluation."""
     values = {"answers": answer.answer(runs), "federation": None} | more
     return (
-        _environment()
-        .get_template("report.html")
-        .render(runs=runs, data=runs[0]["data"], failures=failures, **values)
+        _environment().get_template("report.html").render(runs=runs, data=runs[0]["data"], failures=failures, **values)
     )
 
 

@@ -36,9 +36,7 @@ class Attacker(Conduct):
             values = cohort.values.copy()
             for feature, column in zip(FEATURES, values.T, strict=True):
                 if isinstance(feature, Number):
-                    column[:] = column * self.random.uniform(0.5, 2) + self.random.uniform(0, 2) * (
-                        feature.unit or 1
-                    )
+                    column[:] = column * self.random.uniform(0.5, 2) + self.random.uniform(0, 2) * (feature.unit or 1)
             return cohort.with_values(values)
         return cohort
 
@@ -54,8 +52,7 @@ class Attacker(Conduct):
             # Its own update stands in for the honest mean, and its resampled rows for the other clinics.
             others = [train_on(self.random.integers(self.rows, size=self.rows)) for _ in range(4)]
             forged = {
-                name: v - 1.5 * np.std([other[name] for other in others], axis=0, ddof=1)
-                for name, v in floats.items()
+                name: v - 1.5 * np.std([other[name] for other in others], axis=0, ddof=1) for name, v in floats.items()
             }
         return honest | {name: np.asarray(values, honest[name].dtype) for name, values in forged.items()}
 
@@ -81,9 +78,7 @@ class Attacker(Conduct):
         return pack(values)
 
 
-def attackers_among(
-    clinics: list[str], count: int | None, attack: str | None, plan: Plan
-) -> dict[str, Conduct]:
+def attackers_among(clinics: list[str], count: int | None, attack: str | None, plan: Plan) -> dict[str, Conduct]:
     """The first `count` clinics get the fault; one, if only the attack is named."""
     if attack is None:
         if count:
@@ -97,7 +92,5 @@ def attackers_among(
             f"attackers must be from 0 to {len(clinics) - 1}, so that one of the {len(clinics)} clinics is honest"
         )
     if attack in _ON_UPDATES and not issubclass(plan.learner, DescentLearner):
-        raise InputError(
-            f"{attack} forges a model update, and {plan.learner.name} sends none; try label-flip or nan"
-        )
+        raise InputError(f"{attack} forges a model update, and {plan.learner.name} sends none; try label-flip or nan")
     return {name: Attacker(attack, plan.seed, place) for place, name in enumerate(clinics[:count])}

@@ -57,9 +57,7 @@ class Result:
 
     def weights(self) -> pd.DataFrame:
         """One row a training round, one column a clinic. Empty cells where the rule has no weights."""
-        lines = [
-            {line["client_id"]: line["weight"] for line in report["clients"]} for report in self._training
-        ]
+        lines = [{line["client_id"]: line["weight"] for line in report["clients"]} for report in self._training]
         return pd.DataFrame(lines, index=pd.RangeIndex(1, len(lines) + 1, name="round"), dtype=float)
 
     @cached_property
@@ -72,17 +70,10 @@ class Result:
             if line["reason"]
         )
         warnings = [
-            note
-            for line in self.rounds
-            if line["aggregator"] == "calibration"
-            for note in line["report"]["notes"]
+            note for line in self.rounds if line["aggregator"] == "calibration" for note in line["report"]["notes"]
         ]
-        warnings += [
-            f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()
-        ]
-        remarks = Counter(
-            note for report in self._training for line in report["clients"] for note in line["notes"]
-        )
+        warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
+        remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
         return {
             "format_version": FOLDER_VERSION,
             "model": self.plan.learner.name,
@@ -90,9 +81,7 @@ class Result:
             "data": self.federation.describe(),
             **analysis.headline(self.scored, self.baselines, self.federation.test.labels),
             "attack": {"kind": self.attack, "clinics": self.attackers} if self.attackers else None,
-            "set_aside": [
-                {"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()
-            ],
+            "set_aside": [{"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()],
             "failed_clinics": [{"clinic": name, "cause": cause} for name, cause in self.run.failures.items()],
             "weighting": self._training[-1]["weighting"],
             "notes": [
@@ -119,16 +108,12 @@ class Result:
         )
         found["course"] = [{"round": number, "auroc": auroc} for number, auroc in self.course.items()]
         weights = self.weights()
-        found["weights"] = {
-            name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()
-        }
+        found["weights"] = {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()}
         return found | analysis.drivers(self.model, federation.test)
 
     def table(self) -> pd.DataFrame:
         """Local, federated and pooled, on the same test rows."""
-        lines = {
-            title: self.metrics[key] for key, title in analysis.VERSIONS.items() if self.metrics.get(key)
-        }
+        lines = {title: self.metrics[key] for key, title in analysis.VERSIONS.items() if self.metrics.get(key)}
         columns = {
             "auroc": "AUROC",
             "auprc": "AUPRC",
@@ -137,10 +122,7 @@ class Result:
             "precision": "precision",
         }
         return (
-            pd.DataFrame.from_dict(lines, orient="index")[list(columns)]
-            .rename(columns=columns)
-            .astype(float)
-            .round(4)
+            pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float).round(4)
         )
 
     def importance(self) -> pd.DataFrame:
@@ -191,15 +173,11 @@ class Result:
 
     def settings(self) -> dict[str, Any]:
         plan = self.plan
-        return {
-            name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")
-        } | {
+        return {name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")} | {
             "options": plan.all_options,
             "rounds": plan.rounds,
             "seed": plan.seed,
-            "versions": {
-                name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")
-            },
+            "versions": {name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")},
         }
 
     def save(self, folder: str | Path) -> Path:

@@ -69,9 +69,7 @@ def blank_app() -> SimulatedApp:
     """Built once, and then copied: the SDK's constructor reads app.yml from global settings, and prints it."""
     with _BUILDING, redirect_stdout(io.StringIO()):
         paths = system_settings.config_settings_path, system_settings.read_me_path
-        system_settings.config_settings_path = system_settings.read_me_path = str(
-            Path(__file__).with_name("app.yml")
-        )
+        system_settings.config_settings_path = system_settings.read_me_path = str(Path(__file__).with_name("app.yml"))
         try:
             return SimulatedApp()
         finally:
@@ -91,9 +89,7 @@ class _TrafficMeter:
         self.sizes: list[int] = []
 
     def send(self, event: Any) -> None:
-        if sent := re.match(
-            r"POST /send-data-to-(\w+) sent=(\d+)B", str(getattr(event.message, "message", ""))
-        ):
+        if sent := re.match(r"POST /send-data-to-(\w+) sent=(\d+)B", str(getattr(event.message, "message", ""))):
             self.sizes.append(int(sent[2]) * (self.listeners if sent[1] == "clients" else 1))
 
 
@@ -183,12 +179,8 @@ def federate(
     for app in apps.values():  # the SDK's objects form cycles, which would keep the rows and tracebacks alive
         del app.clinic, app.outcome
     trained = _survivor(outcomes, cohorts)
-    failures = {
-        name: _cause(outcome) for name, outcome in outcomes.items() if not isinstance(outcome, Trained)
-    }
-    return Run(
-        trained.model, exchanges, failures, trained.notes, sum(meter.sizes), time.perf_counter() - started
-    )
+    failures = {name: _cause(outcome) for name, outcome in outcomes.items() if not isinstance(outcome, Trained)}
+    return Run(trained.model, exchanges, failures, trained.notes, sum(meter.sizes), time.perf_counter() - started)
 
 
 def _cause(error: object) -> str:
@@ -200,11 +192,7 @@ def _survivor(outcomes: Mapping[str, Trained | Exception | None], cohorts: Mappi
     for outcome in outcomes.values():
         if isinstance(outcome, Trained):
             return outcome
-    errors = [
-        error
-        for name, error in outcomes.items()
-        if isinstance(error, Exception) and error is not cohorts[name]
-    ]
+    errors = [error for name, error in outcomes.items() if isinstance(error, Exception) and error is not cohorts[name]]
     own = [error for error in errors if not isinstance(error, RunError)]
     cause = (own or errors or [RunError("no clinic has any rows")])[0]
     raise RunError(_cause(cause)) from cause

@@ -43,11 +43,7 @@ def make_plan(model: Any, aggregator: Any, options: Mapping[str, Any], rounds: i
         instance = aggregator if hasattr(aggregator, "aggregate") else DenseAggregator(rule=aggregator)
         name = getattr(aggregator, "__name__", type(aggregator).__name__)
         if type(aggregator).__module__.startswith("aggregators."):
-            name = (
-                aggregator.pinned.get("rule", aggregator.name)
-                if aggregator.name == "mean"
-                else aggregator.name
-            )
+            name = aggregator.pinned.get("rule", aggregator.name) if aggregator.name == "mean" else aggregator.name
     return Plan.build(model, name, options, rounds=rounds, seed=seed, extra={name: instance})
 
 
@@ -85,9 +81,7 @@ class Study:
         if not isinstance(federation, Federation):
             raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
         plan.require_clinics(len(federation.readable))
-        return cls(
-            federation, plan, attack, attackers_among(list(federation.readable), attackers, attack, plan)
-        )
+        return cls(federation, plan, attack, attackers_among(list(federation.readable), attackers, attack, plan))
 
     def run(self, progress: Progress) -> Result:
         plan, test = self.plan, self.federation.test
@@ -105,8 +99,7 @@ class Study:
         progress(label, plan.rounds, plan.rounds)
         scored = Scored.of(run.model, test)
         scores = {
-            n: p.scores(test) if plan.rounds > 1 else scored.probabilities
-            for n, p in sorted(checkpoints.items())
+            n: p.scores(test) if plan.rounds > 1 else scored.probabilities for n, p in sorted(checkpoints.items())
         }
         course = {number: Ranking(values, test.labels).figures()[0] for number, values in scores.items()}
         return Result(self.federation, plan, run, scored, course, self.attack, list(self.attackers))

@@ -75,9 +75,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
 
     def get_test_data(self) -> dict[str, Path]:
         if not TEST_DATA.is_file():  # the SDK would go on with a table of random numbers
-            raise InputError(
-                f"test mode needs {TEST_DATA}; restore it from a folder made by `us130 new-tool`"
-            )
+            raise InputError(f"test mode needs {TEST_DATA}; restore it from a folder made by `us130 new-tool`")
         return {"data": TEST_DATA}
 
     def get_test_hyperparams(self) -> dict[str, Any]:
@@ -106,9 +104,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         encoded = for_training(_table(path))
         kept = held_out(encoded.cohort.patients, self._settings().validation_share)
         if kept.all() or not kept.any():
-            raise InputError(
-                f"{printable(path.name)}: has too few patients to hold some out; give it more rows"
-            )
+            raise InputError(f"{printable(path.name)}: has too few patients to hold some out; give it more rows")
         monitor = Monitor(
             self.send_metric, self.federated_client_id, encoded.cohort.take(~kept), encoded.cohort.take(kept)
         )
@@ -124,9 +120,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
             return prepared()[1].train, prepared()[1].held_out
 
         try:
-            trained = self.take_part(
-                Clinic(self._plan, records, on_step=lambda step: prepared()[1].step(step))
-            )
+            trained = self.take_part(Clinic(self._plan, records, on_step=lambda step: prepared()[1].step(step)))
         except Exception as error:
             self._log_error(f"{type(error).__name__}: {error}")
             raise

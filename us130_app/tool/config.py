@@ -23,15 +23,13 @@ class ToolConfig(RunConfig):
     """Loosely typed: a value that the SDK refused would leave the other clinics waiting."""
 
     federated_rounds: int = Field(
-        24, description="Exchanges in all, set-up, calibration and evaluation included. Boosting wants 500."
+        default=24, description="Exchanges in all, set-up, calibration and evaluation included. Boosting wants 500."
     )
-    model: str = Field("logistic", description="The model family.", examples=list(LEARNERS))
-    aggregator: str = Field(AUTO, description="A registered aggregator's name, or auto for the model's own.")
-    aggregator_options: str = Field("", description="KEY=VALUE pairs, such as: trim=2, client.lr=0.1")
-    seed: int = Field(0, description="The same seed gives the same model.")
-    validation_share: float = Field(
-        0.2, description="The share of each clinic's patients held out for evaluation."
-    )
+    model: str = Field(default="logistic", description="The model family.", examples=list(LEARNERS))
+    aggregator: str = Field(default=AUTO, description="A registered aggregator's name, or auto for the model's own.")
+    aggregator_options: str = Field(default="", description="KEY=VALUE pairs, such as: trim=2, client.lr=0.1")
+    seed: int = Field(default=0, description="The same seed gives the same model.")
+    validation_share: float = Field(default=0.2, description="The share of each clinic's patients held out for evaluation.")
 
 
 @dataclass
@@ -42,12 +40,10 @@ class ToolInput(AppInputConfig):
 
 @dataclass
 class ToolOutput(AppOutputConfig):
-    predictions: Any = Field(None, description="Each held-out or new encounter's probability.", title="CSV")
-    coefficients: Any = Field(
-        None, description="Coefficients, odds ratios or feature importances.", title="CSV"
-    )
-    explanation: Any = Field(None, description="The global model against this clinic's own.", title="HTML")
-    report: Any = Field(None, description="A short summary.", title="TEXT")
+    predictions: Any = Field(default=None, description="Each held-out or new encounter's probability.", title="CSV")
+    coefficients: Any = Field(default=None, description="Coefficients, odds ratios or feature importances.", title="CSV")
+    explanation: Any = Field(default=None, description="The global model against this clinic's own.", title="HTML")
+    report: Any = Field(default=None, description="A short summary.", title="TEXT")
 
 
 def _described(kind: type) -> dict[str, Any]:

@@ -68,9 +68,7 @@ class Monitor:
         predictor, options = step.learner.predictor(), step.learner.calibration
         train = step.learner.training_scores()
         counts = scores.histograms(train, self.train.labels)
-        slope, intercept = (
-            scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
-        )
+        slope, intercept = scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
         threshold = expit(slope * scores.best_cut(*counts) + intercept)
         figures = self._figures(
             *(expit(slope * raw + intercept) for raw in (train, predictor.scores(self.held_out))), threshold
@@ -100,21 +98,16 @@ class Monitor:
         )
         self._send(final, len(self.course) + 1)
         if local is not None:
-            own = evaluate(
-                local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold
-            )
+            own = evaluate(local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold)
             self._send({name.local(): own[key] for name, key in _VALIDATION.items()}, 0)
 
     def log(self) -> dict[str, Any]:
         return {
             "attack": None,
             "course": self.course,
-            "weights": {self.client_id: self.weights}
-            if any(weight is not None for weight in self.weights)
-            else {},
+            "weights": {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {},
             "weighting": printable(self.report.get("weighting"), 500),
             "set_aside": [
-                {"clinic": self.client_id, "reason": why, "rounds": count}
-                for why, count in self.rejections.items()
+                {"clinic": self.client_id, "reason": why, "rounds": count} for why, count in self.rejections.items()
             ],
         }

@@ -32,9 +32,7 @@ def _write(
     if isinstance(predictor, ExactLinear):
         table = predictor.odds_ratios()
     elif isinstance(predictor, Linear):
-        table = pd.DataFrame(
-            {"feature": COLUMN_NAMES, "coefficient": model.calibration.slope * predictor.weights}
-        )
+        table = pd.DataFrame({"feature": COLUMN_NAMES, "coefficient": model.calibration.slope * predictor.weights})
     paths = [place(name) for name in ("predictions.csv", "coefficients.csv", "explanation.html")]
     write_csv(paths[0], model.predict(rows))
     write_csv(paths[1], table.assign(**model.mark))
@@ -61,15 +59,9 @@ def after_training(
     ]
     overall = trained.evaluation.overall if trained.evaluation else None
     if overall and not overall.suppressed:
-        lines.append(
-            f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}."
-        )
-    lines += (
-        [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
-    )
-    return _write(
-        place, model, held_out, run, render([run], answers=answers, federation=trained.evaluation), lines
-    )
+        lines.append(f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}.")
+    lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
+    return _write(place, model, held_out, run, render([run], answers=answers, federation=trained.evaluation), lines)
 
 
 def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str]) -> ToolOutput:

@@ -25,7 +25,7 @@ def _write_wheel(folder: Path) -> Path:
     """This very code as a wheel: the project is not on PyPI, and its source tree may be long gone."""
     installed = metadata.distribution(_DISTRIBUTION)
     stem = f"{_DISTRIBUTION.replace('-', '_')}-{installed.version}"
-    files = {}
+    files: dict[str, bytes] = {}
     for package in _PACKAGES:
         root = Path(str(resources.files(package)))
         found = (file for file in sorted(root.rglob("*")) if file.is_file() and file.suffix != ".pyc")
@@ -54,12 +54,9 @@ def _fill(folder: Path, name: str) -> None:
     write_csv(folder / TEST_DATA, synthetic_table(_TEST_ROWS))
     wheel = _write_wheel(folder / "vendor")
     pins = [
-        f"{package}=={metadata.version(package).partition('+')[0]}"
-        for package in ("FL-Net-Python-Tool-API", "torch")
+        f"{package}=={metadata.version(package).partition('+')[0]}" for package in ("FL-Net-Python-Tool-API", "torch")
     ]
-    (folder / "requirements.txt").write_text(
-        "\n".join([*pins, f"./vendor/{wheel.name}", ""]), encoding="utf-8"
-    )
+    (folder / "requirements.txt").write_text("\n".join([*pins, f"./vendor/{wheel.name}", ""]), encoding="utf-8")
 
 
 def write_tool(folder: Path) -> None:

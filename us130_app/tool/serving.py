@@ -31,9 +31,7 @@ class Archive:
     @staticmethod
     def _run_of(reply: Mapping[str, Any]) -> str:
         communication_id = reply["communication_id"] or ""
-        return str(
-            communication_id.split("-")[1] if communication_id.startswith("run-") else reply.get("run")
-        )
+        return str(communication_id.split("-")[1] if communication_id.startswith("run-") else reply.get("run"))
 
     def record(self, reply: dict[str, Any]) -> None:
         run = self._run_of(reply)
@@ -56,9 +54,7 @@ def register_tool_aggregators(engine_or_runner: Any, extra: Mapping[str, AppAggr
     Coordinator(every_aggregator(extra), archive.record, archive.save_model).register(engine_or_runner)
 
 
-def serve(
-    extra: Mapping[str, AppAggregator] | None = None, test_settings: Mapping[str, Any] | None = None
-) -> None:
+def serve(extra: Mapping[str, AppAggregator] | None = None, test_settings: Mapping[str, Any] | None = None) -> None:
     """Run the tool, with the `extra` aggregators beside ours. This connects to the platform, unless TEST_MODE is set.
 
     Test mode trains on the test data, with `test_settings` in place of app.yml's defaults. Where the SDK
@@ -85,7 +81,5 @@ def serve(
     if system_settings.test_mode:
         engine.join(10)  # it is removing its copy of the test data
         if not endings or endings[0].status != "FINISHED":
-            sys.exit(
-                f"Training FAILED: {printable(endings[0].error, 4000) if endings else 'the run never ended'}"
-            )
+            sys.exit(f"Training FAILED: {printable(endings[0].error, 4000) if endings else 'the run never ended'}")
         print(f"Training succeeded. The model is in {system_settings.model_dir}.")
