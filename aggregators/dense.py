@@ -180,7 +180,9 @@ class DenseAggregator(Aggregator[DensePayload]):
         if self.optimizer_kind and model is None:
             bases = [self._base] if self._base else [p.base_state for p in this.payloads if p.base_state]
             model = GlobalModel.start(bases, [key.name for key in models.floats])
-        columns = models.columns(device, None if this.screened else self.limits.max_magnitude, model.dtype if model else None)
+        columns = models.columns(
+            device, None if this.screened else self.limits.max_magnitude, model.dtype if model else None
+        )
         weighed, notes = self._weigh(this, columns, state.weighting)
         combined = rule.combine(columns, weighed.weights)
         counters = models.counters(rule.robust)

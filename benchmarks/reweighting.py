@@ -44,7 +44,8 @@ if __name__ == "__main__":
     for name, value in crowd_instance.figures().items():
         paper, low, high = crowd_instance.BANDS[name]
         print(
-            f"{name:48} {value:6.3f}  paper {paper or '-'!s:6} {'in' if low <= value <= high else 'OUTSIDE'} {low} to {high}"
+            f"{name:48} {value:6.3f}  paper {paper or '-'!s:6} "
+            f"{'in' if low <= value <= high else 'OUTSIDE'} {low} to {high}"
         )
     dataset = real_data.load()
     print(

@@ -170,7 +170,7 @@ def _withdraw(exchange: Exchange, cause: str) -> None:
 
 
 def replay(plan: Plan, replies: list[dict[str, Any]]) -> Model:
-    """The global model, from the replies alone, the handshake's first: for a coordinator that has no rows of its own."""
+    """The global model, from a run's replies alone: for a coordinator that has no rows of its own."""
     job = Job(plan.aggregator, plan.options, plan.settings, plan.rounds, plan.seed, template=plan.template)
     learner = plan.learner(Cohort.empty(), job)
     for reply in replies:

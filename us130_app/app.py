@@ -26,6 +26,9 @@ Output = TypeVar("Output", bound=AppOutputConfig)
 
 
 class ClinicApp(BaseFederatedApp[Config, Input, Output], ABC):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def configure_federation(self, **federation: Any) -> None:
         # Raised here, before the runner starts a thread, the refusal leaves no aggregator waiting.
         refuse_privacy_switches()

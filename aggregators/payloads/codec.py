@@ -28,7 +28,10 @@ _WIRE_TYPES = {
 }
 _KINDS = {name: "float" if "float" in name else "integer" if "int" in name else name for name in _WIRE_TYPES}
 _NAMES = {
-    ordered: name for name, dtype in _WIRE_TYPES.items() for ordered in (dtype, dtype.newbyteorder()) if name != "bfloat16"
+    ordered: name
+    for name, dtype in _WIRE_TYPES.items()
+    for ordered in (dtype, dtype.newbyteorder())
+    if name != "bfloat16"
 }
 
 

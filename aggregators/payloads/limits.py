@@ -19,4 +19,6 @@ class Limits(Options):
     max_nodes: PositiveCount = Field(default=200_000, description="nodes in a tree")
     max_tree_depth: PositiveCount = Field(default=128, description="levels of a tree")
     max_samples: PositiveCount = Field(default=1_000_000_000, description="a client's `n_samples`")
-    max_magnitude: Annotated[Real, Field(gt=0, le=1e100)] = Field(default=1e12, description="absolute value of any number")
+    max_magnitude: Annotated[Real, Field(gt=0, le=1e100)] = Field(
+        default=1e12, description="absolute value of any number"
+    )

@@ -20,13 +20,14 @@ def require_finite(value: Any, what: str) -> None:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             require_finite(item, what)
-        return None
+        return
+    if is_dataclass(value) and not isinstance(value, Tensor):
+        require_finite(vars(value), what)
+        return
     if isinstance(value, Tensor):
         finite = _is_small(value) or value.within(*value_range(value.dtype))
     elif is_array(value):
         finite = 0 in value.shape or (math.isfinite(value.min()) and math.isfinite(value.max()))
-    elif is_dataclass(value):
-        return require_finite(vars(value), what)
     else:
         finite = not isinstance(value, float | np.floating) or math.isfinite(value)
     if not finite:

@@ -88,7 +88,10 @@ class ExactLinear(Linear):
 
     def caveat(self) -> str:
         text = "The intervals are too narrow: they treat a patient's repeat encounters as independent."
-        shrunk = f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1 and makes the errors approximate; l2=0 removes it."
+        shrunk = (
+            f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1 and makes the errors approximate;"
+            " l2=0 removes it."
+        )
         return text + shrunk * (self.l2 > 0)
 
 

@@ -109,8 +109,8 @@ GOOD = pack(np.float32([[1, 2, 3]]))
 
 @pytest.mark.parametrize(
     "change",
-    [{"shape": [2, 3]}, {"shape": [-1, -3]}, {"shape": [0, 10**15], "data": ""}, {"shape": [1] * 40 + [3]}, {"shape": 3},
-     {"dtype": "object"}, {"dtype": "float64"}, {"dtype": ["float32"]}, {"data": "!" * 16}, {"data": "é" * 16},
+    [{"shape": [2, 3]}, {"shape": [-1, -3]}, {"shape": [0, 10**15], "data": ""}, {"shape": [1] * 40 + [3]},
+     {"shape": 3}, {"dtype": "object"}, {"dtype": "float64"}, {"dtype": ["float32"]}, {"data": "!" * 16}, {"data": "é" * 16},
      {"data": "AAAAAAAAAAAAAA=="}, {"data": None}, {"__packed__": 2}],
     ids=str,
 )  # fmt: skip
@@ -144,7 +144,8 @@ deep, loop = [], []
 for _ in range(100_000):
     deep = [deep]
 loop.append(loop)
-bombs = [packed | {"shape": [10**9, 10**9]}, packed | {"shape": [200_000_000]}, packed | {"shape": [10**9, 0], "data": ""},
+bombs = [packed | {"shape": [10**9, 10**9]}, packed | {"shape": [200_000_000]},
+         packed | {"shape": [10**9, 0], "data": ""},
          [[[0.0] * 2000] * 2000] * 2000, np.broadcast_to(1.0, (10**5, 10**5)), deep, loop]
 for bomb in bombs:
     reply = aggregators.create("mean").aggregate([{"n_samples": 1, "vector": bomb}, *honest], 3)

@@ -54,12 +54,14 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
     if browser is None:
         pytest.skip("needs Chromium on the PATH")
     probe = """const page = frames[0].document, root = page.documentElement; document.title = JSON.stringify({
-        overflow: root.scrollWidth - root.clientWidth, images: [...page.images].map(image => image.naturalWidth && image.width),
+        overflow: root.scrollWidth - root.clientWidth,
+        images: [...page.images].map(image => image.naturalWidth && image.width),
         answer: page.querySelector('dd').getBoundingClientRect().top})"""
     (tmp_path / "frame.html").write_text(
         f'<iframe width="{width}" height="800" src="{(folder / "report.html").as_uri()}" onload="{probe}"></iframe>'
     )
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync allow-file-access-from-files dump-dom"
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync allow-file-access-from-files dump-dom"
     flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [
         browser,
@@ -122,14 +124,13 @@ def test_capture_recall_gap_and_net_benefit_by_hand(dataset):
     assert found["decision"]["federated"][18] == pytest.approx(
         ((flagged & ill).sum() - (flagged & ~ill).sum() / 4) / len(test)
     )
-    recalls = {
-        name: flagged[rows & ill].mean()
-        for name, rows in test.groups().items()
-        if rows.sum() >= 100 and ill[rows].sum() >= 10
-    }
+    eligible = {name: rows & ill for name, rows in test.groups().items() if rows.sum() >= 100 and ill[rows].sum() >= 10}
+    recalls = {name: flagged[rows].mean() for name, rows in eligible.items()}
     assert {
         group["group"]: group["federated"]["recall"] for group in found["groups"] if not group["suppressed"]
     } == pytest.approx(recalls)
+    followed = model.probabilities >= np.sort(model.probabilities)[len(test) * 4 // 5]
+    recalls = {name: followed[rows].mean() for name, rows in eligible.items()}
     gaps = [
         np.ptp([recall for name, recall in recalls.items() if name.startswith(trait)])
         for trait in ("sex", "race", "age")

@@ -13,7 +13,8 @@ from clients.tables.encoder import for_prediction
 from us130_app.data.dataset import tables
 
 PLATFORM_NAMES = {
-    "patient_nbr": "patient_id", "age": "age_age_group_bracket", "gender": "sex_assigned_at_birth", "weight": "body_weight",
+    "patient_nbr": "patient_id", "age": "age_age_group_bracket", "gender": "sex_assigned_at_birth",
+    "weight": "body_weight",
     "diabetesMed": "diabetes_medication_prescribed", "number_inpatient": "number_of_inpatient_visits",
     "number_emergency": "number_of_emergency_visits", "number_outpatient": "number_of_outpatient_visits",
     "number_diagnoses": "number_of_diagnoses", "num_medications": "number_of_medications",
@@ -167,7 +168,8 @@ def encode(table):
 
 def test_a_row_is_encoded_by_the_fixed_vocabulary_alone(clean):
     row = clean[:1].assign(time_in_hospital=10, number_inpatient=3, num_medications="", age="[20-30)", gender="Male",
-                           medical_specialty="Astrology", diag_1="038.9", diag_2="250.60", diag_3="V57", A1Cresult="")  # fmt: skip
+                           medical_specialty="Astrology", diag_1="038.9", diag_2="250.60",
+                           diag_3="V57", A1Cresult="")  # fmt: skip
     encoded = encode(row)
     design = dict(zip(COLUMN_NAMES, encoded.cohort.design()[0], strict=True))
     expected = {

@@ -9,9 +9,9 @@ from scipy.special import expit
 from aggregators.rules.devices import Array
 from clients.tables.cohort import SYNTHETIC
 
-_ALL_DRUGS = """metformin repaglinide nateglinide chlorpropamide glimepiride acetohexamide glipizide glyburide tolbutamide
-pioglitazone rosiglitazone acarbose miglitol troglitazone tolazamide examide citoglipton insulin glyburide-metformin
-glipizide-metformin glimepiride-pioglitazone metformin-rosiglitazone metformin-pioglitazone"""
+_ALL_DRUGS = """metformin repaglinide nateglinide chlorpropamide glimepiride acetohexamide glipizide glyburide
+tolbutamide pioglitazone rosiglitazone acarbose miglitol troglitazone tolazamide examide citoglipton insulin
+glyburide-metformin glipizide-metformin glimepiride-pioglitazone metformin-rosiglitazone metformin-pioglitazone"""
 _USE = {"metformin": 20, "repaglinide": 2, "glimepiride": 5, "glipizide": 12, "glyburide": 10, "pioglitazone": 7,
         "rosiglitazone": 6, "insulin": 53}  # fmt: skip
 _DIAGNOSES = {"428": 8, "414": 6, "786": 4, "410": 3, "486": 3, "427": 4, "491": 2, "715": 2, "434": 2, "682": 2,
@@ -46,7 +46,8 @@ def synthetic_table(rows: int = 20_000, seed: int = 0) -> pd.DataFrame:
         for drug in _ALL_DRUGS.split()
     }
     specialties = {"?": 49, "InternalMedicine": 15, "Emergency/Trauma": 8, "Family/GeneralPractice": 8, "Cardiology": 6,
-                   "Surgery-General": 4, "Nephrology": 3, "Orthopedics": 3, "Psychiatry": 2, "Neurology": 2}  # fmt: skip
+                   "Surgery-General": 4, "Nephrology": 3, "Orthopedics": 3, "Psychiatry": 2,
+                   "Neurology": 2}  # fmt: skip
     table = pd.DataFrame(
         {
             "encounter_id": [f"{SYNTHETIC}{number}" for number in range(1, rows + 1)],

@@ -96,9 +96,10 @@ def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Ar
     ranking = Ranking(model.probabilities, labels)
     place = (-model.probabilities).argsort(kind="stable").argsort()
     caught = [share(place < top * len(labels), events) for top in (0.1, 0.2)]
+    # At the same workload for every model: one that flags nearly everyone would look fair at its own threshold.
     recalls: dict[str, list[Array]] = {}
     for name, rows in groups.items():
-        recalls.setdefault(name.partition(":")[0], []).append(share(model.probabilities >= model.threshold, rows))
+        recalls.setdefault(name.partition(":")[0], []).append(share(place < 0.2 * len(labels), rows))
     gaps = [np.ptp(alike, axis=0) for alike in recalls.values() if len(alike) > 1]
     gap = np.mean(gaps, axis=0) if gaps else np.full(len(draws), np.nan)
     return np.column_stack([[ranking.figures(draw) for draw in draws], *caught, gap])
@@ -129,9 +130,8 @@ def _calibration(model: Scored, labels: Array) -> Array:
 
 def _net_benefit(probabilities: Array, labels: Array) -> Array:
     """True positives less false ones, priced at the threshold's odds, for each encounter."""
-    return np.array([np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _DECISION_THRESHOLDS]) / len(
-        labels
-    )
+    gains = (np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _DECISION_THRESHOLDS)
+    return np.array([gain / len(labels) for gain in gains])
 
 
 def analyse(

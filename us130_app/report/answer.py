@@ -86,7 +86,8 @@ def _fairer(runs: list[Findings]) -> list[str]:
     if len(gains) > 1:
         unit = "clinics" if len(runs) == 1 else "pairs of a clinic and a model"
         sentences.append(
-            f"Of {len(gains)} {unit}, {gains.count('better')} clearly gain by joining and {gains.count('worse')} clearly lose."
+            f"Of {len(gains)} {unit}, {gains.count('better')} clearly gain by joining "
+            f"and {gains.count('worse')} clearly lose."
         )
     return sentences
 
@@ -109,27 +110,29 @@ def _stable(runs: list[Findings]) -> list[str]:
         ours, theirs = (_span([spread[who] for spread in spreads], ".4f") for who in ("federated", "local_mean"))
         seeds = max(len(run["seeds"]) for run in runs)
         sentences.append(
-            f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model and {theirs} for a local one."
+            f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model "
+            f"and {theirs} for a local one."
         )
     else:
         if ranges := [np.ptp([own["auroc"] for own in run["local"].values()]) for run in runs if len(run["local"]) > 1]:
             sentences.append(
-                f"From the best clinic's own model to the worst's, AUROC differs by {_span(ranges, '.3f')}; the global model is the same for all."
+                f"From the best clinic's own model to the worst's, AUROC differs by {_span(ranges, '.3f')}; "
+                "the global model is the same for all."
             )
-        sentences.append("One seed cannot show how much a rerun would differ; us130 compare --seeds 5 does.")
+        sentences.append("One seed cannot show how much a rerun would differ; compare several (--seeds).")
     if rejected := sum(item["rounds"] for run in runs for item in run["set_aside"]):
         sentences.append(f"{rejected} payloads were set aside.")
     return sentences
 
 
 def _useful(runs: list[Findings]) -> list[str]:
-    start = "Following up the tenth of encounters at highest risk catches {ours} of readmissions{names}: "
+    start = "The top tenth by risk holds {ours} of readmissions{names}: "
     wording = {
         "better": start + "more than the local models' {theirs}.",
         UNCLEAR: start + "no clear difference from the local models' {theirs}.",
         "worse": start + "fewer than the local models' {theirs}.",
     }
-    return _claims(runs, "local_mean", "caught_top_10", wording, ".0%")
+    return _claims(runs, "local_mean", "caught_top_10", wording, ".1%")
 
 
 def answer(runs: list[Findings]) -> dict[str, str]:

@@ -146,7 +146,8 @@ class Result:
         lines = [SYNTHETIC_NOTICE] * self.model.synthetic
         lines += [f"{item['clinic']} dropped out: {item['cause']}" for item in metrics["failed_clinics"]]
         lines += [
-            f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: {item['reason']}"
+            f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: "
+            f"{item['reason']}"
             for item in metrics["set_aside"]
             if item["clinic"] not in self.run.failures
         ]

@@ -63,13 +63,13 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         self._extra: Callable[[], Mapping[str, AppAggregator]] = lambda: extra or {}
         self.test_settings = dict(test_settings or {})
         self.model: Model | None = None
-        declared, known = (
-            {item.name for item in self.validator.config.appConfig.hyperparams},
-            {f.name for f in fields(ToolConfig)},
-        )
-        if odd := sorted((declared ^ known) | (self.test_settings.keys() - known)):
+        assert self.validator.config is not None
+        self._defaults = {item.name: item.default for item in self.validator.config.appConfig.hyperparams}
+        known = {field.name for field in fields(ToolConfig)}
+        if odd := sorted((self._defaults.keys() ^ known) | (self.test_settings.keys() - known)):
             raise InputError(
-                f"app.yml or the test settings disagree with the tool on {', '.join(odd)}; its hyperparameters are {', '.join(sorted(known))}"
+                f"app.yml or the test settings disagree with the tool on {', '.join(odd)}; "
+                f"its hyperparameters are {', '.join(sorted(known))}"
             )
         blank_app()  # the local baseline needs it, and building it later would disturb the SDK's settings
 
@@ -86,8 +86,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         if not (system_settings.test_mode and self.federated_client_id == self.federated_aggregator_id):
             return self.config
         # Test mode passes the coordinator hardly any of the hyperparameters.
-        defaults = {item.name: item.default for item in self.validator.config.appConfig.hyperparams}
-        return TypeAdapter(ToolConfig).validate_python(defaults | self.test_settings)
+        return TypeAdapter(ToolConfig).validate_python(self._defaults | self.test_settings)
 
     def _plan(self) -> Plan:
         config = self._settings()

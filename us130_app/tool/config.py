@@ -29,7 +29,9 @@ class ToolConfig(RunConfig):
     aggregator: str = Field(default=AUTO, description="A registered aggregator's name, or auto for the model's own.")
     aggregator_options: str = Field(default="", description="KEY=VALUE pairs, such as: trim=2, client.lr=0.1")
     seed: int = Field(default=0, description="The same seed gives the same model.")
-    validation_share: float = Field(default=0.2, description="The share of each clinic's patients held out for evaluation.")
+    validation_share: float = Field(
+        default=0.2, description="The share of each clinic's patients held out for evaluation."
+    )
 
 
 @dataclass
@@ -41,7 +43,9 @@ class ToolInput(AppInputConfig):
 @dataclass
 class ToolOutput(AppOutputConfig):
     predictions: Any = Field(default=None, description="Each held-out or new encounter's probability.", title="CSV")
-    coefficients: Any = Field(default=None, description="Coefficients, odds ratios or feature importances.", title="CSV")
+    coefficients: Any = Field(
+        default=None, description="Coefficients, odds ratios or feature importances.", title="CSV"
+    )
     explanation: Any = Field(default=None, description="The global model against this clinic's own.", title="HTML")
     report: Any = Field(default=None, description="A short summary.", title="TEXT")
 

@@ -70,9 +70,8 @@ class Monitor:
         counts = scores.histograms(train, self.train.labels)
         slope, intercept = scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
         threshold = expit(slope * scores.best_cut(*counts) + intercept)
-        figures = self._figures(
-            *(expit(slope * raw + intercept) for raw in (train, predictor.scores(self.held_out))), threshold
-        )
+        held_out = predictor.scores(self.held_out)
+        figures = self._figures(expit(slope * train + intercept), expit(slope * held_out + intercept), threshold)
         costs = {
             MetricName.ROUND_SECONDS: step.seconds,
             MetricName.COMM_SECONDS: step.waited,

@@ -50,13 +50,10 @@ def after_training(
     baselines = Baselines(None, {"this clinic": Scored.of(local, held_out)} if local else {}, {})
     run = log | analysis.headline(scored, baselines, held_out.labels) | analysis.drivers(model, held_out)
     run |= analysis.analyse(scored, baselines, held_out, {}, held_out.encounters)
-    answers = answer([run])
-    answers["More stable?"] = (
-        f"This clinic's payload was set aside in {sum(item['rounds'] for item in run['set_aside'])} of {run['cost']['rounds']} rounds."
-    )
-    lines = [
-        f"{model.name} with {run['aggregator']}: {run['cost']['rounds']} rounds in {run['cost']['exchanges']} exchanges."
-    ]
+    answers, rounds = answer([run]), run["cost"]["rounds"]
+    rejected = sum(item["rounds"] for item in run["set_aside"])
+    answers["More stable?"] = f"This clinic's payload was set aside in {rejected} of {rounds} rounds."
+    lines = [f"{model.name} with {run['aggregator']}: {rounds} rounds in {run['cost']['exchanges']} exchanges."]
     overall = trained.evaluation.overall if trained.evaluation else None
     if overall and not overall.suppressed:
         lines.append(f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}.")
@@ -66,7 +63,7 @@ def after_training(
 
 def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str]) -> ToolOutput:
     count = f"About {secure_count(len(rows)):,}" if secure_count(len(rows)) else "Under 100"
-    summary = f"{count} encounters were scored by {model.name}, and flagged from a risk of {model.calibration.threshold:.1%} on."
+    summary = f"{count} encounters were scored by {model.name}; the threshold is {model.calibration.threshold:.1%}."
     run = {
         "model": model.name,
         "aggregator": "global",
