@@ -2,17 +2,30 @@
 
 import hashlib
 import re
+import unicodedata
 
-_MISSING = {"", "?", "-", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
+_MISSING = {"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
 _WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]0*)?")
 _GROUPED = re.compile(r"[0-9]{1,3}([,.' ])[0-9]{3}(\1[0-9]{3})*")
+_SCIENTIFIC = re.compile(r"([0-9])(?:[.,]([0-9]+))?[eE]\+([0-9]{1,2})")
 _MAX_COUNT = 1000
 _YES, _NO = {"1", "yes", "y", "true"}, {"0", "no", "n", "false"}
 
 
+def _spelled_out(text: str) -> str:
+    """8.222157E+06 as 8222157. One that lacks digits, as 8.22216E+06 does, stays as it is."""
+    match = _SCIENTIFIC.fullmatch(text)
+    if match is None:
+        return text
+    decimals, exponent = match[2] or "", int(match[3])
+    if decimals[exponent:].strip("0") or (len(decimals) < exponent and exponent > 5):
+        return text
+    return match[1] + decimals[:exponent].ljust(exponent, "0")
+
+
 def plain_value(cell: str) -> str:
     """Without case and spaces, and 3.0 or 3,0 as 3. Empty for a missing value."""
-    text = "".join(cell.split()).casefold().removeprefix("'")
+    text = _spelled_out("".join(unicodedata.normalize("NFKC", cell).split()).casefold().removeprefix("'").rstrip("."))
     if match := _WHOLE.fullmatch(text):
         return str(int(match[1]))
     return "" if text in _MISSING else text
@@ -61,8 +74,10 @@ def is_yes(cell: str) -> bool:
 
 def identifier(cell: str) -> str:
     """An id as it was before a spreadsheet added .0 or thousands separators."""
-    text = cell.strip().replace("\u00a0", " ").replace("\u202f", " ")
-    if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+", text):
+    text = _spelled_out(unicodedata.normalize("NFKC", cell).strip())
+    if re.fullmatch(r"#[A-Z/0]+[!?]", text):
+        raise ValueError("is a spreadsheet's error, not an id; correct it")
+    if _SCIENTIFIC.fullmatch(text):
         raise ValueError("has lost digits to scientific notation; export the column as text")
     if _GROUPED.fullmatch(text):
         return re.sub(r"\D", "", text)

@@ -87,7 +87,7 @@ def _records(rows: Rows, header: list[str], name: str, skipped: Counter[str]) ->
     width = len(header)
     needed = 1 + max(place for place, cell in enumerate(header) if plain_name(cell) in KNOWN_NAMES)
     for number, row in rows:
-        if not any(cell.strip() for cell in row):
+        if not any(cell.strip().strip("-?") for cell in row):
             skipped["empty"] += 1
         elif row == header:
             skipped["repeated header"] += 1

@@ -110,8 +110,8 @@ GOOD = pack(np.float32([[1, 2, 3]]))
 @pytest.mark.parametrize(
     "change",
     [{"shape": [2, 3]}, {"shape": [-1, -3]}, {"shape": [0, 10**15], "data": ""}, {"shape": [1] * 40 + [3]},
-     {"shape": 3}, {"dtype": "object"}, {"dtype": "float64"}, {"dtype": ["float32"]}, {"data": "!" * 16}, {"data": "é" * 16},
-     {"data": "AAAAAAAAAAAAAA=="}, {"data": None}, {"__packed__": 2}],
+     {"shape": 3}, {"dtype": "object"}, {"dtype": "float64"}, {"dtype": ["float32"]}, {"data": "!" * 16},
+     {"data": "é" * 16}, {"data": "AAAAAAAAAAAAAA=="}, {"data": None}, {"__packed__": 2}],
     ids=str,
 )  # fmt: skip
 def test_a_packed_tensor_that_lies_is_refused(change):

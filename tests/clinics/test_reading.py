@@ -71,6 +71,10 @@ VARIANTS = {
     **{
         f"missing as {mark!r}": text(lambda t, mark=mark: t.replace(["?", "None"], mark)) for mark in ("NA", "NULL", "")
     },
+    "scientific": text(each(lambda cell: f"{int(cell):.5E}", *NUMBERS)),
+    "full width": text(each(lambda cell: "".join(chr(ord(c) + 0xFEE0) for c in cell), "race", "patient_nbr")),
+    "trailing period": text(each("{}.".format, "race")),
+    "a row of dashes": lambda t: text()(t).replace(b"\n", b"\n-,,-\n", 1),
     "3.0": text(each("{}.0".format, *NUMBERS)),
     "3,0": text(each("{},0".format, *NUMBERS), sep=";"),
     "250,83": text(each(lambda code: code.replace(".", ","), "diag_1", "diag_2"), sep=";"),
@@ -130,6 +134,7 @@ def cell(column, value):
         (cell("age", "20-Oct"), "row 6, column age: '20-Oct' is not an age"),
         (cell("readmitted", "2"), "row 6, column readmitted: '2' is not a label"),
         (cell("readmitted", "yes"), "row 6, column readmitted: 'yes' is ambiguous"),
+        (cell("patient_nbr", "#REF!"), "row 6, column patient_nbr.*spreadsheet's error"),
         (cell("patient_nbr", "8.22216E+06"), "row 6, column patient_nbr.*lost digits"),
         (text(lambda t: t.assign(race=t["payer_code"])), r"column race: '\w+' is unknown, as are \d+ of"),
         (text(lambda t: t.assign(diag_1="I50.9")), "row 2, column diag_1: 'I50.9' is unknown"),
