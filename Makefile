@@ -9,7 +9,7 @@ demo: .venv/.has-core
 	@$(BIN)/us130 compare --out runs/demo $(ARGS)
 
 test: .venv/.has-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

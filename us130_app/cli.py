@@ -68,7 +68,7 @@ def run(
     baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
     out: Out = None,
 ) -> None:
-    """Train one model across simulated clinics, and hold it against pooled and local ones."""
+    """Train one model: federated, pooled and at each clinic alone."""
     setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
     _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out)
@@ -94,7 +94,7 @@ def compare(
     attack: Attack = None,
     out: Out = None,
 ) -> None:
-    """Is the global model better, fairer, more stable, more useful? Writes report.html."""
+    """Is the global model better? Answers in one HTML report."""
     setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack)
     _commands().compare(setting, models or [], aggregators or [], rounds, range(seed, seed + seeds), out)
 
@@ -105,7 +105,7 @@ def predict(
     data: Annotated[str, Option(metavar="PATH", help="Encounters; they need no label.")],
     out: Annotated[Path, Option(metavar="FILE.csv", help="Gets one row for each input row, in order.")],
 ) -> None:
-    """Give each encounter its probability of a readmission within 30 days."""
+    """Give each encounter its risk of readmission in 30 days."""
     _commands().predict(model, data, out)
 
 
@@ -134,7 +134,7 @@ def check(
     target: Annotated[str, Argument(metavar="MODULE:FACTORY", help="A class or function that makes your aggregator.")],
     examples: Annotated[int, Option(min=1, help="Random cases for each property.")] = 150,
 ) -> None:
-    """Try to corrupt an aggregator's rounds with bad payloads, and say what got through."""
+    """Try to spoil an aggregator's rounds with bad payloads."""
     raise typer.Exit(0 if _commands().check(target, examples) else 1)
 
 

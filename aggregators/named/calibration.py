@@ -62,10 +62,11 @@ class Standing:
     @classmethod
     def after(cls, report: dict[str, Any]) -> "Standing":
         accepted = [client for client in report["clients"] if client["accepted"]]
+        total = sum(client["weight"] or 0 for client in accepted) or 1  # clipping leaves a sum under 1
         weights = {}
         for client in accepted:
             fair = client["signals"].get("size_share", 1 / len(accepted))
-            weight = fair if client["weight"] is None else client["weight"]
+            weight = fair if client["weight"] is None else client["weight"] / total
             # Even a small weight could bend a fit with extreme scores, so the weighed-down get none.
             weights[str(client["client_id"])] = weight if weight >= fair / 2 else 0.0
         return cls(weights, report.get("robust", False))

@@ -271,3 +271,17 @@ from pyfedappwrap.engine.config.system_config import system_settings
 print(system_settings.model_dir, *sorted({"torch", "sklearn", "pandas"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "kept\n"
+
+
+def test_an_invalid_payload_under_a_forged_id_does_not_evict_its_owner():
+    reply = aggregate("mean", vectors([[1.0], [np.nan]], client_id="a") + vectors([[3.0]], client_id="b"))
+    assert reply["vector"] == [2.0]
+
+
+def test_a_state_that_would_overflow_is_not_committed():
+    aggregator = aggregators.create("fedadam", max_magnitude=1e30)
+    start = {"n_samples": 1, "delta": np.float32([1]), "base_state": np.float32([0])}
+    aggregator.aggregate([start], 1)
+    with pytest.raises(AggregationError, match="new state is not finite"):
+        aggregator.aggregate([start | {"delta": np.float32([1e25])}], 1)
+    assert aggregator.aggregate([start], 1)["round"] == 2

@@ -121,3 +121,11 @@ def test_a_clinic_holds_back_its_smallest_groups_and_the_server_suppresses_small
         < set(part.groups())
     )
     assert aggregate("metrics", [sent])["overall"] == {"suppressed": True}
+
+
+def test_clipping_everyone_weighs_nobody_down():
+    registered, meta = Registry(), {"communication_id": f"run-{'a' * 16}-2"}
+    updates = [{"client_id": i, "vector": [9], "options": {"max_norm": 0.1}} for i in range(2)]
+    registered["clipped_mean"].aggregate(updates, 2, meta)
+    reply = registered["calibration"].aggregate([payload(i, *rows(i)) for i in range(2)], 2, meta)
+    assert column(reply, "weight") == [0.5, 0.5]
