@@ -129,3 +129,12 @@ def test_clipping_everyone_weighs_nobody_down():
     registered["clipped_mean"].aggregate(updates, 2, meta)
     reply = registered["calibration"].aggregate([payload(i, *rows(i)) for i in range(2)], 2, meta)
     assert column(reply, "weight") == [0.5, 0.5]
+
+
+def test_a_clinic_that_a_weighting_weighed_down_has_no_say_in_calibration():
+    registered, meta = Registry(), {"communication_id": f"run-{'a' * 16}-2"}
+    signals = [0.6, 0.58, 0.62, 0.6, 0.61, 0.3]
+    updates = [{"client_id": i, "n_samples": 9, "vector": [1], "oui": oui} for i, oui in enumerate(signals)]
+    assert column(registered["fedoui"].aggregate(updates, 6, meta), "weight")[5] > 0
+    reply = registered["calibration"].aggregate([payload(i, *rows(i)) for i in range(6)], 6, meta)
+    assert column(reply, "weight")[5] == 0
