@@ -196,6 +196,6 @@ def rule_from(function: RuleFunction) -> Rule:
                     f"the rule {self.name} returned shape {values.shape}; return one value for each "
                     f"of the {columns.width} columns"
                 )
-            return Combined(columns.device.put(values), None, f"left to the rule {self.name}")
+            return Combined(columns.device.put(values), None, f"what becomes of that is up to the rule {self.name}")
 
     return OwnRule()

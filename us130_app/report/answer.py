@@ -54,10 +54,11 @@ def _claims(runs: list[Findings], rival: str, figure: str, wording: dict[str, st
 
 def _better(runs: list[Findings]) -> list[str]:
     figures = "{names} (AUROC {ours} against {theirs})."
+    own = "the average clinic's own" if len(runs[0]["local"]) > 1 else "the clinic's own"
     local = {
-        "better": "Yes: the global model ranks patients better than the average clinic's own" + figures,
-        UNCLEAR: "There is no clear difference between the global model and the average clinic's own" + figures,
-        "worse": "No: the global model ranks patients worse than the average clinic's own" + figures,
+        "better": f"Yes: the global model ranks patients better than {own}" + figures,
+        UNCLEAR: f"There is no clear difference between the global model and {own}" + figures,
+        "worse": f"No: the global model ranks patients worse than {own}" + figures,
     }
     brier = {
         "worse": "Its probabilities are less accurate than the local models'{names} (Brier {ours} against {theirs})."
