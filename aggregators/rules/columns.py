@@ -50,6 +50,12 @@ class Columns:
     def of_tensor(self, index: int) -> "Columns":
         return replace(self, tensors=[self.tensors[index]])
 
+    def halves(self) -> list["Columns"]:
+        """The front half of every tensor, and the back half."""
+        fronts = [[row[: row.size // 2] for row in rows] for rows in self.tensors]
+        backs = [[row[row.size // 2 :] for row in rows] for rows in self.tensors]
+        return [replace(self, tensors=fronts), replace(self, tensors=backs)]
+
     def blocks(self, dtype: str | None = None, min_width: int = 2048) -> Iterator[tuple[slice, DeviceArray]]:
         """Each block is scratch space: it may be overwritten, and the next one replaces it."""
         dtype = dtype or self.dtype

@@ -7,7 +7,7 @@ from aggregators.rules.devices import CPU, DeviceArray
 
 #: Past this many clients, sorting each column beats a network of whole-row comparisons.
 _MAX_NETWORK = 64
-_NETWORK_WIDTH = 16384
+_NETWORK_WIDTH = 32768
 
 
 @cache

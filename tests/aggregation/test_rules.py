@@ -67,6 +67,15 @@ def test_rules_agree_with_their_oracles_across_blocks(name, clients, width, dtyp
     assert reply["report"]["device"] == getattr(device, "name", device)
 
 
+def test_a_gram_matrix_from_two_threads_gives_the_same_choice(monkeypatch):
+    monkeypatch.setattr("aggregators.rules.geometry._WORTH_TWO_THREADS", 0)
+    rows = np.random.default_rng(0).normal(size=(7, 5))
+    reply = aggregate("multi_krum", vectors([*rows, np.full(5, np.inf)]))
+    np.testing.assert_allclose(reply["vector"], ORACLES["multi_krum"](rows, None))
+    nearest = np.sort(spatial.distance.cdist(rows, rows, "sqeuclidean"), axis=1)[:, 1:5]
+    assert [line["krum_score"] for line in column(reply, "signals")[:7]] == pytest.approx(nearest.sum(axis=1))
+
+
 @pytest.mark.parametrize("name", ORACLES)
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 2e12])
 def test_a_bad_value_in_the_last_block_is_found(name, value, device):
