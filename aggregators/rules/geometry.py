@@ -30,7 +30,7 @@ def _products(columns: Columns, centre: int | None) -> Array:
 @np.errstate(all="ignore")  # a new thread does not inherit this; bad values are caught afterwards
 def _products_in_one_thread(columns: Columns, centre: int | None) -> Array:
     total = columns.device.put(np.zeros((columns.clients, columns.clients)))
-    for _, block in columns.trusted().blocks("float64", min_width=8192):
+    for _, block in columns.trusted().blocks("float64", min_width=min(8192, 2**19 // columns.clients)):
         centred = block if centre is None else block - block[centre]
         total += centred @ centred.T
     return to_host(total)
