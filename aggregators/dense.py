@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -38,6 +38,8 @@ class DenseOptions(Options):
 class DenseState:
     weighting: Any = None
     model: GlobalModel | None = None
+    #: Every coefficient that the run has seen, in the order of the state's columns.
+    names: tuple[str, ...] = ()
 
 
 class DenseAggregator(Aggregator[DensePayload]):
@@ -132,9 +134,11 @@ class DenseAggregator(Aggregator[DensePayload]):
 
     def reconcile(self, entries: list[Entry[DensePayload]], state: Any) -> None:
         _set_aside_overflows(entries)
-        if self.optimizer_kind is None or (state and state.model):
-            return
         bases = {entry: entry.payload.base_state for entry in present(entries) if entry.payload.base_state}
+        if self.optimizer_kind is None or (state and state.model):
+            for entry in bases:
+                entry.note("base_state was ignored, since the run has a model; send round 1 to start a new run")
+            return
         if not bases and not self._base:
             raise AggregationError("base_state: is missing; send the starting model with the first round")
         agreed = self._base or majority(list(bases.values()), "base_state", lambda *_: "they differ", same_values)
@@ -147,20 +151,27 @@ class DenseAggregator(Aggregator[DensePayload]):
 
     def combine(self, this: Round[DensePayload]) -> Outcome:
         names = sorted({name for payload in this.payloads for name in payload.coef or ()})
-        models = Models([payload.aligned(names) for payload in this.payloads])
+        state: DenseState = this.state or DenseState()
+        if new := sorted(set(names) - set(state.names)):  # coefficients are a model's first columns
+            weighting = this.settings[Weighting].widened(state.weighting, len(state.names), len(new))
+            state = replace(state, weighting=weighting, names=(*state.names, *new))
+        models = Models([payload.aligned(state.names) for payload in this.payloads])
         device = self._device_for(models)
         try:
-            outcome = self._combine_on(device, this, models)
-        except device.out_of_memory:
+            outcome = self._combine_on(device, this, models, state)
+        except RuntimeError as error:
+            if not device.ran_out_of_memory(error):
+                raise
             outcome = None  # leave the handler first: its traceback holds on to the device's memory
         if outcome is None:
-            outcome = self._combine_on(CPU, this, models)
+            outcome = self._combine_on(CPU, this, models, state)
             outcome.notes.append(f"{device.name} ran out of memory, so this round ran on the CPU")
         if names:
-            outcome.fields["coef"] = dict(zip(names, outcome.fields["coef"].values.tolist(), strict=True))
+            combined = dict(zip(state.names, outcome.fields["coef"].values.tolist(), strict=True))
+            outcome.fields["coef"] = {name: combined[name] for name in names}
             for entry in this.entries:
                 if lacking := [name for name in names if name not in (entry.payload.coef or ())]:
-                    entry.notes.append(f"lacks {len(lacking)} coefficients, counted as 0: {', '.join(lacking[:5])}")
+                    entry.note(f"lacks {len(lacking)} coefficients, counted as 0: {', '.join(lacking[:5])}")
         return outcome
 
     def _device_for(self, models: Models[Key]) -> Device:
@@ -174,9 +185,8 @@ class DenseAggregator(Aggregator[DensePayload]):
         wanted = self.device == "cuda" or (self.device == "auto" and neural and cuda_available())
         return TorchDevice("cuda") if wanted else CPU
 
-    def _combine_on(self, device: Device, this: Round[DensePayload], models: Models[Key]) -> Outcome:
-        rule, state = this.settings[Rule], this.state or DenseState()
-        model = state.model
+    def _combine_on(self, device: Device, this: Round[DensePayload], models: Models[Key], state: DenseState) -> Outcome:
+        rule, model = this.settings[Rule], state.model
         if self.optimizer_kind and model is None:
             bases = [self._base] if self._base else [p.base_state for p in this.payloads if p.base_state]
             model = GlobalModel.start(bases, [key.name for key in models.floats])
@@ -192,7 +202,10 @@ class DenseAggregator(Aggregator[DensePayload]):
             counted = {key.name: tensor for key, tensor in counters.items()}
             model = model.stepped(this.settings[Optimizer], combined.values, counted, columns)
             model, fields = _with_control(model, this, device)
-            fields["state_dict"] = restore(model.reply({key.name: like for key, like in models.patterns.items()}))
+            tensors = model.reply({key.name: like for key, like in models.patterns.items()})
+            fields["state_dict"] = restore(tensors)
+            if any(tensor.dtype == "float16" and not tensor.within(-65500, 65500) for tensor in tensors.values()):
+                notes.append("warning: the model was cut off at the largest float16; send float32")
         if rule.robust and rule.tolerated(columns.clients) == 0:
             notes.append(
                 f"warning: with {columns.clients} clients and these options, {rule.name} withstands no attacker"
@@ -201,7 +214,7 @@ class DenseAggregator(Aggregator[DensePayload]):
             fields,
             "; ".join(filter(None, [weighed.explanation, combined.explanation])),
             combined.weights,
-            None if model is None and weighed.state is None else DenseState(weighed.state, model),
+            None if model is None and weighed.state is None else DenseState(weighed.state, model, state.names),
             weighed.signals | combined.signals,
             notes + combined.notes,
             weighed.details | {"device": device.name, "robust": rule.robust},
@@ -239,8 +252,9 @@ def _with_control(model: GlobalModel, this: Round[DensePayload], device: Device)
     ids = [
         f"#{place}" if entry.client_id is None else f"id {entry.client_id}" for place, entry in enumerate(this.entries)
     ]
-    model = model.controlled(change, ids, optimizer.enrolled, device)
-    return model, {"control": restore(split(np.array(to_host(model.control)), controls.floats))}
+    model = model.controlled(change, ids, device)
+    control = to_host(model.control_sum) / max(optimizer.enrolled or len(model.enrolled), len(ids))
+    return model, {"control": restore(split(control, controls.floats))}
 
 
 def _as_fields(tensors: dict[Key, Tensor]) -> dict[str, Any]:

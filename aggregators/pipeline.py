@@ -6,14 +6,13 @@ validate -> agree -> order -> check the quorum -> combine -> check -> commit -> 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cmp_to_key
+from functools import cache
 from typing import Any, ClassVar, Generic
 
 import numpy as np
 
 from aggregators.errors import AggregationError, PayloadError, printable
 from aggregators.payloads.codec import Decoder
-from aggregators.payloads.content import compare
 from aggregators.payloads.envelope import Layout, client_id
 from aggregators.payloads.fields import Options, validated
 from aggregators.payloads.limits import Limits
@@ -24,7 +23,7 @@ from aggregators.rules.columns import SuspectValuesError
 from aggregators.rules.devices import Device, cuda_available
 from aggregators.sdk import AppAggregator
 from aggregators.settings import RoundOptions, Settings, build_settings
-from aggregators.voting import Entry, P, agree, drop_repeats, in_conflict, present
+from aggregators.voting import Entry, P, agree, by_content, drop_repeats, in_conflict, objection, present
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,15 @@ class Memory:
     options: dict[str, Any]
     layout: Layout | None
     state: Any
+
+
+@dataclass(frozen=True)
+class Ballot:
+    """What one payload votes for."""
+
+    round: int
+    settings: Settings
+    layout: Layout
 
 
 class Aggregator(AppAggregator, Generic[P]):
@@ -90,7 +98,7 @@ class Aggregator(AppAggregator, Generic[P]):
         return payload.layout()
 
     def admit(self, payload: P, settings: Settings, state: Any) -> None:
-        """Raise `PayloadError` if a valid payload does not fit the agreed settings or the run's state."""
+        """Raise `PayloadError` if a valid payload does not fit these settings or the run's state."""
 
     def reconcile(self, entries: list[Entry[P]], state: Any) -> None:
         """Set aside payloads that do not fit the others in more than their layout."""
@@ -152,7 +160,7 @@ class Aggregator(AppAggregator, Generic[P]):
             entry.fault = str(error)
             return entry
         if unknown := [printable(name, 40) for name in raw if name not in known]:
-            entry.notes.append(f"unknown fields were ignored: {', '.join(sorted(unknown)[:10])}")
+            entry.note(f"unknown fields were ignored: {', '.join(sorted(unknown)[:10])}")
         return entry
 
     def check_options(self, options: Mapping[str, Any]) -> None:
@@ -166,14 +174,37 @@ class Aggregator(AppAggregator, Generic[P]):
                 raise
             self._build({**self._memory.options, **options})  # they may belong to a rule chosen in round 1
 
+    def _ballots(self, entries: list[Entry[P]], context: Context) -> dict[Entry[P], Ballot]:
+        """Hold each payload to the round and options that it votes for, so that a misfit has no vote."""
+        kept = self._memory
+        implied = context.round or (kept.round + 1 if kept else 1)
+        usual = cache(lambda fresh: self.settings_for(kept.options if kept and not fresh else {}))
+        ballots = {}
+        for entry in present(entries):
+            payload, number = entry.payload, entry.payload.round or implied
+            memory = kept if number > 1 else None
+            try:
+                settings = self.settings_for(payload.options) if payload.options and not memory else usual(not memory)
+                layout = self.layout(payload, settings)
+                if not memory or number > memory.round:  # a past round is refused for being past
+                    self.admit(payload, settings, memory.state if memory else None)
+                    fixed = self.pinned_layout or (memory.layout if memory else None)
+                    if fixed and layout and layout != fixed:
+                        raise PayloadError(objection(layout, fixed, "layout"))
+                ballots[entry] = Ballot(number, settings, layout)
+            except PayloadError as error:
+                entry.fault = str(error)
+        return ballots
+
     def _settle(self, entries: list[Entry[P]], context: Context) -> tuple[Round[P], Outcome]:
         """Combine the valid payloads, just as if the others had never come.
 
         A clean round reads each tensor once, checking it as it goes. At the first sign of trouble
         all values are checked, and the votes are taken again without the faulty.
         """
+        ballots = self._ballots(entries, context)
         try:
-            this = self._convene(entries, context, screened=False)
+            this = self._convene(entries, ballots, screened=False)
             return this, self.combine(this)
         except (SuspectValuesError, AggregationError):
             for entry in entries:
@@ -182,30 +213,22 @@ class Aggregator(AppAggregator, Generic[P]):
                         entry.payload.screen(Decoder(self.limits))
                 except PayloadError as error:
                     entry.fault = str(error)
-        this = self._convene(entries, context, screened=True)
+        this = self._convene(entries, ballots, screened=True)
         return this, self.combine(this)
 
-    def _convene(self, entries: list[Entry[P]], context: Context, screened: bool) -> Round[P]:
+    def _convene(self, entries: list[Entry[P]], ballots: dict[Entry[P], Ballot], screened: bool) -> Round[P]:
         for entry in entries:
             entry.outvoted = None
-        number, memory = self._agree_on_round(entries, context)
-        settings = self._agree_on_options(self._someone(entries), memory)
-        state = memory.state if memory else None
-        for entry in self._someone(entries):
-            try:
-                self.admit(entry.payload, settings, state)
-            except PayloadError as error:
-                entry.outvoted = str(error)
-        layouts = {entry: self.layout(entry.payload, settings) for entry in self._someone(entries)}
-        if any(layouts.values()):
-            agree(layouts, "layout", self.pinned_layout or (memory.layout if memory else None))
-        self.reconcile(self._someone(entries), state)
+        number = self._agree_on_round(entries, ballots)
+        state = self._memory.state if self._memory and number > 1 else None
+        settings = _agree_on_options({entry: ballots[entry].settings for entry in self._someone(entries)})
+        agree({entry: ballots[entry].layout for entry in present(entries)}, "layout")
+        self.reconcile(present(entries), state)
         if not screened and any(entry.outvoted for entry in entries):
             raise SuspectValuesError  # a payload with bad values must not have swayed a vote
         self._check_quorum(entries, settings)
-        order = cmp_to_key(lambda first, second: compare(first.payload, second.payload))  # type: ignore[attr-defined]
         outvoted = [entry.payload for entry in entries if entry.outvoted]
-        return Round(number, sorted(present(entries), key=order), settings, state, screened, outvoted)
+        return Round(number, by_content(present(entries)), settings, state, screened, outvoted)
 
     @staticmethod
     def _someone(entries: list[Entry[P]]) -> list[Entry[P]]:
@@ -213,45 +236,19 @@ class Aggregator(AppAggregator, Generic[P]):
             return remaining
         raise AggregationError(f"no usable payload: {common_reasons(entries)}")
 
-    def _agree_on_round(self, entries: list[Entry[P]], context: Context) -> tuple[int, Memory | None]:
-        memory = self._memory
-        implied = context.round or (memory.round + 1 if memory else 1)
-        ballots = {entry: {"round": entry.payload.round or implied} for entry in self._someone(entries)}
+    def _agree_on_round(self, entries: list[Entry[P]], ballots: dict[Entry[P], Ballot]) -> int:
+        rounds = {entry: {"round": ballots[entry].round} for entry in self._someone(entries)}
         # A sender of several payloads has no vote, but a replay of its old one must not cost it the round.
-        doubles = in_conflict(entries)
-        voters = {entry: ballot for entry, ballot in ballots.items() if entry not in doubles}
-        number: int = agree(ballots, "round", agree(voters or ballots, "round"))["round"]
+        doubles = set(in_conflict(entries))
+        voters = {entry: ballot for entry, ballot in rounds.items() if entry not in doubles}
+        number: int = agree(rounds, "round", agree(voters or rounds, "round"))["round"]
         for entry in in_conflict(entries):
             entry.outvoted = "client_id: came with different payloads; give each client its own id"
-        if number == 1:
-            return number, None
-        if memory and number <= memory.round:
+        if self._memory and 1 < number <= self._memory.round:
             raise AggregationError(
-                f"round {number} is over; send round {memory.round + 1}, or round 1 to start a new run"
+                f"round {number} is over; send round {self._memory.round + 1}, or round 1 to start a new run"
             )
-        return number, memory
-
-    def _agree_on_options(self, entries: list[Entry[P]], memory: Memory | None) -> Settings:
-        default = self.settings_for(memory.options if memory else {})
-        wishes = {}
-        for entry in entries:
-            try:
-                asks = entry.payload.options and not memory
-                wishes[entry] = self.settings_for(entry.payload.options) if asks else default
-            except PayloadError as error:
-                entry.outvoted = str(error)
-        self._someone(entries)
-        agree(
-            {entry: {f"options.{k}": v for k, v in wish.values.items()} for entry, wish in wishes.items()},
-            "options",
-        )
-        settings = wishes[present(entries)[0]]
-        for entry in present(entries):
-            overruled = [k for k, v in entry.payload.options.items() if settings.values.get(k) != v]
-            note = f"options fixed by the coordinator or the run's first round: {', '.join(sorted(overruled))}"
-            if overruled and note not in entry.notes:
-                entry.notes.append(note)
-        return settings
+        return number
 
     def _check_quorum(self, entries: list[Entry[P]], settings: Settings) -> None:
         invalid = [entry for entry in entries if entry.reason and not entry.excused]
@@ -264,3 +261,13 @@ class Aggregator(AppAggregator, Generic[P]):
                 f"{self.name} needs at least {needed} clients, but has {count}; add clients or {fix}"
                 + (f". Set aside: {reasons}" if reasons else "")
             )
+
+
+def _agree_on_options(wishes: dict[Entry[P], Settings]) -> Settings:
+    agree({entry: {f"options.{k}": v for k, v in wish.values.items()} for entry, wish in wishes.items()}, "options")
+    winners = present(list(wishes))
+    settings = wishes[winners[0]]
+    for entry in winners:
+        if overruled := sorted(k for k, v in entry.payload.options.items() if settings.values.get(k) != v):
+            entry.note(f"options fixed by the coordinator or the run's first round: {', '.join(overruled)}")
+    return settings

@@ -39,7 +39,8 @@ class GlobalModel:
     flat: DeviceArray
     moments: Moments = ()
     steps: int = 0
-    control: DeviceArray = None
+    #: Of all control deltas so far. SCAFFOLD's c is this over the enrolled clients, whose number may grow.
+    control_sum: DeviceArray = None
     enrolled: frozenset[str] = field(default_factory=frozenset)
 
     @classmethod
@@ -78,15 +79,9 @@ class GlobalModel:
         counted = {name: _advanced(self.tensors[name], change.values) for name, change in counters.items()}
         return replace(self, tensors=self.tensors | counted, flat=flat, moments=moments, steps=self.steps + 1)
 
-    def controlled(
-        self, mean_change: DeviceArray, ids: list[str], enrolled: int | None, device: Device
-    ) -> "GlobalModel":
-        """SCAFFOLD's c += (sum of the control deltas) / (enrolled clients)."""
-        seen = self.enrolled | set(ids)
-        change = mean_change * (len(ids) / max(enrolled or len(seen), len(ids)))
-        return replace(
-            self, control=change if self.control is None else device.put(self.control) + change, enrolled=seen
-        )
+    def controlled(self, mean_change: DeviceArray, ids: list[str], device: Device) -> "GlobalModel":
+        total = mean_change * len(ids) + (0 if self.control_sum is None else device.put(self.control_sum))
+        return replace(self, control_sum=total, enrolled=self.enrolled | set(ids))
 
     def reply(self, updates: Bundle) -> Bundle:
         """A copy of the model, in the form that the updates came in."""

@@ -4,6 +4,8 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cmp_to_key, partial
+from itertools import groupby
 from typing import Any, Generic, TypeVar
 
 from aggregators.errors import AggregationError, printable
@@ -32,6 +34,11 @@ class Entry(Generic[P]):
     def reason(self) -> str | None:
         return self.fault or self.outvoted
 
+    def note(self, text: str) -> None:
+        """Once, although a round may be convened twice."""
+        if text not in self.notes:
+            self.notes.append(text)
+
 
 def present(entries: list[Entry[P]]) -> list[Entry[P]]:
     return [entry for entry in entries if entry.reason is None]
@@ -45,10 +52,21 @@ def _by_sender(entries: list[Entry[P]]) -> list[list[Entry[P]]]:
     return list(senders.values())
 
 
+def _content(forms: bool = False) -> Callable[[Entry[Any]], Any]:
+    order = cmp_to_key(partial(compare, forms=forms))
+    return lambda entry: order(entry.payload)
+
+
+def by_content(entries: list[Entry[P]]) -> list[Entry[P]]:
+    """An order that does not depend on arrival."""
+    return sorted(entries, key=_content())
+
+
 def drop_repeats(entries: list[Entry[P]]) -> None:
     for group in _by_sender(entries):
-        for index, entry in enumerate(group):
-            if any(compare(entry.payload, earlier.payload) == 0 for earlier in present(group[:index])):
+        for _, alike in groupby(by_content(group), _content()):
+            # The copy that counts has a say in the reply's form, so arrival must not choose it.
+            for entry in sorted(alike, key=_content(forms=True))[1:]:
                 entry.fault, entry.excused = "client_id: a repeat of the same payload; counted once", True
 
 
@@ -62,6 +80,10 @@ def difference(mine: Mapping[Any, Any], agreed: Mapping[Any, Any]) -> str:
     name = min((key for key in {*mine, *agreed} if mine.get(key, ...) != agreed.get(key, ...)), key=str)
     found, wanted = (printable(side.get(name, "absent"), 80) for side in (mine, agreed))
     return f"{printable(name)}: is {found}, but the round's is {wanted}"
+
+
+def objection(mine: Mapping[Any, Any], agreed: Mapping[Any, Any], subject: str) -> str:
+    return f"{difference(mine, agreed)}; use the same {subject} as the others"
 
 
 def majority(
@@ -94,5 +116,5 @@ def agree(
     agreed = majority(list(ballots.values()), subject, difference) if reference is None else reference
     for entry, ballot in ballots.items():
         if ballot != agreed:
-            entry.outvoted = f"{difference(ballot, agreed)}; use the same {subject} as the others"
+            entry.outvoted = objection(ballot, agreed, subject)
     return agreed

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from aggregators.errors import PayloadError
 from aggregators.named.newton import SUMMED
-from aggregators.payloads.envelope import ClientId, Payload, Samples, Wholes
+from aggregators.payloads.envelope import AnyValues, ClientId, Payload, Samples, Wholes
 from aggregators.payloads.fields import Count, NonNegative, Options, PositiveCount, Real
 from aggregators.pipeline import Aggregator
 from aggregators.rounds import Outcome, Round
@@ -49,7 +49,7 @@ class BoostingPayload(Payload):
     client_id: ClientId
     n_samples: Samples
     bins: Wholes | None = None
-    categorical: Wholes | None = None
+    categorical: AnyValues | None = None
     positives: Count | None = None
     histograms: Wholes | None = None
 

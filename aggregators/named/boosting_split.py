@@ -74,7 +74,7 @@ class BoostingSplitAggregator(Aggregator[SplitPayload]):
         for entry in this.entries:
             totals[[places[name] for name in entry.payload.candidates]] += entry.payload.table()
             if lacking := len(names) - len(entry.payload.candidates):
-                entry.notes.append(f"lacks {lacking} candidates, counted as 0")
+                entry.note(f"lacks {lacking} candidates, counted as 0")
         g_left, h_left, g_right, h_right = totals.T
         gains = split_gain(g_left, h_left, g_right, h_right, options.penalty) - options.gamma
         allowed = np.isfinite(gains) & (np.minimum(h_left, h_right) >= options.min_child_weight)

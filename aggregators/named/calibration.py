@@ -63,9 +63,11 @@ class Standing:
     def after(cls, report: dict[str, Any]) -> "Standing":
         accepted = [client for client in report["clients"] if client["accepted"]]
         total = sum(client["weight"] or 0 for client in accepted) or 1  # clipping leaves a sum under 1
+        # A clinic that max_weight holds back for its size has not lost any trust.
+        cap = max(report["options"].get("max_weight", 1), 1 / len(accepted))
         weights = {}
         for client in accepted:
-            fair = client["signals"].get("size_share", 1 / len(accepted))
+            fair = min(client["signals"].get("size_share", 1 / len(accepted)), cap)
             weight = fair if client["weight"] is None else client["weight"] / total
             # Even a small weight could bend a fit with extreme scores, so the weighed-down get none.
             weights[str(client["client_id"])] = weight if weight >= fair / 2 else 0.0

@@ -31,7 +31,7 @@ class Greeting(Payload):
     synthetic: StrictBool = False
 
     def layout(self) -> Layout:
-        return self.plan | {"federated_rounds": str(self.exchanges)}
+        return {f"plan.{name}": text for name, text in self.plan.items()} | {"federated_rounds": str(self.exchanges)}
 
 
 class HandshakeAggregator(Aggregator[Greeting]):

@@ -1,12 +1,12 @@
 """Exact logistic regression: Newton's method on the clients' summed statistics."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, StrictBool, model_validator
+from pydantic import Field, PlainValidator, StrictBool, ValidationInfo, model_validator
 
-from aggregators.payloads.envelope import Bounded, Layout, Payload, Reals, Samples
+from aggregators.payloads.envelope import Bounded, Layout, Payload, Samples, decoder_of
 from aggregators.payloads.fields import NonNegative, Options
 from aggregators.pipeline import Aggregator
 from aggregators.rounds import Outcome, Round
@@ -17,14 +17,26 @@ from aggregators.rules.newton import is_possible_hessian, newton_step
 SUMMED = "the clients' statistics are summed, so each counts by its rows"
 #: g' H^-1 g below this means that the step is under a millionth of a standard error.
 _CONVERGED = 1e-12
+#: Below this, and no longer falling, it is the rounding noise of the clients' sums.
+_NOISE = 1e-6
+
+
+def _doubles(value: Any, info: ValidationInfo) -> Array:
+    decoder = decoder_of(info)
+    tensor, bound = decoder.tensor(value), decoder.limits.max_magnitude
+    if tensor.kind != "integer" and tensor.dtype != "float64":
+        raise ValueError("must be float64, since narrower numbers hide collinear columns; sum in float64")
+    if not tensor.within(-bound, bound):
+        raise ValueError(f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; scale the features down")
+    return np.asarray(tensor.values, dtype=np.float64)
 
 
 class NewtonPayload(Payload):
     """Sums over a client's rows, at the last reply's `coefficients`; at zero in round 1."""
 
     n_samples: Samples
-    gradient: Reals
-    hessian: Reals
+    gradient: Annotated[Array, PlainValidator(_doubles)]
+    hessian: Annotated[Array, PlainValidator(_doubles)]
     loss: Annotated[Bounded, Field(ge=0)]
 
     @model_validator(mode="after")
@@ -54,6 +66,8 @@ class Search:
     step: Array
     errors: Array
     first_errors: Array
+    #: g' H^-1 g.
+    decrement: float
     converged: bool
     #: Losses can be compared only among the same clients.
     cohort: list[tuple[str, float]]
@@ -75,14 +89,22 @@ class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
         objective = sum(payload.loss for payload in payloads) + float(penalty @ point**2) / 2
         cohort = list(zip(this.ids, this.sizes.tolist(), strict=True))
         notes = []
-        if last and cohort == last.cohort and objective > last.objective * (1 + 1e-10):
-            search = replace(last, step=last.step / 2)
+        comparable = last if last and cohort == last.cohort else None
+        if comparable and objective > comparable.objective * (1 + _NOISE):
+            search = replace(comparable, step=comparable.step / 2)
             notes.append("the loss rose, so the step was halved")
         else:
             gradient = sum(payload.gradient for payload in payloads) - penalty * point
             step, errors = newton_step(gradient, sum(payload.hessian for payload in payloads) + np.diag(penalty))
-            converged = bool(gradient @ step < _CONVERGED)
-            search = Search(point, objective, step, errors, last.first_errors if last else errors, converged, cohort)
+            decrement = float(gradient @ step)
+            stalled = comparable is not None and comparable.decrement / 2 < decrement < _NOISE
+            first_errors = np.where(last.first_errors > 0, last.first_errors, errors) if last else errors
+            search = Search(
+                point, objective, step, errors, first_errors, decrement, stalled or decrement < _CONVERGED, cohort
+            )
+            if comparable and np.any(comparable.errors[errors == 0]):
+                # Separation has worn a column's rows down to no weight. The last step still shows who runs off.
+                search = replace(comparable, converged=True)
         dropped = np.flatnonzero(search.errors == 0)
         # Under separation the step keeps its length, while everything else converges.
         unsettled = np.flatnonzero(np.abs(search.step) > 1e-2 * search.first_errors)

@@ -29,7 +29,9 @@ class Weighed:
 
 
 class Cap(Options):
-    max_weight: Annotated[Real, Field(gt=0, le=1)] = Field(1.0, description="the most that one client counts")
+    max_weight: Annotated[Real, Field(gt=0, le=1)] = Field(
+        1.0, description="the largest weight that goes into the rule"
+    )
 
     def apply(self, weights: Array) -> tuple[Array, list[str]]:
         """The weights under the cap, and a note if it changed them."""
@@ -50,6 +52,10 @@ class Weighting(Options):
 
     def admit(self, payload: DensePayload, state: Any, limits: Limits) -> None:
         """Raise `PayloadError` for a payload that cannot be weighed."""
+
+    def widened(self, state: Any, start: int, count: int) -> Any:
+        """Its state after the models have gained `count` columns at `start`, which were 0 so far."""
+        return state
 
     def weigh(self, this: Round[DensePayload], columns: Columns, state: Any) -> Weighed:
         return Weighed(shares(this.sizes), BY_SIZE)
@@ -85,6 +91,9 @@ class Crowd(Weighting):
     def admit(self, payload: DensePayload, state: Any, limits: Limits) -> None:
         if state and len(state) >= limits.max_clients and str(payload.client_id) not in state:
             raise PayloadError(f"client_id: max_clients={limits.max_clients} ids are enrolled; use a known one")
+
+    def widened(self, state: Any, start: int, count: int) -> Any:
+        return state and {name: track.widened(start, count) for name, track in state.items()}
 
     def weigh(self, this: Round[DensePayload], columns: Columns, state: Any) -> Weighed:
         ids = this.ids

@@ -10,24 +10,24 @@ from pydantic import BaseModel
 from aggregators.payloads.codec import Tensor
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
+def _pieces(value: Any, forms: bool) -> Iterator[bytes]:
     if isinstance(value, BaseModel):
         for name, item in vars(value).items():
             if item is not None and name in value.model_fields:
                 yield name.encode()
-                yield from _pieces(item)
+                yield from _pieces(item, forms)
     elif isinstance(value, dict):
         yield b"dict %d" % len(value)
         for name in sorted(value):
             yield repr(name).encode()
-            yield from _pieces(value[name])
+            yield from _pieces(value[name], forms)
     elif isinstance(value, list | tuple):
         yield b"list %d" % len(value)
         for item in value:
-            yield from _pieces(item)
+            yield from _pieces(item, forms)
     elif isinstance(value, Tensor):
-        yield from _pieces(value.values)
-        yield value.dtype.encode()
+        yield from _pieces(value.values, forms)
+        yield (value.dtype + value.form * forms).encode()
     elif isinstance(value, np.ndarray):
         yield f"array {value.shape}".encode()
         flat = value.reshape(-1)
@@ -39,9 +39,9 @@ def _pieces(value: Any) -> Iterator[bytes]:
         yield repr(value).encode()
 
 
-def compare(first: BaseModel, second: BaseModel) -> int:
-    """A total order on payloads, in which only equal content ties."""
-    for mine, theirs in zip_longest(_pieces(first), _pieces(second), fillvalue=b""):
+def compare(first: BaseModel, second: BaseModel, forms: bool = False) -> int:
+    """A total order on payloads, in which only equal content ties; with `forms`, only if it travels alike too."""
+    for mine, theirs in zip_longest(_pieces(first, forms), _pieces(second, forms), fillvalue=b""):
         if mine != theirs:
             return -1 if mine < theirs else 1
     return 0

@@ -77,6 +77,7 @@ Name = Annotated[str, PlainValidator(lambda value, info: decoder_of(info).name(v
 Samples = Annotated[int, PlainValidator(_samples)]
 Bounded = Annotated[float, PlainValidator(_bounded)]
 Screened = Annotated[Tensor, PlainValidator(_screened)]
+AnyValues = Annotated[Array, PlainValidator(lambda value, info: _screened(value, info).values)]
 Reals = Annotated[Array, PlainValidator(_reals)]
 Wholes = Annotated[Array, PlainValidator(_wholes)]
 

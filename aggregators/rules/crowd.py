@@ -3,7 +3,7 @@
 A reconstruction of Kuruzov et al. 2026; docs/reweighting.md says which parts are ours.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,9 @@ class Track:
     squares: float = 0.0
     rounds: int = 0
     size: float = 1.0
+
+    def widened(self, start: int, count: int) -> "Track":
+        return self if self.total is None else replace(self, total=np.insert(to_host(self.total), [start] * count, 0))
 
 
 @dataclass(frozen=True)

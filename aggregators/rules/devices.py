@@ -4,6 +4,7 @@ import ctypes
 import math
 import sys
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ class Device:
 
     name = "cpu"
     xp: Any = np
-    out_of_memory: tuple[type[BaseException], ...] = ()
+
+    def ran_out_of_memory(self, error: RuntimeError) -> bool:
+        """Whether the CPU may succeed where this error stopped the device."""
+        return False
 
     def block_bytes(self) -> int:
         return 1 << 19
@@ -54,21 +58,26 @@ class TorchDevice(Device):
     """
 
     def __init__(self, name: str) -> None:
-        import torch
-
+        import_module("torch")
         self.name = name if name.startswith("cuda") else f"torch-{name}"
         self._target = name
-        self.out_of_memory = (torch.cuda.OutOfMemoryError,)
 
     @property
     def xp(self) -> Any:
         return sys.modules["torch"]
 
+    def ran_out_of_memory(self, error: RuntimeError) -> bool:
+        # Only torch's allocator has an error class for it; CUDA's context and cuBLAS just say so.
+        said = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
+        return said or isinstance(error, self.xp.cuda.OutOfMemoryError)
+
     def block_bytes(self) -> int:
         if self._target == "cpu":
             return 1 << 21
         # A sort needs room for its values, its int64 indices and its workspace.
-        return int(min(self.xp.cuda.mem_get_info(self._target)[0] // 16, 1 << 29))
+        room: int = self.xp.cuda.mem_get_info(self._target)[0] // 16
+        # A power of two, and the same from 2 GB free on, because the size sets the order of summation.
+        return min(1 << max(room.bit_length() - 1, 0), 1 << 27)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
         return self.xp.empty(shape, dtype=getattr(self.xp, dtype), device=self._target)

@@ -12,7 +12,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from aggregators.errors import AggregationError
 from aggregators.testing.mutations import json_values, mutated, paths, replaced
-from aggregators.testing.properties import Broken, Subject
+from aggregators.testing.properties import Broken, Subject, on_the_wire
 from aggregators.testing.scenarios import Payloads, honest_runs
 
 _short = reprlib.Repr()
@@ -70,8 +70,10 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
     def every_field() -> None:
         for index in {0, len(rounds) - 1}:
             for path in paths(rounds[index][-1]):
-                for value in (float("nan"), ...):
-                    subject.withstands(replaced(rounds[index][-1], path, value), index, 0)
+                with_nan = replaced(rounds[index][-1], path, float("nan"))
+                subject.withstands(with_nan, index, 0)
+                subject.keeps_out(with_nan, index)
+                subject.withstands(replaced(rounds[index][-1], path), index, 0)
 
     orders = st.tuples(st.permutations(range(max(map(len, rounds)))))
     return {
@@ -84,6 +86,17 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
         "inputs, replies and state share no memory": subject.shares_nothing,
         "round 1 starts a new run": subject.starts_afresh,
     }
+
+
+def _first_round(payloads: Payloads) -> Payloads:
+    try:
+        numbered = [{"round": 1} | payload for payload in payloads]
+        on_the_wire(numbered)
+    except TypeError:
+        raise AggregationError(
+            "payloads: give dicts that the SDK can send; aggregators.pack takes torch tensors"
+        ) from None
+    return numbered
 
 
 def check_aggregator(
@@ -106,7 +119,7 @@ def check_aggregator(
         raise AggregationError(
             "the factory must take no arguments and return an aggregator; give its class, or a lambda"
         )
-    runs = dict(honest_runs(factory)) if payloads is None else {"your own": [payloads]}
+    runs = dict(honest_runs(factory)) if payloads is None else {"your own": [_first_round(payloads)]}
     if not runs:
         raise AggregationError(
             "it fails on honest payloads of every known kind; give check_aggregator your own payloads"

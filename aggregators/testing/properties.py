@@ -111,6 +111,20 @@ class Subject:
         except Broken as broken:
             raise Broken(f"in round {index + 1}, {broken}", bad) from None
 
+    def keeps_out(self, bad: dict[str, Any], index: int) -> None:
+        """Whatever any report says: a NaN either costs its sender the round, or is in a field that nobody reads."""
+        rounds = self._up_to(index)[: index + 1]
+        rounds[index].append(bad)
+        fields = (bad.keys() | {"state_dict"}) - {"client_id", "round", "n_samples"}
+        found, *allowed = (
+            {name: value for name, value in reply.items() if name in fields} if isinstance(reply, dict) else reply
+            for reply in map(
+                json.loads, (_model(self.play(rounds)[-1]), self.honest[index], self.without_the_last[index][0])
+            )
+        )
+        if found not in allowed:
+            raise Broken(f"in round {index + 1}, a NaN changed the result; set its payload aside", bad)
+
     def ignores_order(self, order: list[int]) -> None:
         replies = self.play([[payloads[place] for place in order if place < len(payloads)] for payloads in self.rounds])
         if [_model(reply) for reply in replies] != self.honest:

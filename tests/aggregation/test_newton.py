@@ -76,3 +76,31 @@ def test_a_step_is_halved_while_the_loss_rises_among_the_same_clients():
 def test_an_impossible_hessian_is_set_aside(hessian):
     payloads = [{"n_samples": 5, "gradient": [1, 1], "hessian": h, "loss": 1} for h in (np.eye(2), hessian)]
     assert "hessian" in column(aggregate("logistic_newton", payloads), "reason")[1]
+
+
+def test_a_separated_reference_level_is_not_taken_for_collinearity():
+    level = np.repeat([0, 1, 2], [40, 300, 300])
+    reply = fit(np.eye(3)[level, 1:], (level > 0) * (np.arange(640) % 2), rounds=60)
+    assert (reply["done"], reply["dropped"], reply["unsettled"]) == (True, [], [0, 1, 2])
+    assert min(reply["standard_errors"]) > 100
+    assert "separation" in reply["report"]["notes"][0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sums_with_float32_noise_still_end_the_search(seed):
+    rows = np.random.default_rng(seed).permutation(3000)[:2000]
+    features, labels = sm.add_constant(X[rows]).astype("f4"), Y[rows].astype("f4")
+    aggregator, reply = aggregators.create("logistic_newton"), {"coefficients": [0] * 5, "done": False}
+    while not reply["done"] and reply.get("round", 0) < 15:
+        scores = features @ np.float32(reply["coefficients"])
+        risks, loss = expit(scores), (np.logaddexp(0, scores) - labels * scores).sum()
+        sums = {"gradient": (labels - risks) @ features, "hessian": features.T * risks * (1 - risks) @ features}
+        reply = aggregator.aggregate([{"n_samples": 2000, "loss": loss} | {k: v.tolist() for k, v in sums.items()}], 1)
+    assert reply["done"]
+    np.testing.assert_allclose(reply["coefficients"], sm.Logit(labels, features).fit(disp=0).params, atol=1e-3)
+
+
+@pytest.mark.parametrize(("hessian", "fix"), [(np.float32([[1]]), "sum in float64"), ([[1e13]], "scale the features")])
+def test_statistics_that_cannot_give_an_exact_fit_are_refused_with_the_fix(hessian, fix):
+    with pytest.raises(aggregators.AggregationError, match=fix):
+        aggregate("logistic_newton", [{"n_samples": 5, "gradient": [1], "hessian": hessian, "loss": 1}])

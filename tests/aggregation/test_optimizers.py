@@ -132,3 +132,22 @@ def test_scaffold_divides_control_deltas_by_all_enrolled_clients(device):
     first, second = aggregator.aggregate(payloads(1, 2, 3, 4), 4), aggregator.aggregate(payloads(1, 3), 2)
     assert first["state_dict"]["w"] + first["control"]["w"] == pytest.approx([30 / 10, 40 / 4])
     assert second["state_dict"]["w"] + second["control"]["w"] == pytest.approx([3 + 10 / 4, 10 + 16 / 4])
+
+
+def test_scaffolds_control_is_the_clients_mean_even_after_one_joins_late(device):
+    def payloads(changes):
+        fields = {"n_samples": 1, "delta": [0.0], "base_state": [0.0]}
+        return [fields | {"client_id": i, "control_delta": [change]} for i, change in enumerate(changes)]
+
+    aggregator = aggregators.create("scaffold", device=device)
+    assert aggregator.aggregate(payloads([3, 6, np.nan]), 3)["control"] == [9 / 2]
+    assert aggregator.aggregate(payloads([1, 1, 10]), 3)["control"] == [(4 + 7 + 10) / 3]
+
+
+def test_an_ignored_base_state_and_a_float16_that_is_cut_off_are_mentioned():
+    aggregator = aggregators.create("fedavg_delta")
+    payload = {"n_samples": 1, "delta": np.float16([30000]), "base_state": np.float16([30000])}
+    first, second = (aggregator.aggregate([payload], 1) for _ in range(2))
+    assert first["report"]["notes"] == column(first, "notes")[0] == []
+    assert "largest float16" in second["report"]["notes"][0]
+    assert "base_state was ignored" in column(second, "notes")[0][0]

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from helpers import DEEP, Registry, result_of, through_the_wire
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -147,3 +148,24 @@ def test_the_check_takes_a_teams_own_payloads_and_refuses_what_it_cannot_run():
     for factory in (object, DenseAggregator(), lambda: aggregators.create("krum", f=50)):
         with pytest.raises(AggregationError, match="factory|honest payloads"):
             check_aggregator(factory)
+
+
+def test_the_check_numbers_a_teams_payloads_and_refuses_those_that_cannot_be_sent():
+    payloads = [{"n_samples": 2, "delta": [v], "base_state": [0]} for v in range(4)]
+    assert check_aggregator(aggregators.FedAdamDeltaAggregator, payloads, examples=10).passed
+    with pytest.raises(AggregationError, match="aggregators.pack"):
+        check_aggregator(DenseAggregator, [{"n_samples": 2, "vector": torch.ones(2)}])
+
+
+@pytest.mark.parametrize("hides", [True, False])
+def test_without_a_report_the_check_tells_hiding_a_nan_from_leaving_it_out(hides):
+    class Draft:
+        def aggregate(self, data, n_clients, meta=None):
+            rows = [row for p in data if isinstance(p, dict) and np.shape(row := p.get("vector")) == (3,)]
+            rows = np.nan_to_num(rows) if hides else [row for row in rows if np.isfinite(row).all()]
+            return {"vector": np.sort(rows, axis=0).mean(axis=0), "n_clients": n_clients}
+
+    payloads = [{"n_samples": 2, "vector": [v, 2.0, 3.0]} for v in (1.0, 2.0, 4.0)]
+    verdict = check_aggregator(Draft, payloads, examples=1, raise_on_failure=False)
+    assert ("a NaN changed the result" in str(verdict)) == hides
+    assert ("ok    a NaN in any field" in str(verdict)) != hides

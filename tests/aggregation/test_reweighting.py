@@ -149,3 +149,19 @@ def test_fedcrf_falls_back_to_the_mean(cells):
 )
 def test_fedcrf_refuses_impossible_cells(lie):
     assert column(fedcrf([[cell()], [cell()], lie])[0], "accepted") == [True, True, False]
+
+
+def test_crowd_follows_coefficients_by_name_when_names_come_and_go(device):
+    named, plain = (aggregators.create("crowd", guard=0, device=device) for _ in range(2))
+    for number, present in enumerate(["bc", "bcd", "abc", "c", "abcd"]):
+        rows = np.random.default_rng(number).normal(size=(5, 5)) * np.arange(1, 6)[:, None]
+        rows[:, :4] *= [name in present for name in "abcd"]
+        payloads = [
+            {"client_id": f"c{i}", "n_samples": 10, "intercept": row[4]}
+            | {"coef": {name: row["abcd".index(name)] for name in present}}
+            for i, row in enumerate(rows)
+        ]
+        reply, expected = named.aggregate(payloads, 5), crowd_round(plain, rows)
+        assert column(reply, "weight") == pytest.approx(column(expected, "weight"))
+        assert reply["coef"] == pytest.approx({name: expected["vector"]["abcd".index(name)] for name in present})
+    assert reply["report"]["fallback"] is None

@@ -285,3 +285,28 @@ def test_a_state_that_would_overflow_is_not_committed():
     with pytest.raises(AggregationError, match="new state is not finite"):
         aggregator.aggregate([start | {"delta": np.float32([1e25])}], 1)
     assert aggregator.aggregate([start], 1)["round"] == 2
+
+
+def test_a_payload_that_could_never_be_accepted_has_no_vote():
+    assert aggregate("mean", [*vectors([[1]], round=2), {"vector": [9]}])["vector"] == [1.0]
+    payloads = vectors([[1]]) + vectors([[9, 9]] * 2, options={"rule": "median"})
+    assert aggregate("mean", payloads, layout={"vector": [0]})["vector"] == [1.0]
+
+
+def test_the_copy_of_a_repeat_that_counts_does_not_depend_on_arrival():
+    copies = vectors([[1.0], aggregators.pack(np.ones(1))], client_id="a")
+    assert result_of(aggregate("mean", copies)) == result_of(aggregate("mean", copies[::-1]))
+
+
+def test_a_flood_under_one_id_is_not_compared_pair_by_pair(monkeypatch):
+    calls, compare = itertools.count(), aggregators.voting.compare
+    monkeypatch.setattr(aggregators.voting, "compare", lambda *pair, forms: (next(calls), compare(*pair, forms))[1])
+    flood = vectors(np.random.default_rng(0).random((500, 1)), client_id="x")
+    assert aggregate("mean", flood + vectors([[7]]))["vector"] == [7.0]
+    assert next(calls) < 500 * 12
+
+
+def test_a_plan_cannot_hide_a_term_behind_the_number_of_exchanges():
+    plans = [{"model": "a", "federated_rounds": "junk"}, {"model": "a"}, {"model": "a"}]
+    reply = aggregate("handshake", [{"plan": plan, "exchanges": 5, "nonce": "n"} for plan in plans])
+    assert column(reply, "accepted") == [False, True, True]

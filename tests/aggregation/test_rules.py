@@ -218,13 +218,21 @@ def test_auto_takes_the_gpu_for_networks_only(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["fedadam", "scaffold", "crowd"])
-def test_running_out_of_device_memory_falls_back_with_the_state(name):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.cuda.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"),
+    ],
+)
+def test_running_out_of_device_memory_falls_back_with_the_state(name, error):
     class Cramped(TorchDevice):
         full = False
 
         def empty(self, shape, dtype):
             if self.full:
-                raise torch.cuda.OutOfMemoryError
+                raise error
             return super().empty(shape, dtype)
 
     device = Cramped("cpu")

@@ -138,3 +138,11 @@ def test_a_clinic_that_a_weighting_weighed_down_has_no_say_in_calibration():
     assert column(registered["fedoui"].aggregate(updates, 6, meta), "weight")[5] > 0
     reply = registered["calibration"].aggregate([payload(i, *rows(i)) for i in range(6)], 6, meta)
     assert column(reply, "weight")[5] == 0
+
+
+def test_a_clinic_that_is_capped_for_its_size_still_counts_in_calibration():
+    registered, meta = Registry(), {"communication_id": f"run-{'a' * 16}-2"}
+    fields = {"vector": [1], "options": {"max_weight": 0.4}}
+    registered["mean"].aggregate([fields | {"client_id": i, "n_samples": n} for i, n in enumerate([98, 1, 1])], 3, meta)
+    reply = registered["calibration"].aggregate([payload(i, *rows(i)) for i in range(3)], 3, meta)
+    assert column(reply, "weight") == [0.4, 0.3, 0.3]
