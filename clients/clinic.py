@@ -79,7 +79,10 @@ class Clinic:
             trained = self._take_part(exchange)
         except PayloadError as error:
             _withdraw(exchange, "it could not use a reply")
-            raise RunError(f"the coordinator's reply is invalid ({error}); use one version everywhere") from None
+            raise RunError(
+                f"the coordinator's reply is invalid ({error}); use one version everywhere, "
+                "and let an aggregator of your own answer under the key that it was sent"
+            ) from None
         except Exception as error:
             cause = (
                 "its data or settings cannot be used"

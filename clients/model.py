@@ -72,6 +72,11 @@ class Model:
 
     def probabilities(self, cohort: Cohort) -> Array:
         """Each encounter's probability of a readmission within 30 days."""
+        if not isinstance(cohort, Cohort):
+            raise InputError(
+                "the model takes encoded rows, such as clinics.test or us130_app.load(table).cohort; "
+                "for rows without labels, save it and run `us130 predict`"
+            )
         calibrated: Array = expit(self.calibration.slope * self.predictor.scores(cohort) + self.calibration.intercept)
         return calibrated
 

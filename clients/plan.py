@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import aggregators
@@ -72,7 +73,7 @@ class Plan:
         """`rounds` counts training rounds. `exchanges` counts everything, as the platform's `federated_rounds` does."""
         learner = learner_for(model)
         name = aggregator or learner.default_aggregator
-        if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
             raise InputError("seed: must be a whole number from 0 to 4294967295")
         try:
             instance = extra[name] if extra and name in extra else aggregators.create(name)
@@ -89,19 +90,24 @@ class Plan:
                         f"{learner.name} with {name} needs at least {overhead + learner.min_rounds} exchanges, "
                         f"but federated_rounds is {exchanges}; raise it"
                     )
-            if rounds is not None and (not isinstance(rounds, int) or rounds < 1):
+            if rounds is not None and (not isinstance(rounds, Integral) or rounds < 1):
                 raise InputError("rounds: must be a whole number of at least 1")
-            rounds = min(rounds or learner.rounds_for(instance), learner.max_rounds)
+            rounds, seed = int(min(rounds or learner.rounds_for(instance), learner.max_rounds)), int(seed)
             given = dict(options or {})
             own = {key.removeprefix(CLIENT): given.pop(key) for key in list(given) if key.startswith(CLIENT)}
             settings = _learner_settings(learner, own)
             sent = learner.options_for(instance, rounds, seed) | given
             if isinstance(instance, Aggregator):
+                if meant := given.keys() & learner.settings_kind.model_fields - instance.settings_for({}).values.keys():
+                    raise InputError(
+                        f"option {min(meant)}: {name} has none; for the clinics' own, write {CLIENT}{min(meant)}"
+                    )
                 instance.check_options(sent)
                 _check_fits_us130(sent, rounds)
         except AggregationError as error:
             raise InputError(str(error).replace("options.", "option ", 1)) from None
         template = None if isinstance(model, str) else model
+        learner.vet(template)
         return cls(learner, template, name, instance, sent, settings, rounds, seed, evaluates)
 
     @property
@@ -120,6 +126,11 @@ class Plan:
     @property
     def all_options(self) -> dict[str, Any]:
         return self.options | {CLIENT + name: value for name, value in self.settings}
+
+    @property
+    def option_names(self) -> set[str]:
+        own = self.aggregator.settings_for(self.options).values if isinstance(self.aggregator, Aggregator) else {}
+        return {*own, *self.all_options}
 
     def terms(self) -> dict[str, str]:
         """What the clinics must agree on in the handshake."""

@@ -31,6 +31,12 @@ Clinics = Annotated[int | None, Option(min=1, help="Simulated clinics. [default:
 Partition = Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or a folder's files]")]
 Rounds = Annotated[int | None, Option(min=1, help="Training rounds. [default: the model's own]")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same clinics and the same model.")]
+Options = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=VALUE", help="An option of the aggregator (trim=2) or the clients (client.lr=0.1). Repeatable."
+    ),
+]
 Attackers = Annotated[int | None, Option(min=0, help="Make the first N clinics faulty.")]
 Attack = Annotated[str | None, Option(help=f"Their fault: {', '.join(ATTACKS)}.")]
 Out = Annotated[
@@ -49,13 +55,7 @@ def run(
     aggregator: Annotated[
         str | None, Option(metavar="NAME", help="See `us130 list`. [default: the model's own]")
     ] = None,
-    option: Annotated[
-        list[str] | None,
-        Option(
-            metavar="KEY=VALUE",
-            help="An option of the aggregator (trim=2) or the clients (client.lr=0.1). Repeatable.",
-        ),
-    ] = None,
+    option: Options = None,
     prox_mu: Annotated[float | None, Option(help="FedProx: how hard clients are pulled to the global model.")] = None,
     data: Data = None,
     test_data: TestData = None,
@@ -81,6 +81,7 @@ def compare(
         list[str] | None,
         Option(metavar="A,B", help="Each is tried on every model that it fits. [default: each model's own]"),
     ] = None,
+    option: Options = None,
     data: Data = None,
     test_data: TestData = None,
     clinics: Clinics = None,
@@ -96,7 +97,7 @@ def compare(
 ) -> None:
     """Is the global model better? Answers in one HTML report."""
     setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack)
-    _commands().compare(setting, models or [], aggregators or [], rounds, range(seed, seed + seeds), out)
+    _commands().compare(setting, models or [], aggregators or [], option or [], rounds, range(seed, seed + seeds), out)
 
 
 @app.command()

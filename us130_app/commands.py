@@ -1,9 +1,7 @@
 """What each `us130` command does."""
 
-import os
 import pkgutil
 import sys
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +19,7 @@ from us130_app.data.dataset import load
 from us130_app.data.export import write_clinics, write_predictions
 from us130_app.data.partitions import Federation, partition
 from us130_app.report.answer import answer, title
+from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.result import SYNTHETIC_NOTICE, Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
 from us130_app.terminal import progress, say, table
@@ -43,18 +42,6 @@ class Setting:
         return lambda seed: partition(dataset, self.clinics, self.scheme, seed=seed, test=test)
 
 
-def _folder(out: Path | None, name: str) -> Path:
-    """Checked before training, so that no work is lost to a path that cannot be written."""
-    if out is None:
-        stamp = time.strftime("%Y%m%d-%H%M%S")
-        names = (Path("runs") / f"{name}-{stamp}{f'-{n}' if n else ''}" for n in range(1000))
-        out = next(folder for folder in names if not folder.exists())
-    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"{printable(existing)} is not a folder that can be written; choose another --out")
-    return out
-
-
 def _introduce(federation: Federation) -> None:
     data = federation.describe()
     say(
@@ -68,16 +55,20 @@ def _introduce(federation: Federation) -> None:
         say("For the real data set, add --data uci.")
 
 
+def _name_the_faulty(attack: str | None, clinics: Iterable[str]) -> None:
+    say(f"Faulty on purpose ({attack}): {', '.join(clinics)}. The local and pooled models have no fault.")
+
+
 def _show_drivers(result: Result) -> None:
     if isinstance(predictor := result.model.predictor, ExactLinear):
         from us130_app.report.plots import clearest_odds_ratios
 
-        columns = ("feature", "odds_ratio", "standard_error", "ci_low", "ci_high")
+        columns = ("feature", "odds_ratio", "standard_error", "ci_low", "ci_high", "note")
         lines = ([line[name] for name in columns] for line in clearest_odds_ratios(result.findings, 10))
-        table(["clearest effects (all: odds_ratios.csv)", "odds ratio", "SE (log)", "95% from", "to"], lines)
+        table(["clearest effects (all: odds_ratios.csv)", "odds ratio", "SE (log)", "95% from", "to", ""], lines)
         say(predictor.caveat())
-    else:
-        say(f"Most important: {'; '.join(result.importance()['feature'][:4])}.")
+    elif used := [line["feature"] for line in result.findings["importance"] if line["importance"]]:
+        say(f"Most important: {'; '.join(used[:4])}.")
 
 
 def run(
@@ -91,11 +82,11 @@ def run(
     out: Path | None,
 ) -> None:
     plan = make_plan(model, aggregator, parse_options(options), rounds, seed)
-    out = _folder(out, model)
+    out = choose_folder(out, model, setting.data)
     study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
     _introduce(study.federation)
     if study.attackers:
-        say(f"Faulty on purpose ({study.attack}): {', '.join(study.attackers)}.")
+        _name_the_faulty(study.attack, study.attackers)
     with progress() as shown:
         result = study.run(shown)
         if baselines:
@@ -113,14 +104,19 @@ def _names(values: list[str]) -> list[str]:
 
 
 def compare(
-    setting: Setting, models: list[str], chosen: list[str], rounds: int | None, seeds: range, out: Path | None
+    setting: Setting,
+    models: list[str],
+    chosen: list[str],
+    options: list[str],
+    rounds: int | None,
+    seeds: range,
+    out: Path | None,
 ) -> None:
     from us130_app.simulation import comparison
 
-    plans = {
-        seed: comparison.plans_for(_names(models) or list(LEARNERS), _names(chosen), rounds, seed) for seed in seeds
-    }
-    out = _folder(out, "compare")
+    models, given = _names(models) or list(LEARNERS), parse_options(options)
+    plans = {seed: comparison.plans_for(models, _names(chosen), given, rounds, seed) for seed in seeds}
+    out = choose_folder(out, "compare", setting.data)
     federation_for = setting.reader()
     _introduce(federation_for(seeds[0]))
     with progress() as shown:
@@ -128,6 +124,8 @@ def compare(
         shown("drawing the report", 0, 1)
         report = comparison.save_comparison(findings, failures, out)
         shown("drawing the report", 1, 1)
+    if attack := findings[0]["attack"]:
+        _name_the_faulty(attack["kind"], attack["clinics"])
     versions = ("local_mean", "federated", "pooled")
     lines = ([title(found), *(found[version]["auroc"] for version in versions)] for found in findings)
     table(["AUROC", "local (mean)", "federated", "pooled"], lines)
@@ -150,7 +148,8 @@ def predict(folder: Path, data: str, out: Path) -> None:
 
 
 def split(data: str | None, clinics: int, scheme: str, seed: int, out: Path) -> None:
-    source, sizes = write_clinics(data, clinics, scheme, seed, _folder(out, ""))
+    require_writable(out)
+    source, sizes = write_clinics(data, clinics, scheme, seed, out)
     say(f"Wrote {clinics} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
 
 
@@ -204,15 +203,20 @@ def show(name: str | None) -> None:
 
 def check(target: str, examples: int) -> bool:
     from aggregators.testing import check_aggregator
+    from aggregators.testing.properties import located
 
-    sys.path.insert(0, str(Path.cwd()))
+    module, _, name = target.rpartition(":")
+    file = Path(module.removesuffix(".py"))
+    sys.path.insert(0, str(file.parent.absolute()))
     try:
-        factory = pkgutil.resolve_name(target.replace(".py:", ":"))
+        factory = pkgutil.resolve_name(f"{file.name}:{name}")
+    except Exception as error:  # importing runs the team's code
+        fix = "correct it, or write the target as module:factory, such as my_rule:MyAggregator"
+        raise InputError(f"{printable(target)}: {located(error)}; {fix}") from None
+    try:
         verdict = check_aggregator(factory, examples=examples, raise_on_failure=False)
-    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
-        raise InputError(
-            f"{printable(target)}: {error}; write it as module:factory, such as my_rule:MyAggregator"
-        ) from None
+    except aggregators.AggregationError as error:
+        raise InputError(f"{printable(target)}: {error}") from None
     say(*str(verdict).splitlines())
     return verdict.passed
 

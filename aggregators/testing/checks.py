@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from aggregators.errors import AggregationError
+from aggregators.pipeline import Aggregator
 from aggregators.testing.mutations import json_values, mutated, paths, replaced
-from aggregators.testing.properties import Broken, Subject, on_the_wire
+from aggregators.testing.properties import Broken, Subject, located, on_the_wire
 from aggregators.testing.scenarios import Payloads, honest_runs
 
 _short = reprlib.Repr()
@@ -25,6 +26,8 @@ class Verdict:
     kinds: list[str]
     #: By property: None if it held, else how it broke.
     findings: dict[str, Broken | None]
+    #: Whether it inherits our validation.
+    validates: bool
 
     @property
     def passed(self) -> bool:
@@ -36,8 +39,8 @@ class Verdict:
             lines.append(f"FAIL  {name}: {broken}" if broken else f"ok    {name}")
             if broken and broken.payload is not ...:
                 lines.append(f"      smallest failing payload: {_short.repr(broken.payload)}")
-        advice = "FAILED. DenseAggregator(rule=your_function) does the validation for you."
-        return "\n".join([*lines, "PASSED." if self.passed else advice])
+        advice = "" if self.validates else " DenseAggregator(rule=your_function) does the validation for you."
+        return "\n".join([*lines, "PASSED." if self.passed else f"FAILED.{advice}"])
 
 
 def _search(strategy: st.SearchStrategy[Any], check: Callable[..., None], examples: int) -> None:
@@ -111,19 +114,22 @@ def check_aggregator(
     The honest payloads are of every documented kind that the aggregator takes; for a kind of your own,
     give one round's `payloads`. A failure raises `AssertionError` with the verdict as its text.
     """
+    advice = "the factory must take no arguments and return an aggregator; give its class, or a lambda"
     try:
-        usable = callable(getattr(factory(), "aggregate", None))
-    except TypeError:
-        usable = False
-    if not usable:
-        raise AggregationError(
-            "the factory must take no arguments and return an aggregator; give its class, or a lambda"
-        )
-    runs = dict(honest_runs(factory)) if payloads is None else {"your own": [_first_round(payloads)]}
+        made = factory()
+    except Exception as error:
+        raise AggregationError(f"{advice}. Calling it raised {located(error)}") from error
+    if not callable(getattr(made, "aggregate", None)):
+        raise AggregationError(advice)
+    refusals: dict[str, Exception] = {}
+    runs = dict(honest_runs(factory, refusals)) if payloads is None else {"your own": [_first_round(payloads)]}
     if not runs:
+        # A missing key or a failed round only says that the kind was not its own; any other error is likely the bug.
+        kind = min(refusals, key=lambda kind: isinstance(refusals[kind], KeyError | AggregationError))
         raise AggregationError(
-            "it fails on honest payloads of every known kind; give check_aggregator your own payloads"
-        )
+            f"it fails on honest payloads of every known kind, on {kind} with {located(refusals[kind])}; "
+            "correct that, or give check_aggregator your own payloads"
+        ) from refusals[kind]
     findings: dict[str, Broken | None] = {}
     for rounds in runs.values():
         for name, check in _properties(Subject(factory, rounds), max(examples // len(runs), 1)).items():
@@ -131,7 +137,7 @@ def check_aggregator(
                 findings[name] = findings.get(name) or check()
             except Broken as broken:
                 findings[name] = broken
-    verdict = Verdict(list(runs), findings)
+    verdict = Verdict(list(runs), findings, isinstance(made, Aggregator))
     if raise_on_failure and not verdict.passed:
         raise AssertionError(str(verdict))
     return verdict

@@ -2,9 +2,12 @@
 
 import copy
 import json
+import sysconfig
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,18 @@ class Broken(AssertionError):
     def __init__(self, cause: str, payload: Any = ...) -> None:
         super().__init__(cause)
         self.payload = payload
+
+
+def located(error: BaseException) -> str:
+    """The error, with the last line of the team's own code that it passed through."""
+    libraries = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+    own = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries) and "us130_app" not in Path(frame.filename).parts
+    ]
+    place = f" ({printable(Path(own[-1].filename).name)}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {printable(error, 300)}{place}"
 
 
 def on_the_wire(value: Any, *, strict: bool = False) -> str:
@@ -56,7 +71,7 @@ def aggregate(aggregator: Any, payloads: list[Any]) -> Any:
         with np.errstate(all="ignore"):
             reply = aggregator.aggregate(payloads, len(payloads), None)
     except Exception as error:
-        raise Broken(f"the round was lost to {type(error).__name__}: {printable(error, 300)}") from None
+        raise Broken(f"the round was lost to {located(error)}") from None
     if isinstance(reply, dict) and reply.get("status") == "failed":
         raise Broken(f"the round was lost: {printable(reply.get('error'), 300)}")
     try:

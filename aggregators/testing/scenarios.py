@@ -148,8 +148,13 @@ def payloads_for(write: Writer, replies: list[Any]) -> Payloads:
     ]
 
 
-def honest_runs(factory: Callable[[], Any]) -> Iterator[tuple[str, list[Payloads]]]:
-    """Each kind of payload that the aggregator takes, with a run's payloads round by round."""
+def honest_runs(
+    factory: Callable[[], Any], refusals: dict[str, Exception] | None = None
+) -> Iterator[tuple[str, list[Payloads]]]:
+    """Each kind of payload that the aggregator takes, with a run's payloads round by round.
+
+    `refusals` gets what the other kinds raised.
+    """
     taken = set()
     for kind, write in WRITERS.items():
         if kind.partition(" with ")[0] in taken:  # it would only ignore the further fields
@@ -163,7 +168,9 @@ def honest_runs(factory: Callable[[], Any]) -> Iterator[tuple[str, list[Payloads
                 replies.append(aggregator.aggregate(copy.deepcopy(rounds[-1]), CLIENTS, None))
                 if isinstance(replies[-1], dict) and replies[-1].get("status") == "failed":
                     raise AggregationError(replies[-1].get("error"))
-        except Exception:  # a stranger's aggregator may refuse a kind in any way
+        except Exception as error:  # a stranger's aggregator may refuse a kind in any way
+            if refusals is not None:
+                refusals[kind] = error
             continue
         taken.add(kind)
         yield kind, rounds

@@ -114,6 +114,11 @@ class Learner(ABC):
         return None if getattr(aggregator, "name", None) == cls.default_aggregator else "it takes other payloads"
 
     @classmethod
+    def vet(cls, template: Any) -> None:
+        """Raise `InputError` if a team's own model would train, but not as they expect."""
+        return
+
+    @classmethod
     def rounds_for(cls, aggregator: AppAggregator) -> int:
         return cls.default_rounds
 

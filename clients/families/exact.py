@@ -19,6 +19,8 @@ from clients.tables.vocabulary import COLUMN_NAMES
 
 _SIZE = 1 + len(COLUMN_NAMES)
 _ROWS_AT_ONCE = 4096
+#: l2 x SE^2 is the share by which the penalty shrinks a coefficient that is independent of the others.
+_NOTABLE_SHRINKAGE = 0.1
 
 
 def newton_statistics(features: Array, labels: Array, coefficients: Array) -> dict[str, Any]:
@@ -74,7 +76,9 @@ class ExactLinear(Linear):
                 "ci_high": np.exp(weights + margin),
             }
         notes = np.select(
-            [unsettled, empty], ["not settled: separation, or too few rounds", "no rows, or collinear"], ""
+            [unsettled, empty, errors**2 * self.l2 > _NOTABLE_SHRINKAGE],
+            ["not settled: separation, or too few rounds", "no rows, or collinear", "shrunk by the penalty; see l2=0"],
+            "",
         )
         return pd.DataFrame(
             {
@@ -89,8 +93,8 @@ class ExactLinear(Linear):
     def caveat(self) -> str:
         text = "The intervals are too narrow: they treat a patient's repeat encounters as independent."
         shrunk = (
-            f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1 and makes the errors approximate;"
-            " l2=0 removes it."
+            f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1, those of rare levels by more than their"
+            " intervals show; before quoting one, rerun with the option l2=0."
         )
         return text + shrunk * (self.l2 > 0)
 

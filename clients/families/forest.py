@@ -18,6 +18,7 @@ from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import COLUMN_NAMES
 
 _TREES_IN_ALL = 200
+_PRIVATE_LEAF_ROWS = 20
 #: Larger samples cost much more time, and gain under 0.001 of AUROC on US-130.
 _MAX_ROWS_A_TREE = 30_000
 
@@ -126,7 +127,7 @@ class ForestSettings(Options):
     trees: Annotated[PositiveCount, Field(le=2000)] | None = Field(
         None, description="at each clinic; 200 in all if unset"
     )
-    min_leaf_rows: Annotated[Count, Field(ge=1)] = Field(20, description="the fewest rows in a leaf")
+    min_leaf_rows: Annotated[Count, Field(ge=1)] = Field(_PRIVATE_LEAF_ROWS, description="the fewest rows in a leaf")
     max_depth: Annotated[PositiveCount, Field(le=128)] = Field(24, description="levels of a tree")
 
 
@@ -165,6 +166,12 @@ class ForestLearner(Learner):
         forest.set_params(random_state=int(self.job.random().integers(2**31)))
         self.fitted = forest.fit(self.features, self.cohort.labels)
         self.own = export_forest(self.fitted)
+        trees = getattr(self.fitted, "estimators_", [self.fitted])
+        if min(tree.tree_.n_node_samples.min() for tree in trees) < _PRIVATE_LEAF_ROWS:
+            self.notes = [
+                f"leaves of under {_PRIVATE_LEAF_ROWS} rows show those patients' outcomes to every clinic; "
+                "raise client.min_leaf_rows, or your own forest's min_samples_leaf"
+            ]
         # The trees' weights are broadcast exactly, so the count behind them must not be exact.
         return self.own | {"n_samples": int(float(f"{len(self.cohort):.2g}"))}
 
@@ -199,6 +206,11 @@ class OwnForestLearner(ForestLearner):
 
     name = "own-forest"
     settings_kind = Options
+
+    @classmethod
+    def vet(cls, template: Any) -> None:
+        if not hasattr(template, "predict_proba"):
+            raise InputError(f"{type(template).__name__} is no classifier; use one such as RandomForestClassifier")
 
     def estimator(self) -> Any:
         from sklearn.base import clone

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from aggregators import unpack
+from aggregators.errors import printable
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive, PositiveCount, Real
 from aggregators.rules.devices import Array
@@ -166,6 +167,22 @@ class OwnNetworkLearner(NetworkLearner):
 
     name = "own-network"
     settings_kind = OwnNetworkSettings
+
+    @classmethod
+    def vet(cls, template: Any) -> None:
+        with _seeded(0) as torch:
+            try:
+                output = copy.deepcopy(template).cpu().float().eval()(torch.zeros(3, len(COLUMN_NAMES)))
+            except RuntimeError as error:
+                raise InputError(
+                    f"the module cannot take rows of {len(COLUMN_NAMES)} columns ({printable(error)}); "
+                    "start it with len(clients.COLUMN_NAMES) inputs"
+                ) from None
+        last = getattr(output, "grad_fn", None)
+        while last is not None and last.name().startswith(("Squeeze", "Unsqueeze", "View", "Select", "Slice")):
+            last = last.next_functions[0][0]
+        if last is not None and last.name().startswith(("Sigmoid", "Softmax")):
+            raise InputError("the module returns probabilities, but must return logits; remove its sigmoid or softmax")
 
     def build(self, nn: Any, job: Job) -> Any:
         return copy.deepcopy(job.template).cpu().float()

@@ -8,7 +8,7 @@ _MISSING = {"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\
 _WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]0*)?")
 _GROUPED = re.compile(r"[0-9]{1,3}([,.' ])[0-9]{3}(\1[0-9]{3})*")
 _SCIENTIFIC = re.compile(r"([0-9])(?:[.,]([0-9]+))?[eE]\+([0-9]{1,2})")
-_MAX_COUNT = 1000
+_MAX_COUNT = 998
 _YES, _NO = {"1", "yes", "y", "true"}, {"0", "no", "n", "false"}
 
 
@@ -35,6 +35,8 @@ def count(cell: str) -> float:
     text = plain_value(cell)
     if not text:
         return float("nan")
+    if text in ("999", "9999"):
+        raise ValueError("looks like a code for a missing value; leave the cell empty")
     if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) <= _MAX_COUNT):
         raise ValueError(f"is not a whole number from 0 to {_MAX_COUNT}; correct it, or leave the cell empty")
     return float(text)

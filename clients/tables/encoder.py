@@ -12,8 +12,10 @@ from clients.tables.columns import DISCHARGE, ENCOUNTER, LABEL, PATIENT
 from clients.tables.table import Column, Table
 from clients.tables.vocabulary import DEATH_OR_HOSPICE, FEATURES, OTHER, Category, Number
 
-#: Fewer unknown values than this cannot show that a column is mapped wrongly.
-_MIN_UNKNOWN = 10
+#: Fewer odd values than this cannot show that a column is mapped wrongly.
+_MIN_ODD = 10
+#: With readmissions after 30 days, the rate is 46%.
+_HIGHEST_LIKELY_RATE = 0.3
 #: These are empty for most encounters, so a file may well have no value in them.
 _OFTEN_EMPTY = ("max_glu_serum", "A1Cresult")
 
@@ -35,23 +37,29 @@ def _columns(table: Table, also: list[str]) -> dict[str, Column]:
 
 def _feature(table: Table, column: Column, feature: Number | Category, notes: list[str]) -> Array:
     recorded = table.parse(column, lambda cell: bool(cells.plain_value(cell)), bool)
-    if not recorded.any() and len(table) >= _MIN_UNKNOWN and feature.column not in _OFTEN_EMPTY:
+    if not recorded.any() and len(table) >= _MIN_ODD and feature.column not in _OFTEN_EMPTY:
         notes.append(f"{table.name}: column {feature.column} is empty, so it counts as not recorded")
     if isinstance(feature, Number):
-        return table.parse(column, cells.count, np.float32)
-    codes = table.parse(column, feature.code, np.float32)
-    unknown = codes < 0
-    if unknown.sum() >= _MIN_UNKNOWN and 2 * unknown.sum() > recorded.sum():
+        values = table.parse(column, cells.count, np.float32)
+        odd, flaw = values > feature.most, f"above {feature.most}, the most in US-130"
+        fate = f"values are {flaw}; they are kept"
+    else:
+        codes = table.parse(column, feature.code, np.float32)
+        odd, flaw, fate = codes < 0, "unknown", f"unknown values count as '{OTHER}'"
+        values = np.where(odd, feature.levels.index(OTHER), codes)
+    if odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
         raise table.complaint(
             column,
-            column.codes[unknown.argmax()],
-            f"is unknown, as are {unknown.sum()} of the column's {recorded.sum()} values; "
+            column.codes[odd.argmax()],
+            f"is {flaw}, as are {odd.sum()} of the column's {recorded.sum()} values; "
             f"check that it holds {feature.column}, coded as in UCI's table",
         )
-    if unknown.any():
-        where = f"column {feature.column}, first in row {table.numbers[unknown.argmax()]}"
-        notes.append(f"{table.name}: {unknown.sum()} unknown values count as '{OTHER}' ({where})")
-    return np.where(unknown, feature.levels.index(OTHER), codes)
+    if odd.any():
+        where = f"column {feature.column}, first in row {table.numbers[odd.argmax()]}"
+        notes.append(f"{table.name}: {odd.sum()} {fate} ({where})")
+    if feature.column == "age" and recorded.sum() >= _MIN_ODD and values[recorded].max() <= 1:
+        notes.append(f"{table.name}: every age is under 20; check that the column holds years, not numbered brackets")
+    return values
 
 
 def _features(table: Table, columns: dict[str, Column], notes: list[str]) -> Array:
@@ -62,18 +70,25 @@ def _died(table: Table) -> Array:
     return table.parse(_columns(table, [])[DISCHARGE], lambda cell: cells.plain_value(cell) in DEATH_OR_HOSPICE, bool)
 
 
-def _labels(table: Table, column: Column) -> Array:
+def _labels(table: Table, column: Column, notes: list[str]) -> Array:
     timed = any(cells.plain_value(value) in ("<30", ">30") for value in column.values)
     for code, value in enumerate(column.values):
         if timed and cells.is_yes(value):
             raise table.complaint(column, code, "is ambiguous beside <30 and >30; use one way of writing labels")
-    return table.parse(column, cells.label, np.int8)
+    labels = table.parse(column, cells.label, np.int8)
+    known = labels[labels >= 0]
+    if not timed and len(known) >= 100 and known.mean() > _HIGHEST_LIKELY_RATE:
+        notes.append(
+            f"{table.name}: over {_HIGHEST_LIKELY_RATE:.0%} count as readmitted within 30 days, against 11% in US-130; "
+            "check that yes or 1 does not include later readmissions"
+        )
+    return labels
 
 
 def every_row(table: Table) -> Encoded:
     """With labels and patients, each -1 where it is missing."""
     columns, notes = _columns(table, [PATIENT, LABEL]), list(table.notes)
-    labels = _labels(table, columns[LABEL])
+    labels = _labels(table, columns[LABEL], notes)
     patients = table.parse(columns[PATIENT], cells.patient_key, np.int64)
     ids = table.find(ENCOUNTER)
     encounters = table.parse(ids, cells.identifier, object) if ids else np.full(len(table), "", object)

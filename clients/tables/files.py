@@ -46,9 +46,19 @@ def known_columns(cells: Iterable[str]) -> int:
     return sum(plain_name(cell) in KNOWN_NAMES for cell in cells)
 
 
-def _is_table(path: PurePosixPath) -> bool:
+def _is_clutter(path: PurePosixPath) -> bool:
     hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.parts)
-    return path.suffix.lower() in _SUFFIXES and not hidden and path.stem.lower() != "ids_mapping"
+    return hidden or path.stem.lower() in ("ids_mapping", "readme", "license", "thumbs", "desktop")
+
+
+def _is_table(source: Source, suffix: str) -> bool:
+    """Excel saves tab-separated tables as .txt, but so are people's notes: its header decides."""
+    if suffix.lower() != ".txt":
+        return suffix.lower() in _SUFFIXES
+    try:
+        return any(known_columns(row) >= 5 for _, row in islice(source.rows(), HEADER_SEARCH_ROWS))
+    except InputError:
+        return False
 
 
 def _check_size(name: str, size: int) -> None:
@@ -67,26 +77,37 @@ def _read_member(path: Path, member: zipfile.ZipInfo) -> bytes:
         return archive.read(member)
 
 
-def sources(path: Path) -> list[Source]:
-    """The tables at a path: a file is one, and a folder or a zip may hold one for each clinic."""
+def _contents(path: Path) -> dict[str, Callable[[], bytes]] | None:
+    """What a folder or a zip holds, by name; None for any other file."""
+    if path.is_dir():
+        return {file.name: partial(_read_file, file) for file in path.iterdir()}
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        members = {m.filename: partial(_read_member, path, m) for m in archive.infolist() if not m.is_dir()}
+    return None if "[Content_Types].xml" in members else dict(members)
+
+
+def sources(path: Path) -> tuple[list[Source], list[str]]:
+    """The tables at a path, and a note of what else is there. A folder or a zip may hold one table a clinic."""
     if not path.exists():
         raise InputError(f"{printable(path)}: does not exist; check the path")
-    found = [Source(printable(path.name), partial(_read_file, path))]
     try:
-        if path.is_dir():
-            files = sorted(file for file in path.iterdir() if _is_table(PurePosixPath(file.name)))
-            found = [Source(printable(file.name), partial(_read_file, file)) for file in files]
-        elif zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                members = sorted(archive.infolist(), key=lambda member: member.filename)
-            if not any(member.filename == "[Content_Types].xml" for member in members):
-                tables = [member for member in members if _is_table(PurePosixPath(member.filename))]
-                found = [Source(printable(m.filename), partial(_read_member, path, m)) for m in tables]
+        contents = _contents(path)
     except (OSError, *_ZIP_ERRORS) as error:
         raise InputError(f"{printable(path)}: cannot be read ({printable(error)}); save it again") from None
+    if contents is None:
+        return [Source(printable(path.name), partial(_read_file, path))], []
+    found: list[Source] = []
+    others: list[Source] = []
+    for name in sorted(contents):
+        if not _is_clutter(PurePosixPath(name)):
+            source = Source(printable(name), contents[name])
+            (found if _is_table(source, PurePosixPath(name).suffix) else others).append(source)
     if not found:
         raise InputError(f"{printable(path)}: holds no .csv, .tsv or .xlsx file; put the tables directly in it")
-    return found
+    passed_over = printable(", ".join(source.name for source in others), 500)
+    return found, [f"not read: {passed_over}; save any clinic's table among them as CSV or .xlsx"] * bool(others)
 
 
 def _encoding(data: bytes) -> str:

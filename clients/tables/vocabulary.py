@@ -25,6 +25,8 @@ class Number:
     title: str
     centre: float
     unit: float | None
+    #: The largest value in UCI's table.
+    most: int
     #: Trees see it in `bins` steps of `step`; the last takes all that is larger.
     bins: int
     step: int = 1
@@ -141,14 +143,14 @@ SportsMedicine Perinatology Neurophysiology"""
 _NO, _YES = "no n false 0", "yes y true 1"
 
 FEATURES: list[Number | Category] = [
-    Number("time_in_hospital", "days in hospital", 4, 3, 15),
-    Number("num_lab_procedures", "lab tests", 43, 20, 24, step=4),
-    Number("num_procedures", "procedures", 1, 2, 7),
-    Number("num_medications", "medications", 16, 8, 24, step=2),
-    Number("number_diagnoses", "diagnoses", 7, 2, 11),
-    Number("number_outpatient", "outpatient visits in the past year", 0, None, 8),
-    Number("number_emergency", "emergency visits in the past year", 0, None, 8),
-    Number("number_inpatient", "inpatient stays in the past year", 0, None, 13),
+    Number("time_in_hospital", "days in hospital", 4, 3, most=14, bins=15),
+    Number("num_lab_procedures", "lab tests", 43, 20, most=132, bins=24, step=4),
+    Number("num_procedures", "procedures", 1, 2, most=6, bins=7),
+    Number("num_medications", "medications", 16, 8, most=81, bins=24, step=2),
+    Number("number_diagnoses", "diagnoses", 7, 2, most=16, bins=11),
+    Number("number_outpatient", "outpatient visits in the past year", 0, None, most=42, bins=8),
+    Number("number_emergency", "emergency visits in the past year", 0, None, most=76, bins=8),
+    Number("number_inpatient", "inpatient stays in the past year", 0, None, most=21, bins=13),
     Category(
         "age", "age", {f"{year}-{year + 9}": str(year) for year in range(0, 100, 10)},
         missing=OTHER, key=age_decade, ordered=True, reference=7,

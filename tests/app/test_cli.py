@@ -93,6 +93,28 @@ def test_predict_reproduces_the_metrics_and_keeps_every_row_in_order(us130, fram
     assert metrics["pooled"]["auroc"] > metrics["local_mean"]["auroc"]
     assert metrics["data"]["source"] == "train.csv"
     assert "would be lost" in us130("predict", "--model", "m", "--data", "new.csv", "--out", "new.csv")[2]
+    assert "would be lost" in us130("predict", "--model", "m", "--data", ".", "--out", "new.csv")[2]
+    assert "ends in .csv" in us130("predict", "--model", "m", "--data", "new.csv", "--out", "m/model.json")[2]
+
+
+def test_out_replaces_an_earlier_run_and_nothing_else(us130, data, tmp_path, no_plots):
+    run = ["run", "--data", data, "--rounds", 1, "--no-baselines", "--out"]
+    assert [us130(*run, "m")[0], us130(*run, "m")[0]] == [0, 0]
+    for name in ("settings.json", "odds_ratios.csv", "report.html"):
+        (tmp_path / name).write_text("{}")
+        assert f"{name} is not from an earlier run" in us130(*run, ".")[2]
+        assert (tmp_path / name).read_text() == "{}"
+        (tmp_path / name).unlink()
+    assert "would pass for clinics" in us130("run", "--data", data.parent, "--out", data.parent)[2]
+
+
+def test_compare_gives_each_option_to_the_runs_that_have_it(us130, data, tmp_path, no_plots):
+    arguments = "--models svm --aggregators mean,krum --option f=2 --clinics 7 --rounds 1 --attack nan --out c"
+    errors = us130("compare", "--data", data, *arguments.replace("7", "6").split())[2]
+    assert "krum needs at least 7 clinics" in errors
+    code, output, _ = us130("compare", "--data", data, *arguments.replace("f=2", "f=1").split())
+    assert (code, "Faulty on purpose (nan): clinic_001" in output) == (0, True)
+    assert [run["aggregator"] for run in read(tmp_path / "c/report.json")["runs"]] == ["mean", "krum"]
 
 
 def test_a_lone_clinic_equals_its_baselines(us130, data, tmp_path, no_plots):
@@ -127,6 +149,7 @@ def test_a_lone_clinic_equals_its_baselines(us130, data, tmp_path, no_plots):
         ("run --out DATA/x", "not a folder"),
         ("compare --models forest --aggregators median", "cannot be trained with median"),
         ("predict --model . --data DATA --out p.csv", "give the folder"),
+        ("compare --models svm --option trim=2", "none of these runs has it"),
         ("check nowhere:thing", "module:factory"),
         ("list nothing", "there is no aggregator"),
         ("frobnicate", "No such command"),
@@ -222,3 +245,21 @@ def test_check_passes_the_tools_example_and_fails_a_draft(us130, tool, tmp_path,
     code, output, _ = us130("check", "draft:Sum", "--examples", 10)
     assert (code, "smallest failing payload" in output) == (1, True)
     assert us130("check", "my_aggregator:MyAggregator", "--examples", 20)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("\nA = 1 / 0", "ZeroDivisionError: division by zero (rule.py, line 2)"),
+        ("class A:\n def __init__(self): self.x", "no attribute 'x' (rule.py, line 2)"),
+        ("class A:\n def aggregate(self, data, n, meta): return data[0]['coef'] / 2", "on coef with TypeError"),
+    ],
+)
+def test_check_shows_the_teams_own_error(code, message, us130, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/rule.py").write_text(code)
+    status, _, errors = us130("check", "mine/rule.py:A")
+    sys.modules.pop("rule", None)
+    assert (status, message in errors) == (2, True), errors

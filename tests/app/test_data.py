@@ -47,7 +47,7 @@ def test_with_test_data_all_rows_train_and_shared_patients_leave_the_test(frame)
     clinics = partition(train, test=load(frame[3000:]))
     assert clinics.describe()["train_rows"] == len(train.cohort)
     assert not set(clinics.test.patients) & set(train.cohort.patients)
-    assert "their patients are in the training data" in clinics.describe()["notes"][-1]
+    assert "their patient ids are in the training data" in clinics.describe()["notes"][-1]
     with pytest.raises(InputError, match="every patient of the test data"):
         partition(train, test=train)
 

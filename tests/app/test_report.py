@@ -20,7 +20,7 @@ def folder(frame, tmp_path_factory):
     out = tmp_path_factory.mktemp("compare")
     frame.to_csv(out / "rows.csv")
     setting = Setting(str(out / "rows.csv"), None, 3, None, None, None)
-    compare(setting, ["logistic,logistic-exact"], ["median", "linear"], 4, range(2), out)
+    compare(setting, ["logistic,logistic-exact"], ["median", "linear"], [], 4, range(2), out)
     return out
 
 
@@ -98,6 +98,13 @@ def test_the_answer_follows_the_interval(ours, theirs, opening, dataset):
     assert text.startswith(opening)
     assert f"AUROC {roc_auc_score(test.labels, scored(test, ours, 0).probabilities):.3f}" in text
     assert "Against pooling all rows in one place, there is no clear difference" in text
+
+
+def test_a_handful_of_test_rows_gives_no_verdict(dataset):
+    test = dataset.cohort.take(slice(60))
+    assert answer([findings(test, scored(test, 9, 0), scored(test, -9, 1))])["Better?"].startswith(
+        "This cannot be told"
+    )
 
 
 def test_the_bootstrap_is_paired_and_resamples_patients_not_rows(clinics):

@@ -1,6 +1,7 @@
 """Files as clinics really save them: the same encoding as the clean file, or a message that says why not."""
 
 import csv
+import re
 import zipfile
 
 import numpy as np
@@ -138,6 +139,9 @@ def cell(column, value):
         (cell("patient_nbr", "8.22216E+06"), "row 6, column patient_nbr.*lost digits"),
         (text(lambda t: t.assign(race=t["payer_code"])), r"column race: '\w+' is unknown, as are \d+ of"),
         (text(lambda t: t.assign(diag_1="I50.9")), "row 2, column diag_1: 'I50.9' is unknown"),
+        (cell("time_in_hospital", "999"), "row 6, column time_in_hospital: '999' looks like a code for a missing"),
+        (text(each(lambda days: 24 * int(days), "time_in_hospital")), "row 2, column time_in_hospital.* is above 14"),
+        (text(lambda t: t.assign(num_procedures=t["num_lab_procedures"])), "check that it holds num_procedures"),
         (text(lambda t: t.drop(columns=["age", "insulin"])), "a.csv: has no column age, insulin"),
         (text(lambda t: t.assign(AGE="5")), "two different columns named age"),
         (text(lambda t: t.assign(readmitted="")), "every row was left out"),
@@ -156,6 +160,43 @@ def test_what_is_ambiguous_is_refused_with_its_place(write, message, clean, tmp_
     (tmp_path / "a.csv").write_bytes(write(clean))
     with pytest.raises(InputError, match=message):
         us130_app.load(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("write", "note"),
+    [
+        (cell("time_in_hospital", "30"), "1 values are above 14, .* first in row 6"),
+        (text(each(lambda bracket: int(bracket[1]) + 1, "age")), "every age is under 20"),
+        (text(each(lambda label: int(label != "NO"), "readmitted")), "does not include later readmissions"),
+    ],
+)
+def test_what_is_possible_but_unlikely_is_read_with_a_note(write, note, clean, tmp_path):
+    (tmp_path / "a.csv").write_bytes(write(clean))
+    assert us130_app.load(clean).notes == []
+    (found,) = us130_app.load(tmp_path / "a.csv").notes
+    assert re.search(note, found)
+
+
+def test_no_file_of_a_folder_is_passed_over_in_silence(clean, tmp_path):
+    (tmp_path / "a.csv").write_bytes(text()(clean[:100]))
+    (tmp_path / "b.txt").write_bytes(text(sep="\t", encoding="utf-16")(clean[100:]))
+    for name in ("c.xls", "d.ods", "notes.txt", "README.md", ".DS_Store"):
+        (tmp_path / name).write_text("x")
+    dataset = us130_app.load(tmp_path)
+    assert list(dataset.files) == ["a.csv", "b.txt"]
+    assert [note.partition(";")[0] for note in dataset.notes] == ["not read: c.xls, d.ods, notes.txt"]
+    assert_same(tmp_path, clean)
+
+
+def test_a_clinic_saved_twice_counts_once_but_clinics_may_number_their_rows_alike(clean, tmp_path):
+    (tmp_path / "a.csv").write_bytes(text()(clean[:150]))
+    platform_export(clean[:150]).to_excel(tmp_path / "a.xlsx")
+    (tmp_path / "b.csv").write_bytes(text()(clean[150:].assign(encounter_id=clean["encounter_id"][:150].to_numpy())))
+    dataset = us130_app.load(tmp_path)
+    assert (list(dataset.unreadable), dataset.notes) == (["a.xlsx"], [])
+    assert "repeats the encounters of a.csv" in dataset.unreadable["a.xlsx"]
+    (tmp_path / "b.csv").write_bytes(text()(clean[148:]))
+    assert "b.csv: 2 rows are in another file too, such as a.csv" in us130_app.load(tmp_path).notes[0]
 
 
 def test_rows_left_out_are_counted(clean):

@@ -1,18 +1,21 @@
 """Learners through the SDK's runner, on synthetic rows."""
 
+import json
+import signal
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import statsmodels.api as sm
 import torch
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, SGDClassifier
 from sklearn.metrics import roc_auc_score
 from sklearn.svm import LinearSVC
 
 import aggregators
-from clients import COLUMN_NAMES, InputError
+from clients import COLUMN_NAMES, InputError, RunError
 from clients.clusters import setup_payload
 from clients.families.base import Job
 from clients.families.catalogue import LEARNERS
@@ -86,7 +89,12 @@ def test_odds_ratios_match_statsmodels_and_say_what_cannot_be_estimated(dataset)
         table.loc[used, ["odds_ratio", "ci_low", "ci_high", "standard_error"]], expected, atol=1e-6
     )
     assert set(table["note"][~used]) == {"no rows, or collinear"}
-    assert simulate(clinics, "logistic-exact", baselines=False).odds_ratios()["odds_ratio"][~used].isna().all()
+    penalized = simulate(clinics, "logistic-exact", baselines=False).odds_ratios()
+    assert penalized["odds_ratio"][~used].isna().all()
+    assert set(penalized["note"][used & (design.astype(bool).sum(axis=0) < 300)]) == {"shrunk by the penalty; see l2=0"}
+    unmarked = penalized["note"] == ""
+    assert unmarked.sum() > 10
+    assert table["odds_ratio"].between(penalized["ci_low"], penalized["ci_high"])[unmarked].all()
 
 
 def test_boosting_grows_the_same_model_on_any_partition(dataset, tmp_path):
@@ -198,6 +206,67 @@ def test_a_teams_own_model_trains_twice_alike_and_is_left_untouched(make, aggreg
     assert not hasattr(own, "classes_")
     if isinstance(own, torch.nn.Module):
         assert torch.equal(own[0].weight, make()[0].weight)
+
+
+class Squashed(torch.nn.Linear):
+    def forward(self, rows):
+        return super().forward(rows).softmax(1)[:, 1]
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        (torch.nn.Sequential(torch.nn.Linear(len(COLUMN_NAMES), 1), torch.nn.Sigmoid()), "must return logits"),
+        (Squashed(len(COLUMN_NAMES), 2), "must return logits"),
+        (torch.nn.Linear(10, 1), f"cannot take rows of {len(COLUMN_NAMES)} columns"),
+        (RandomForestRegressor(), "is no classifier"),
+    ],
+)
+def test_an_own_model_that_would_mislead_is_refused_before_training(own, message):
+    with pytest.raises(InputError, match=message):
+        Plan.build(own)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_small_leaves_are_remarked_on(rows, clinics):
+    result = simulate(clinics, RandomForestClassifier(2, min_samples_leaf=rows), baselines=False)
+    assert any("show those patients' outcomes" in line for line in result.remarks()) == (rows == 1)
+
+
+def test_a_constant_model_is_remarked_on(clinics):
+    result = simulate(clinics, "forest", options={"client.min_leaf_rows": 5000}, baselines=False)
+    assert any("every test row the same risk" in line for line in result.remarks())
+
+
+def test_slips_in_a_notebook_name_their_fix(frame, dataset, clinics, model):
+    class WrongKey:
+        def aggregate(self, data, n_clients, meta=None):
+            return {"mean": data[0]["vector"]}
+
+    for slip, message in (
+        (lambda: partition(dataset, "age"), "must be whole numbers"),
+        (lambda: partition(frame, 3), "us130_app.load"),
+        (lambda: partition(dataset, test="x.csv"), "us130_app.load"),
+        (lambda: load(dataset), "give a path"),
+        (lambda: model.predict(frame), "takes encoded rows"),
+        (lambda: simulate(clinics, options={"lr": 0.1}), "write client.lr"),
+        (lambda: simulate(clinics, "logistic", WrongKey()), "under the key that it was sent"),
+    ):
+        with pytest.raises((InputError, RunError), match=message):
+            slip()
+    result = simulate(partition(dataset, np.int64(2)), rounds=np.int64(2), seed=np.int64(1), baselines=False)
+    assert json.loads(json.dumps(result.settings()))["rounds"] == 2
+
+
+def test_an_interrupt_leaves_no_clinic_training(clinics):
+    def interrupt(step):
+        if step.round == 1 and step.learner.job.client_id == "clinic_002":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        federate(clinics.clinics, Plan.build("mlp", rounds=1000), on_step=interrupt)
+    assert [thread.name for thread in set(threading.enumerate()) - before if "clinic_00" in thread.name] == []
 
 
 class Draft:

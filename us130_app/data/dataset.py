@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from aggregators.errors import printable
@@ -22,23 +23,29 @@ from us130_app.data.synthetic import synthetic_table
 Data: TypeAlias = str | Path | pd.DataFrame | None
 
 
-def tables(data: Data, rows: int | None = None) -> tuple[str, dict[str, Callable[[], Table]]]:
-    """Where the data comes from, and by name a reader for each of its tables."""
+class Tables(NamedTuple):
+    source: str
+    readers: dict[str, Callable[[], Table]]
+    notes: list[str]
 
+
+def tables(data: Data, rows: int | None = None) -> Tables:
     def reader(name: str, produce: Callable[[], Rows]) -> Callable[[], Table]:
         return lambda: read_table(produce(), name)
 
     if isinstance(data, pd.DataFrame):
-        return "DataFrame", {"DataFrame": reader("DataFrame", partial(frame_rows, data))}
+        return Tables("DataFrame", {"DataFrame": reader("DataFrame", partial(frame_rows, data))}, [])
+    if not isinstance(data, str | Path | None):
+        raise InputError('data: give a path, a DataFrame, "uci" or "synthetic"')
     if data is None and (given := os.environ.get("US130_DATA")):
         data = given
         if given not in ("uci", "synthetic") and not Path(given).exists():
             raise InputError(f"US130_DATA is {printable(given)}, which does not exist; correct or unset it")
     data = data or ("uci" if uci.cached() else "synthetic")
     if data == "synthetic":
-        return "synthetic", {"synthetic": reader("synthetic", lambda: frame_rows(synthetic_table(rows or 20_000)))}
-    found = sources(uci.fetch() if data == "uci" else Path(data))
-    return printable(data, 1000), {source.name: reader(source.name, source.rows) for source in found}
+        return Tables(data, {data: reader(data, lambda: frame_rows(synthetic_table(rows or 20_000)))}, [])
+    found, notes = sources(uci.fetch() if data == "uci" else Path(data))
+    return Tables(printable(data, 1000), {source.name: reader(source.name, source.rows) for source in found}, notes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +82,19 @@ class Dataset:
         }
 
 
+def _repeats(name: str, cohort: Cohort, first_seen: dict[int, str]) -> list[str]:
+    """Refuses a file that is mostly a copy of earlier ones. Ids may be a clinic's own, so the values must match too."""
+    rows = pd.DataFrame(cohort.values).assign(encounter=cohort.encounters)
+    keys = np.unique(pd.util.hash_pandas_object(rows, index=False)).tolist()
+    earlier = [first_seen[key] for key in keys if key in first_seen]
+    if 2 * len(earlier) > len(keys):
+        raise InputError(f"{name}: repeats the encounters of {earlier[0]}; keep each clinic's rows in one file")
+    first_seen.update(dict.fromkeys(keys, name))
+    return [
+        f"{name}: {len(earlier)} rows are in another file too, such as {other}; they are kept" for other in earlier[:1]
+    ]
+
+
 def load(data: Data = None, *, rows: int | None = None) -> Dataset:
     """Read a file, a folder with one file a clinic, a DataFrame, "uci" (downloaded once) or "synthetic".
 
@@ -83,11 +103,13 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
     """
     if rows is not None and rows < 1:
         raise InputError("rows: must be at least 1")
-    source, readers = tables(data, rows)
-    dataset = Dataset(source, {})
+    source, readers, notes = tables(data, rows)
+    dataset = Dataset(source, {}, notes=notes)
+    first_seen: dict[int, str] = {}
     for name, read in readers.items():
         try:
             encoded = for_training(read())
+            notes += _repeats(name, encoded.cohort, first_seen) if len(readers) > 1 else []
         except InputError as error:
             if len(readers) == 1:
                 raise
@@ -95,7 +117,7 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
             continue
         dataset.files[name] = encoded.cohort.take(slice(rows))
         dataset.left_out.update(encoded.left_out)
-        dataset.notes.extend(encoded.notes)
+        notes += encoded.notes
     if len(dataset.unreadable) == len(readers):
         raise InputError(f"no file in {source} can be read. The first: {next(iter(dataset.unreadable.values()))}")
     return dataset

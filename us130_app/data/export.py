@@ -16,7 +16,7 @@ from us130_app.data.partitions import assign, clinic_name
 
 def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -> tuple[str, list[int]]:
     """Deal out all rows of one table, with their cells as they are. Returns the source, and each file's size."""
-    source, readers = tables(data)
+    source, readers, _ = tables(data)
     if len(readers) > 1:
         raise InputError(f"{source} holds {len(readers)} tables; give the one to split")
     if out.is_dir() and any(out.glob("clinic_*.csv")):
@@ -34,9 +34,11 @@ def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -
 
 
 def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame, list[str]]:
-    if out.exists() and Path(data).exists() and out.samefile(data):
-        raise InputError("--out is the same file as --data; choose another, or the data would be lost")
-    readers = tables(data)[1]
+    if out.suffix.lower() in (".xlsx", ".xls", ".json", ".parquet", ".zip", ".gz"):
+        raise InputError(f"{printable(out)}: predictions are written as CSV; give --out a name that ends in .csv")
+    if out.exists() and Path(data).exists() and (out.samefile(data) or out.resolve().parent.samefile(data)):
+        raise InputError("--out is a file of --data; choose another, or the data would be lost")
+    _, readers, notes = tables(data)
     encoded = {name: for_prediction(read()) for name, read in readers.items()}
     parts = [
         model.predict(part.cohort).assign(**{"file": name} if len(readers) > 1 else {})
@@ -44,4 +46,4 @@ def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame,
     ]
     predictions = pd.concat(parts, ignore_index=True)
     write_csv(out, predictions)
-    return predictions, [note for part in encoded.values() for note in part.notes]
+    return predictions, notes + [note for part in encoded.values() for note in part.notes]

@@ -1,6 +1,7 @@
 """Test rows, and simulated clinics. The data has no hospital id, so every partition is made up."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -107,9 +108,12 @@ def _separate_test_rows(test: Dataset, train: Cohort) -> tuple[Cohort, list[str]
     notes += [f"test data: {count} rows left out for {cause}" for cause, count in test.left_out.items()]
     shared = np.isin(rows.patients, train.patients)
     if shared.all():
-        raise InputError("every patient of the test data is in the training data too; give test rows of other patients")
+        raise InputError(
+            "every patient of the test data is in the training data too; give test rows of other patients, "
+            "or ids of their own if each file numbers its patients from 1"
+        )
     if shared.any():
-        notes.append(f"test data: {shared.sum()} rows left out, because their patients are in the training data")
+        notes.append(f"test data: {shared.sum()} rows left out, because their patient ids are in the training data")
     return rows.take(~shared), notes
 
 
@@ -126,6 +130,10 @@ def partition(
     One table goes to 5 `iid` clinics by default. Several files stay the clinics that they are, unless
     `scheme` or another number of `clinics` is given.
     """
+    if not isinstance(dataset, Dataset) or not isinstance(test, Dataset | None):
+        raise InputError("partition takes loaded data; wrap the table or path in us130_app.load(...)")
+    if not isinstance(clinics, Integral | None) or not isinstance(seed, Integral):
+        raise InputError('clinics and seed must be whole numbers, as in partition(data, 5, "age", seed=1)')
     everything = dataset.cohort
     tested = _test_rows(everything.patients) if test is None else np.zeros(len(everything), bool)
     train = everything.take(~tested)

@@ -41,7 +41,7 @@ def fetch() -> Path:
             pooch.HTTPDownloader(timeout=60)(url, str(archive), None)
         except OSError as error:
             raise InputError(f"{url} could not be downloaded ({type(error).__name__}); {fix}") from None
-        copies = (source.read() for source in sources(archive) if source.name.endswith(FILE))
+        copies = (source.read() for source in sources(archive)[0] if source.name.endswith(FILE))
         content = next((copy for copy in copies if hashlib.sha256(copy).hexdigest() == SHA256), None)
         if content is None:
             raise InputError(f"the download holds no {FILE} with the expected checksum; try again, or {fix}")

@@ -114,6 +114,8 @@ def _stable(runs: list[Findings]) -> list[str]:
             f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model "
             f"and {theirs} for a local one."
         )
+        if runs[0]["data"]["partition"] in ("files", "round-robin"):
+            sentences.append("The clinics keep their rows under every seed, so this is only the luck of training.")
     else:
         if ranges := [np.ptp([own["auroc"] for own in run["local"].values()]) for run in runs if len(run["local"]) > 1]:
             sentences.append(
@@ -138,5 +140,7 @@ def _useful(runs: list[Findings]) -> list[str]:
 
 def answer(runs: list[Findings]) -> dict[str, str]:
     parts = {"Better?": _better, "Fairer?": _fairer, "More stable?": _stable, "More useful?": _useful}
-    fallback = "This cannot be told: there are no local models to compare with, or too few test rows."
+    fallback = (
+        "This cannot be told: there are no local models to compare with, or under 100 test rows or 10 readmissions."
+    )
     return {question: " ".join(part(runs)) or fallback for question, part in parts.items()}

@@ -153,7 +153,7 @@ _PLOTS: dict[str, tuple[Callable[[Any, Findings], None], Callable[[Findings], An
     "recall": (_recall, lambda run: not all(group["suppressed"] for group in run["groups"])),
     "calibration": (_calibration, lambda run: len(run["calibration"]["federated"]) > 1),
     "decision": (_decision, lambda run: len(run["calibration"]["federated"]) > 1),
-    "drivers": (_drivers, lambda run: run["importance"]),
+    "drivers": (_drivers, lambda run: any(line["importance"] for line in run["importance"])),
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from aggregators.errors import printable
 from clients.errors import InputError, RunError
 from clients.families.catalogue import learner_for
 from clients.plan import Plan, fitting_aggregators
@@ -13,21 +14,27 @@ from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines
 from us130_app.report.answer import answer
 from us130_app.report.page import render
-from us130_app.simulation.result import FOLDER_VERSION
-from us130_app.simulation.study import Progress, Study, make_plan, train_baselines
+from us130_app.simulation.folder import FOLDER_VERSION
+from us130_app.simulation.study import COORDINATORS_OPTIONS, Progress, Study, make_plan, train_baselines
 
 
-def plans_for(models: list[str], aggregators: list[str], rounds: int | None, seed: int) -> list[Plan]:
-    """Each model with each of the aggregators that fits it; with its own default if none does."""
+def plans_for(
+    models: list[str], aggregators: list[str], options: dict[str, Any], rounds: int | None, seed: int
+) -> list[Plan]:
+    """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has."""
     fitting = {model: fitting_aggregators(learner_for(model)) for model in models}
     for name in aggregators:
         if not any(name in names for names in fitting.values()):
             make_plan(models[0], name, {}, rounds, seed)  # raises, with the reason and the choices
-    return [
-        make_plan(model, name, {}, rounds, seed)
-        for model in models
-        for name in [name for name in aggregators if name in fitting[model]] or [""]
-    ]
+    plans, unused = [], set(options)
+    for model in models:
+        for name in [name for name in aggregators if name in fitting[model]] or [""]:
+            known = make_plan(model, name, {}, rounds, seed).option_names | COORDINATORS_OPTIONS
+            plans.append(make_plan(model, name, {key: options[key] for key in options if key in known}, rounds, seed))
+            unused -= known
+    if unused:
+        raise InputError(f"option {printable(min(unused), 60)}: none of these runs has it; see `us130 list NAME`")
+    return plans
 
 
 def compare(

@@ -19,13 +19,12 @@ from clients.storage import write_atomically, write_csv, write_json
 from us130_app.data.partitions import Federation
 from us130_app.report import analysis
 from us130_app.report.analysis import Baselines, Scored
+from us130_app.simulation.folder import FOLDER_VERSION, require_replaceable
 from us130_app.simulation.runner import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-#: Of the JSON files in a run's or a comparison's folder.
-FOLDER_VERSION = 1
 SYNTHETIC_NOTICE = "SYNTHETIC DATA: these patients are made up, and the figures say nothing about real ones."
 
 
@@ -72,6 +71,8 @@ class Result:
         warnings = [
             note for line in self.rounds if line["aggregator"] == "calibration" for note in line["report"]["notes"]
         ]
+        if np.ptp(self.scored.probabilities) == 0:
+            warnings.append("the global model gives every test row the same risk; give it more rows or rounds")
         warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
         remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
         return {
@@ -186,6 +187,7 @@ class Result:
         from us130_app.report.page import render
 
         out, synthetic = Path(folder), self.model.synthetic
+        require_replaceable(out)
         self.model.save(out)
         write_json(out / "settings.json", self.settings())
         write_json(out / "metrics.json", self.metrics)

@@ -33,6 +33,7 @@ from pyfedappwrap.engine.tests.federated.runner import LocalFederatedRunner
 from pyfedappwrap.learning.run_runfig import AppOutputConfig, NoInputConfig
 
 _BUILDING = threading.Lock()
+_SECONDS_TO_STOP = 10
 #: Clinics wake on the controller's notices; the long wait only has to outlast the slowest training.
 _PATIENCE = {"timeout": 86_400.0, "poll_interval": 1.0, "max_polls": 10**9}
 
@@ -170,10 +171,12 @@ def federate(
         )
         needed = {name: aggregators.create(name) for name in ("handshake", "calibration", "metrics")}
         Coordinator(needed | {plan.aggregator_name: plan.aggregator}, record).register(runner)
+        others = set(threading.enumerate())
         try:
             runner.run(apps)
         except KeyboardInterrupt:
             interrupted.set()  # or the clinics' threads would train on behind a notebook's back
+            _await(set(threading.enumerate()) - others)
             raise
     outcomes = {name: app.outcome for name, app in apps.items()}
     for app in apps.values():  # the SDK's objects form cycles, which would keep the rows and tracebacks alive
@@ -181,6 +184,14 @@ def federate(
     trained = _survivor(outcomes, cohorts)
     failures = {name: _cause(outcome) for name, outcome in outcomes.items() if not isinstance(outcome, Trained)}
     return Run(trained.model, exchanges, failures, trained.notes, sum(meter.sizes), time.perf_counter() - started)
+
+
+def _await(threads: set[threading.Thread]) -> None:
+    """Python aborts if it exits while a thread is inside torch."""
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    for thread in threads:
+        if thread.name.startswith("fl-local-") and thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _cause(error: object) -> str:

@@ -24,6 +24,8 @@ from us130_app.simulation.runner import federate
 #: Told what is being done, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
 _CHECKPOINTS = 20
+#: No payload may set these, but in a simulation the user is the coordinator.
+COORDINATORS_OPTIONS = {"device", *Limits.model_fields}
 
 
 def make_plan(model: Any, aggregator: Any, options: Mapping[str, Any], rounds: int | None, seed: int) -> Plan:
@@ -31,8 +33,7 @@ def make_plan(model: Any, aggregator: Any, options: Mapping[str, Any], rounds: i
     options = dict(options)
     if aggregator is None or isinstance(aggregator, str):
         name = aggregator or learner_for(model).default_aggregator
-        # The device and the limits are the coordinator's to set, and here the user is the coordinator.
-        pinned = {key: options.pop(key) for key in ("device", *Limits.model_fields) if key in options}
+        pinned = {key: options.pop(key) for key in COORDINATORS_OPTIONS & options.keys()}
         try:
             instance: AppAggregator = aggregators.create(name, **pinned)
         except AggregationError as error:

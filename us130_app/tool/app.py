@@ -34,10 +34,12 @@ TEST_DATA = Path("test_data/synthetic.csv")
 
 
 def _table(path: Path) -> Table:
-    source, *others = sources(path)
+    (source, *others), notes = sources(path)
     if others:
         raise InputError(f"{printable(path.name)} holds several tables; give the tool this clinic's one")
-    return read_table(source.rows(), source.name)
+    table = read_table(source.rows(), source.name)
+    table.notes.extend(notes)
+    return table
 
 
 def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str, AppAggregator]) -> Plan:
@@ -178,4 +180,4 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
 
 def _uncounted(notes: list[str]) -> list[str]:
     """The reader's notes, without the exact counts that must not be published."""
-    return [re.sub(r"(?<= )\d+(?= (unknown|rows|empty|repeated))", "some", note) for note in notes]
+    return [re.sub(r"(?<= )\d+(?= (unknown|values|rows|empty|repeated))", "some", note) for note in notes]

@@ -19,6 +19,8 @@ from pyfedappwrap.engine.runtime import FedDBEngine
 from pyfedappwrap.engine.service.socket.messages.federated import SendFederatedFinishRunDTO
 
 _MAX_RUNS = 8
+#: Fixed by the SDK.
+_TEST_OUTPUTS = "/tmp/fedrun/<clinic>/output"
 
 
 class Archive:
@@ -82,4 +84,4 @@ def serve(extra: Mapping[str, AppAggregator] | None = None, test_settings: Mappi
         engine.join(10)  # it is removing its copy of the test data
         if not endings or endings[0].status != "FINISHED":
             sys.exit(f"Training FAILED: {printable(endings[0].error, 4000) if endings else 'the run never ended'}")
-        print(f"Training succeeded. The model is in {system_settings.model_dir}.")
+        print(f"Training succeeded. The model is in {system_settings.model_dir}, and the outputs in {_TEST_OUTPUTS}.")
