@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: .venv/.has-core
 	@$(BIN)/us130 compare --out runs/demo $(ARGS)
 
+# With two workers, BLAS threads would only spin.
 test: .venv/.has-dev
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
