@@ -122,7 +122,7 @@ def _stable(runs: list[Findings]) -> list[str]:
                 f"From the best clinic's own model to the worst's, AUROC differs by {_span(ranges, '.3f')}; "
                 "the global model is the same for all."
             )
-        sentences.append("One seed cannot show how much a rerun would differ; compare several (--seeds).")
+        sentences.append("One seed cannot show how much a rerun would differ; --seeds compares several.")
     if rejected := sum(item["rounds"] for run in runs for item in run["set_aside"]):
         sentences.append(f"{rejected} payloads were set aside.")
     return sentences

@@ -49,6 +49,7 @@ def _course(axes: Any, run: Findings) -> None:
     for name in ("local_mean", "pooled"):
         if run.get(name) and run[name]["auroc"] is not None:
             axes.axhline(run[name]["auroc"], label=VERSIONS[name], **_LINES[name])
+    axes.autoscale_view()  # or a baseline may lie on the frame
     axes.set(xlabel="round", ylabel="AUROC")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend()
