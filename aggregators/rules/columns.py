@@ -1,13 +1,16 @@
 """The clients' models as the rows of one matrix that is never built."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
 from aggregators.rules.devices import CPU, Array, Device, DeviceArray
 
+T = TypeVar("T")
 _MAX_BLOCK_BYTES = 8 << 20
 
 
@@ -50,11 +53,17 @@ class Columns:
     def of_tensor(self, index: int) -> "Columns":
         return replace(self, tensors=[self.tensors[index]])
 
-    def halves(self) -> list["Columns"]:
-        """The front half of every tensor, and the back half."""
-        fronts = [[row[: row.size // 2] for row in rows] for rows in self.tensors]
-        backs = [[row[row.size // 2 :] for row in rows] for rows in self.tensors]
-        return [replace(self, tensors=fronts), replace(self, tensors=backs)]
+    def in_two_threads(self, work: "Callable[[slice, Columns], T]") -> list[T]:
+        """`work(span, half)` for the front half of the columns and for the back half, at once."""
+
+        @np.errstate(all="ignore")  # a new thread does not inherit this; bad values are caught by screening
+        def run(span: slice) -> T:
+            cuts = (slice(max(span.start - own.start, 0), max(span.stop - own.start, 0)) for own in self.spans)
+            half = [[row[cut] for row in rows] for rows, cut in zip(self.tensors, cuts, strict=True)]
+            return work(span, replace(self, tensors=half))
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(run, (slice(0, self.width // 2), slice(self.width // 2, self.width))))
 
     def blocks(self, dtype: str | None = None, min_width: int = 2048) -> Iterator[tuple[slice, DeviceArray]]:
         """Each block is scratch space: it may be overwritten, and the next one replaces it."""

@@ -1,7 +1,6 @@
 """Rules on the distances between clients. Each needs one pass for a Gram matrix, and one to combine."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -21,13 +20,13 @@ def _products(columns: Columns, centre: int | None) -> Array:
     if columns.device is not CPU or columns.clients**2 * columns.width < _WORTH_TWO_THREADS:
         return _products_in_one_thread(columns, centre)
     # BLAS's own threads gain nothing on so flat a matrix; two of ours, each with half the columns, do.
-    with _LIMITING_BLAS, _blas().limit(limits=1, user_api="blas"), ThreadPoolExecutor(2) as pool:
-        front, back = pool.map(_products_in_one_thread, columns.halves(), (centre, centre))
+    with _LIMITING_BLAS, _blas().limit(limits=1, user_api="blas"):
+        front, back = columns.in_two_threads(lambda _, half: _products_in_one_thread(half, centre))
     total: Array = front + back
     return total
 
 
-@np.errstate(all="ignore")  # a new thread does not inherit this; bad values are caught afterwards
+@np.errstate(all="ignore")  # bad values are caught afterwards
 def _products_in_one_thread(columns: Columns, centre: int | None) -> Array:
     total = columns.device.put(np.zeros((columns.clients, columns.clients)))
     for _, block in columns.trusted().blocks("float64", min_width=min(8192, 2**19 // columns.clients)):

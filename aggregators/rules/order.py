@@ -7,7 +7,9 @@ from aggregators.rules.devices import CPU, DeviceArray
 
 #: Past this many clients, sorting each column beats a network of whole-row comparisons.
 _MAX_NETWORK = 64
-_NETWORK_WIDTH = 32768
+_NETWORK_WIDTH = 65536
+#: Values from which a second thread pays.
+_WORTH_TWO_THREADS = 1.5e7
 
 
 @cache
@@ -54,7 +56,16 @@ def trimmed_mean(columns: Columns, trim: int) -> DeviceArray:
 
     1, 2, 6 and 100 with trim 1 give 4.
     """
-    out, device, count = columns.output(), columns.device, columns.clients
+    out = columns.output()
+    if columns.device is CPU and columns.clients * columns.width >= _WORTH_TWO_THREADS:
+        columns.in_two_threads(lambda span, half: _trim_into(out[span], half, trim))
+    else:
+        _trim_into(out, columns, trim)
+    return out
+
+
+def _trim_into(out: DeviceArray, columns: Columns, trim: int) -> None:
+    device, count = columns.device, columns.clients
     use_network = device is CPU and count <= _MAX_NETWORK
     spare = None
     for span, block in columns.blocks(min_width=_NETWORK_WIDTH if use_network else 0):
@@ -67,7 +78,6 @@ def trimmed_mean(columns: Columns, trim: int) -> DeviceArray:
         else:
             first = device.sort(block)[trim : count - trim].sum(0)
         device.xp.divide(first, count - 2 * trim, out=total)
-    return out
 
 
 def median(columns: Columns) -> DeviceArray:

@@ -76,6 +76,19 @@ def test_a_gram_matrix_from_two_threads_gives_the_same_choice(monkeypatch):
     assert [line["krum_score"] for line in column(reply, "signals")[:7]] == pytest.approx(nearest.sum(axis=1))
 
 
+@pytest.mark.parametrize("clients", [6, 70])
+@pytest.mark.parametrize("sizes", [(1,), (3, 0, 8, 1), (4, 4), (70_001, 2)])
+def test_a_median_from_two_threads_is_the_same_and_finds_bad_values_in_either_half(clients, sizes, monkeypatch):
+    monkeypatch.setattr("aggregators.rules.order._WORTH_TWO_THREADS", 0)
+    rows = np.random.default_rng(0).normal(size=(clients, sum(sizes)))
+    for place in (0, -1):
+        rows[place, place] = np.nan
+        models = [dict(zip("abcd", np.split(row, np.cumsum(sizes)[:-1]), strict=False)) for row in rows]
+        reply = aggregate("median", [{"state_dict": model} for model in models])
+        np.testing.assert_array_equal(flat(reply["state_dict"]), np.median(np.delete(rows, place, 0), axis=0))
+        rows[place, place] = 0
+
+
 @pytest.mark.parametrize("name", ORACLES)
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 2e12])
 def test_a_bad_value_in_the_last_block_is_found(name, value, device):
