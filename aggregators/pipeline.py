@@ -240,14 +240,16 @@ class Aggregator(AppAggregator, Generic[P]):
         rounds = {entry: {"round": ballots[entry].round} for entry in self._someone(entries)}
         # A sender of several payloads has no vote, but a replay of its old one must not cost it the round.
         doubles = set(in_conflict(entries))
-        voters = {entry: ballot for entry, ballot in rounds.items() if entry not in doubles}
-        number: int = agree(rounds, "round", agree(voters or rounds, "round"))["round"]
+        voters = {entry: ballot for entry, ballot in rounds.items() if entry not in doubles} or rounds
+        # A replay can never count, so it may lose the vote or win it, but must not tie it.
+        over = range(2, self._memory.round + 1 if self._memory else 0)
+        fresh = {entry: ballot for entry, ballot in voters.items() if ballot["round"] not in over}
+        voters = fresh if 2 * len(fresh) >= len(voters) else voters
+        number: int = agree(rounds, "round", agree(voters, "round"))["round"]
         for entry in in_conflict(entries):
             entry.outvoted = "client_id: came with different payloads; give each client its own id"
-        if self._memory and 1 < number <= self._memory.round:
-            raise AggregationError(
-                f"round {number} is over; send round {self._memory.round + 1}, or round 1 to start a new run"
-            )
+        if number in over:
+            raise AggregationError(f"round {number} is over; send round {over.stop}, or round 1 to start a new run")
         return number
 
     def _check_quorum(self, entries: list[Entry[P]], settings: Settings) -> None:

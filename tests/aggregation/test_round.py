@@ -113,6 +113,17 @@ def test_a_replay_beside_the_fresh_payload_does_not_evict_its_sender():
     assert reply["state_dict"] == {"w": [4.0]}
 
 
+def test_a_replay_cannot_tie_the_vote_on_the_round_but_a_replaying_majority_is_refused():
+    aggregator = aggregators.create("fedavg_delta")
+    aggregator.aggregate(deltas(1, **START), 1)
+    aggregator.aggregate(deltas(1), 1)
+    with pytest.raises(AggregationError, match="round 2 is over"):
+        aggregator.aggregate(deltas(50, 60, round=2) + deltas(1, round=3), 3)
+    assert aggregator.aggregate(deltas(50, round=2) + deltas(1, round=3), 2)["state_dict"] == {"w": [3.0]}
+    lone = deltas(50, round=3, client_id="a") + deltas(1, round=4, client_id="a")
+    assert aggregator.aggregate(lone, 2)["state_dict"] == {"w": [4.0]}
+
+
 @pytest.mark.parametrize("name", ["mean", "multi_krum", "geometric_median", "clipped_mean", "trimmed_mean"])
 def test_anonymous_payloads_give_the_same_bits_in_any_order(name):
     payloads = vectors(np.random.default_rng(0).normal(size=(5, 40)).astype("f4"))
