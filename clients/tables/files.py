@@ -22,6 +22,7 @@ Rows = Iterator[tuple[int, list[str]]]
 MAX_FILE_BYTES = 2 << 30
 HEADER_SEARCH_ROWS = 100
 _SUFFIXES = (".csv", ".tsv", ".xlsx")
+_NOT_WORTH_A_NOTE = ("readme", "license", "thumbs", "desktop")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError)
 
 
@@ -48,7 +49,7 @@ def known_columns(cells: Iterable[str]) -> int:
 
 def _is_clutter(path: PurePosixPath) -> bool:
     hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.parts)
-    return hidden or path.stem.lower() in ("ids_mapping", "readme", "license", "thumbs", "desktop")
+    return hidden or path.stem.lower() == "ids_mapping"
 
 
 def _is_table(source: Source, suffix: str) -> bool:
@@ -99,14 +100,18 @@ def sources(path: Path) -> tuple[list[Source], list[str]]:
     if contents is None:
         return [Source(printable(path.name), partial(_read_file, path))], []
     found: list[Source] = []
-    others: list[Source] = []
+    others: list[str] = []
     for name in sorted(contents):
-        if not _is_clutter(PurePosixPath(name)):
-            source = Source(printable(name), contents[name])
-            (found if _is_table(source, PurePosixPath(name).suffix) else others).append(source)
+        file, source = PurePosixPath(name), Source(printable(name), contents[name])
+        if _is_clutter(file):
+            continue
+        if _is_table(source, file.suffix):
+            found.append(source)
+        elif file.stem.lower() not in _NOT_WORTH_A_NOTE:
+            others.append(source.name)
     if not found:
         raise InputError(f"{printable(path)}: holds no .csv, .tsv or .xlsx file; put the tables directly in it")
-    passed_over = printable(", ".join(source.name for source in others), 500)
+    passed_over = printable(", ".join(others), 500)
     return found, [f"not read: {passed_over}; save any clinic's table among them as CSV or .xlsx"] * bool(others)
 
 

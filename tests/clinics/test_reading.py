@@ -188,6 +188,13 @@ def test_no_file_of_a_folder_is_passed_over_in_silence(clean, tmp_path):
     assert_same(tmp_path, clean)
 
 
+def test_a_table_is_read_even_under_a_name_that_clutter_has(clean, tmp_path):
+    (tmp_path / "desktop.csv").write_bytes(text()(clean))
+    (tmp_path / "desktop.ini").write_text("x")
+    dataset = us130_app.load(tmp_path)
+    assert (list(dataset.files), dataset.notes) == (["desktop.csv"], [])
+
+
 def test_a_clinic_saved_twice_counts_once_but_clinics_may_number_their_rows_alike(clean, tmp_path):
     (tmp_path / "a.csv").write_bytes(text()(clean[:150]))
     platform_export(clean[:150]).to_excel(tmp_path / "a.xlsx")
