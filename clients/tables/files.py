@@ -43,8 +43,12 @@ class Source:
         return _sheet_rows(data, self.name) if data.startswith(b"PK\x03\x04") else _text_rows(data, self.name)
 
 
-def known_columns(cells: Iterable[str]) -> int:
+def _known_columns(cells: Iterable[str]) -> int:
     return sum(plain_name(cell) in KNOWN_NAMES for cell in cells)
+
+
+def is_header(row: Iterable[str]) -> bool:
+    return _known_columns(row) >= 5
 
 
 def _is_clutter(path: PurePosixPath) -> bool:
@@ -57,7 +61,7 @@ def _is_table(source: Source, suffix: str) -> bool:
     if suffix.lower() != ".txt":
         return suffix.lower() in _SUFFIXES
     try:
-        return any(known_columns(row) >= 5 for _, row in islice(source.rows(), HEADER_SEARCH_ROWS))
+        return any(is_header(row) for _, row in islice(source.rows(), HEADER_SEARCH_ROWS))
     except InputError:
         return False
 
@@ -132,7 +136,7 @@ def _encoding(data: bytes) -> str:
 def _text_rows(data: bytes, name: str) -> Rows:
     text = io.TextIOWrapper(io.BytesIO(data), _encoding(data), errors="replace", newline="")
     first_lines = [line[:10_000] for line in islice(text, HEADER_SEARCH_ROWS)] or [""]
-    delimiter = max(",;\t|", key=lambda mark: max(known_columns(line.split(mark)) for line in first_lines))
+    delimiter = max(",;\t|", key=lambda mark: max(_known_columns(line.split(mark)) for line in first_lines))
     text.seek(0)
     number = 0
     try:
@@ -156,7 +160,7 @@ def _sheet_rows(data: bytes, name: str) -> Rows:
         sheets = []
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs declare a wrong size
-            if any(known_columns(row) >= 5 for row in texts(islice(sheet.values, HEADER_SEARCH_ROWS))):
+            if any(is_header(row) for row in texts(islice(sheet.values, HEADER_SEARCH_ROWS))):
                 sheets.append(sheet)
         if len(sheets) > 1:
             raise InputError(f"{name}: has {len(sheets)} sheets with US-130 columns; keep one in each file")

@@ -13,7 +13,7 @@ from aggregators.rules.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import plain_value
 from clients.tables.columns import ALIASES, KNOWN_NAMES, plain_name
-from clients.tables.files import HEADER_SEARCH_ROWS, Rows, known_columns
+from clients.tables.files import HEADER_SEARCH_ROWS, Rows, is_header
 
 _CHUNK_ROWS = 5000
 
@@ -75,7 +75,7 @@ class Table:
 
 def _header(rows: Rows, name: str) -> list[str]:
     for _, row in islice(rows, HEADER_SEARCH_ROWS):
-        if known_columns(row) >= 5:
+        if is_header(row):
             return row
     raise InputError(
         f"{name}: has no header row with US-130's columns (race, gender, age, ...); "

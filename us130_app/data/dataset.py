@@ -90,9 +90,9 @@ def _repeats(name: str, cohort: Cohort, first_seen: dict[int, str]) -> list[str]
     if 2 * len(earlier) > len(keys):
         raise InputError(f"{name}: repeats the encounters of {earlier[0]}; keep each clinic's rows in one file")
     first_seen.update(dict.fromkeys(keys, name))
-    return [
-        f"{name}: {len(earlier)} rows are in another file too, such as {other}; they are kept" for other in earlier[:1]
-    ]
+    if not earlier:
+        return []
+    return [f"{name}: {len(earlier)} rows are in another file too, such as {earlier[0]}; they are kept"]
 
 
 def load(data: Data = None, *, rows: int | None = None) -> Dataset:
@@ -109,7 +109,8 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
     for name, read in readers.items():
         try:
             encoded = for_training(read())
-            notes += _repeats(name, encoded.cohort, first_seen) if len(readers) > 1 else []
+            if len(readers) > 1:
+                dataset.notes.extend(_repeats(name, encoded.cohort, first_seen))
         except InputError as error:
             if len(readers) == 1:
                 raise
@@ -117,7 +118,7 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
             continue
         dataset.files[name] = encoded.cohort.take(slice(rows))
         dataset.left_out.update(encoded.left_out)
-        notes += encoded.notes
+        dataset.notes.extend(encoded.notes)
     if len(dataset.unreadable) == len(readers):
         raise InputError(f"no file in {source} can be read. The first: {next(iter(dataset.unreadable.values()))}")
     return dataset

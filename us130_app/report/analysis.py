@@ -150,9 +150,8 @@ def analyse(
     means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
     gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
 
-    def interval(differences: Array) -> dict[str, float] | None:
-        """The bootstrap of a handful of readmissions would call chance a clear difference."""
-        return _interval(differences) if publishable(np.ones(len(labels), bool)) else None
+    # The bootstrap of a handful of readmissions would call chance a clear difference.
+    enough = is_publishable(len(labels), int(labels.sum()))
 
     def group_line(name: str, rows: Array) -> dict[str, Any]:
         if name not in groups:
@@ -167,7 +166,7 @@ def analyse(
         return {
             "clinic": name,
             "rows": size,
-            "gain": interval(ours[:, 0] - gains[name][:, 0]) if local else None,
+            "gain": _interval(ours[:, 0] - gains[name][:, 0]) if local and enough else None,
             "own_patients": {who: m.figures(labels, own)["auroc"] for who, m in at_home.items() if m},
         }
 
@@ -175,7 +174,10 @@ def analyse(
         "resamples": len(draws) - 1,
         "compared": {name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) for name, mean in means.items()},
         "differences": {
-            name: {figure: interval(column) for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)}
+            name: {
+                figure: _interval(column) if enough else None
+                for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)
+            }
             for name, mean in means.items()
             if name != "federated"
         },

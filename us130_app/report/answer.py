@@ -105,6 +105,10 @@ def seed_spread(run: Findings) -> dict[str, float] | None:
     }
 
 
+def seeds_keep_clinics(run: Findings) -> bool:
+    return run["data"]["partition"] in ("files", "round-robin")
+
+
 def _stable(runs: list[Findings]) -> list[str]:
     sentences = []
     if spreads := [spread for run in runs if (spread := seed_spread(run))]:
@@ -114,7 +118,7 @@ def _stable(runs: list[Findings]) -> list[str]:
             f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model "
             f"and {theirs} for a local one."
         )
-        if runs[0]["data"]["partition"] in ("files", "round-robin"):
+        if seeds_keep_clinics(runs[0]):
             sentences.append("The clinics keep their rows under every seed, so this is only the luck of training.")
     else:
         if ranges := [np.ptp([own["auroc"] for own in run["local"].values()]) for run in runs if len(run["local"]) > 1]:

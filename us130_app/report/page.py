@@ -30,6 +30,7 @@ def _environment() -> Environment:
         title=answer.title,
         judge=answer.judge,
         seed_spread=answer.seed_spread,
+        seeds_keep_clinics=answer.seeds_keep_clinics,
         worst_clinic=_worst_clinic,
         plot=plots.as_data_uri,
         clearest_odds_ratios=plots.clearest_odds_ratios,
