@@ -18,7 +18,7 @@ from aggregators.named.fedcrf import FedCRFAggregator
 from aggregators.parts.optimizers import Adagrad, Adam, Yogi
 from aggregators.parts.rules import ClippedMean, GeometricMedian, Krum, Mean, Median, MultiKrum, TrimmedMean
 from aggregators.parts.weightings import Crowd, FedOUI
-from aggregators.payloads.codec import pack, unpack
+from aggregators.payloads.packing import pack, unpack
 from aggregators.registry import create, names, register_all
 
 __all__ = [

@@ -1,7 +1,6 @@
 """Aggregators as the SDK must see them: they never raise, and keep each run's state apart."""
 
 import copy
-import json
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -9,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aggregators.errors import AggregationError, printable
-from aggregators.named.calibration import CalibrationAggregator, Standing
+from aggregators.named.calibration import CalibrationAggregator
+from aggregators.payloads.replies import sendable
 from aggregators.pipeline import Aggregator
 from aggregators.report import for_broadcast
 from aggregators.rounds import Context
-from aggregators.sdk import AppAggregator, FLNetSerializer
+from aggregators.sdk import AppAggregator
+from aggregators.trust import Trust
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ _MAX_RUNS = 8
 @dataclass
 class _Run:
     aggregators: dict[str, AppAggregator] = field(default_factory=dict)
-    standing: Standing | None = None
+    trust: Trust | None = None
 
 
 class Coordinator:
@@ -51,7 +52,7 @@ class Coordinator:
     def aggregate(self, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
         context = Context.of(meta)
         try:
-            reply = self._reply(self._run_of(context), name, data, n_clients, meta)
+            reply: dict[str, Any] = sendable(self._reply(self._run_of(context), name, data, n_clients, meta), name)
         except Exception as error:  # raising here would leave every clinic waiting for its timeout
             known = isinstance(error, AggregationError)
             cause = printable(error if known else f"{name} raised {type(error).__name__}: {error}", 2000)
@@ -81,13 +82,26 @@ class Coordinator:
             run.aggregators[name] = _for_a_new_run(self._aggregators[name])
         aggregator = run.aggregators[name]
         if not isinstance(aggregator, Aggregator):
-            return _foreign_reply(aggregator, name, data, meta)
-        if isinstance(aggregator, CalibrationAggregator) and run is not self._unnamed_run:
-            aggregator.standing = run.standing
+            reply = _foreign_reply(aggregator, name, data, meta)
+            run.trust = Trust(None, robust=True)  # it may be a defence, which calibration must not undo
+            return reply
+        if isinstance(aggregator, CalibrationAggregator):
+            aggregator.trust = self._trust_for_calibration(run)
         reply = aggregator.aggregate(data, n_clients, meta)
         if aggregator.trains:
-            run.standing = Standing.after(reply["report"])
+            run.trust = aggregator.trust
         return reply
+
+    def _trust_for_calibration(self, run: _Run) -> Trust | None:
+        if run is self._unnamed_run:
+            # Without a token, the last training round may be another run's: keep its defence, but not its weights.
+            return Trust(None, robust=True) if run.trust and run.trust.robust else None
+        if run.trust is None:
+            raise AggregationError(
+                "calibration follows the run's training, but that state is lost: the coordinator was restarted, "
+                "or newer runs displaced this one; start the run again"
+            )
+        return run.trust
 
 
 class _Registered(AppAggregator):
@@ -122,12 +136,9 @@ def _blank_report() -> dict[str, Any]:
 
 def _foreign_reply(aggregator: AppAggregator, name: str, data: list[Any], meta: Any) -> dict[str, Any]:
     """An aggregator from outside the pipeline validates nothing, but at least must not hang the run."""
-    result = aggregator.aggregate(data, len(data), meta)
+    taking_part = [payload for payload in data if not (isinstance(payload, dict) and payload.get("abstain"))]
+    result = aggregator.aggregate(taking_part, len(taking_part), meta)
     if not isinstance(result, dict):
         raise AggregationError(f"{name} must return a dict, such as {{'vector': [...]}}")
-    try:
-        json.dumps(FLNetSerializer().serialize(result), allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise AggregationError(f"the result of {name} cannot be sent as JSON: {error}") from None
     context = Context.of(meta)
     return copy.deepcopy(result) | context.envelope("ok", name, context.round) | {"report": _blank_report()}

@@ -73,3 +73,20 @@ class Models(Generic[K]):
                 chosen = np.sort(rows, axis=0)[(self.clients - 1) // 2 if robust else -1]
                 counters[key] = replace(like, values=chosen.reshape(like.values.shape).copy())
         return counters
+
+    def integer_notes(self, robust: bool) -> list[str]:
+        """A counter is one number. More integers may be quantized weights, which users expect to be averaged."""
+        differing = [
+            str(key)
+            for key, (first, *others) in self.tensors.items()
+            if first.kind != "float"
+            and first.values.size > 1
+            and not all(np.array_equal(first.values, other.values) for other in others)
+        ]
+        if not differing:
+            return []
+        chosen = "lower middle value" if robust else "maximum"
+        return [
+            f"warning: integer and bool tensors take the {chosen}, and are not averaged: "
+            f"{', '.join(sorted(differing)[:5])}; send weights as floats"
+        ]

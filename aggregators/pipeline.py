@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from statistics import median_low
 from typing import Any, ClassVar, Generic
 
 import numpy as np
@@ -23,7 +24,8 @@ from aggregators.rules.columns import SuspectValuesError
 from aggregators.rules.devices import Device, cuda_available
 from aggregators.sdk import AppAggregator
 from aggregators.settings import RoundOptions, Settings, build_settings
-from aggregators.voting import Entry, P, agree, by_content, drop_repeats, in_conflict, objection, present
+from aggregators.trust import Trust
+from aggregators.voting import Entry, P, agree, by_content, count_senders, drop_repeats, in_conflict, objection, present
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Aggregator(AppAggregator, Generic[P]):
     option_kinds: tuple[type[Options], ...] = ()
     #: Whether its weights say how far the run trusts each client.
     trains = True
+    #: Whether a round after the first depends on what the earlier ones left.
+    needs_state = False
 
     def __init__(self, *, device: str | Device = "auto", **options: Any) -> None:
         if not isinstance(device, Device) and device not in ("auto", "cpu", "cuda"):
@@ -69,10 +73,12 @@ class Aggregator(AppAggregator, Generic[P]):
         self.pinned_layout: Layout | None = None
         self.settings_for({})
         self._memory: Memory | None = None
+        #: How far the last round trusted each client.
+        self.trust: Trust | None = None
 
     def reset(self) -> None:
         """Forget the run so far."""
-        self._memory = None
+        self._memory = self.trust = None
 
     def settings_for(self, options: Mapping[str, Any]) -> Settings:
         """The settings of a round whose clients ask for `options`."""
@@ -81,9 +87,17 @@ class Aggregator(AppAggregator, Generic[P]):
     def _build(self, options: Mapping[str, Any]) -> Settings:
         return build_settings((RoundOptions, *self.parts(options)), options)
 
-    def needs(self, settings: Settings) -> tuple[int, str]:
-        """The fewest clients for a round, and what else to do about fewer."""
-        return max(self.quorum(settings), (settings[RoundOptions].min_clients, "lower min_clients"))
+    def shortfall(self, settings: Settings, enrolled: int, usable: int) -> tuple[int, str] | None:
+        """If `usable` clients of `enrolled` are too few for a round: how many it needs, and what else would help.
+
+        One bad client must not fail a round. So where the enrolled clients are enough for a rule,
+        the rule is relaxed to fit the usable ones.
+        """
+        needed, fix = self.quorum(settings)
+        if enrolled >= needed:
+            needed, fix = self.relaxed_quorum(settings, usable)
+        needed, fix = max((needed, fix), (settings[RoundOptions].min_clients, "lower min_clients"))
+        return (needed, fix) if usable < needed else None
 
     # What subclasses may refine.
 
@@ -106,6 +120,14 @@ class Aggregator(AppAggregator, Generic[P]):
     def quorum(self, settings: Settings) -> tuple[int, str]:
         """How many clients the method needs, and what to do about fewer."""
         return 1, "fix the payloads"
+
+    def relaxed_quorum(self, settings: Settings, usable: int) -> tuple[int, str]:
+        """The same, once the method has given up as much strength as it must for `usable` clients."""
+        return self.quorum(settings)
+
+    def starts_a_run(self, payloads: list[P]) -> bool:
+        """Whether the payloads show that they are a run's first, although their round is not 1."""
+        return False
 
     @abstractmethod
     def combine(self, this: Round[P]) -> Outcome:
@@ -131,6 +153,8 @@ class Aggregator(AppAggregator, Generic[P]):
             raise
         reply: dict[str, Any] = plain(outcome.fields) | context.envelope("ok", self.name, this.number)
         reply["report"] = build_report(entries, this.entries, outcome, this.settings.values)
+        if self.trains:
+            self.trust = Trust.after(this, outcome)
         if outcome.state is not None:
             layout = self.layout(this.payloads[0], this.settings)
             self._memory = Memory(this.number, this.settings.values, layout or None, outcome.state)
@@ -179,6 +203,7 @@ class Aggregator(AppAggregator, Generic[P]):
         kept = self._memory
         implied = context.round or (kept.round + 1 if kept else 1)
         usual = cache(lambda fresh: self.settings_for(kept.options if kept and not fresh else {}))
+        self._require_state([entry.payload for entry in present(entries)], implied)
         ballots = {}
         for entry in present(entries):
             payload, number = entry.payload, entry.payload.round or implied
@@ -195,6 +220,18 @@ class Aggregator(AppAggregator, Generic[P]):
             except PayloadError as error:
                 entry.fault = str(error)
         return ballots
+
+    def _require_state(self, payloads: list[P], implied_round: int) -> None:
+        """Going on without the earlier rounds' state would give a wrong result, so the round must fail."""
+        if not self.needs_state or self._memory is not None:
+            return
+        later = [payload for payload in payloads if (payload.round or implied_round) > 1]
+        if 2 * len(later) > len(payloads) and not self.starts_a_run(later):
+            raise AggregationError(
+                f"{self.name} got round {median_low(payload.round or implied_round for payload in later)}, but the "
+                "state of the earlier rounds is lost: the coordinator was restarted, newer runs displaced this one, "
+                "or round 1 failed; start again from round 1"
+            )
 
     def _settle(self, entries: list[Entry[P]], context: Context) -> tuple[Round[P], Outcome]:
         """Combine the valid payloads, just as if the others had never come.
@@ -220,6 +257,7 @@ class Aggregator(AppAggregator, Generic[P]):
         for entry in entries:
             entry.outvoted = None
         number = self._agree_on_round(entries, ballots)
+        self._require_state([entry.payload for entry in present(entries)], number)
         state = self._memory.state if self._memory and number > 1 else None
         settings = _agree_on_options({entry: ballots[entry].settings for entry in self._someone(entries)})
         agree({entry: ballots[entry].layout for entry in present(entries)}, "layout")
@@ -256,9 +294,9 @@ class Aggregator(AppAggregator, Generic[P]):
         invalid = [entry for entry in entries if entry.reason and not entry.excused]
         if invalid and settings[RoundOptions].on_invalid == "fail":
             raise AggregationError(f"on_invalid is 'fail', and a payload is invalid: {common_reasons(invalid)}")
-        needed, fix = self.needs(settings)
-        if (count := len(self._someone(entries))) < needed:
-            reasons = common_reasons(entries)
+        count = len(self._someone(entries))
+        if shortfall := self.shortfall(settings, count_senders(entries), count):
+            (needed, fix), reasons = shortfall, common_reasons(entries)
             raise AggregationError(
                 f"{self.name} needs at least {needed} clients, but has {count}; add clients or {fix}"
                 + (f". Set aside: {reasons}" if reasons else "")

@@ -56,6 +56,13 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     #: Further entries of the report.
     details: dict[str, Any] = field(default_factory=dict)
+    #: How far the round trusted each client, where that differs from `weights`: under a robust rule,
+    #: a client that was not selected is not thereby suspect.
+    trust: Array | None = None
+    #: The weights that the clients would have had if all were trusted alike.
+    usual_weights: Array | None = None
+    #: Whether the round withstood liars, so that later stages of the run must too.
+    robust: bool = False
 
 
 @dataclass(frozen=True)

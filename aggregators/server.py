@@ -1,19 +1,18 @@
 """The global model that a server optimizer keeps from round to round."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from aggregators.buffers import is_buffer, is_variance
 from aggregators.errors import PayloadError
 from aggregators.models import Models, commonest_form, split, working_type
 from aggregators.parts.optimizers import Moments, Optimizer
 from aggregators.payloads.codec import Tensor, value_range
 from aggregators.payloads.dense import Bundle, Key
 from aggregators.rules.columns import Columns
-from aggregators.rules.devices import Array, Device, DeviceArray, to_host
-
-_STATISTICS = ("running_mean", "running_var")
+from aggregators.rules.devices import Array, DeviceArray
 
 
 def check_fit(part: Bundle, field: str, whole: Bundle, whole_field: str) -> None:
@@ -39,9 +38,6 @@ class GlobalModel:
     flat: DeviceArray
     moments: Moments = ()
     steps: int = 0
-    #: Of all control deltas so far. SCAFFOLD's c is this over the enrolled clients, whose number may grow.
-    control_sum: DeviceArray = None
-    enrolled: frozenset[str] = field(default_factory=frozenset)
 
     @classmethod
     def start(cls, bases: list[Bundle], moved: list[Any]) -> "GlobalModel":
@@ -60,7 +56,10 @@ class GlobalModel:
     def dtype(self) -> str:
         return working_type(self.tensors[name] for name in self.moved)
 
-    def stepped(self, optimizer: Optimizer, update: DeviceArray, counters: Bundle, columns: Columns) -> "GlobalModel":
+    def stepped(
+        self, optimizer: Optimizer, update: DeviceArray, counters: Bundle, columns: Columns, bound: float
+    ) -> "GlobalModel":
+        """After one step along `update`. Counters stop at `bound`."""
         device = columns.device
         flat = columns.output()
         moments = tuple(columns.output() for _ in range(optimizer.moments))
@@ -73,19 +72,15 @@ class GlobalModel:
             for moment, values in zip(moments, current, strict=True):
                 moment[span] = values
         for name, span in zip(self.moved, columns.spans, strict=True):
-            if str(name).endswith(_STATISTICS):  # BatchNorm's are measurements: average them, never step them
+            if is_buffer(name, optimizer.buffers):
                 values = device.put(self.flat[span]) + update[span]
-                flat[span] = values.clip(0, None) if name.endswith("running_var") else values
-        counted = {name: _advanced(self.tensors[name], change.values) for name, change in counters.items()}
+                flat[span] = values.clip(0, None) if is_variance(name) else values
+        counted = {name: _advanced(self.tensors[name], change.values, bound) for name, change in counters.items()}
         return replace(self, tensors=self.tensors | counted, flat=flat, moments=moments, steps=self.steps + 1)
 
-    def controlled(self, mean_change: DeviceArray, ids: list[str], device: Device) -> "GlobalModel":
-        total = mean_change * len(ids) + (0 if self.control_sum is None else device.put(self.control_sum))
-        return replace(self, control_sum=total, enrolled=self.enrolled | set(ids))
-
-    def reply(self, updates: Bundle) -> Bundle:
-        """A copy of the model, in the form that the updates came in."""
-        moved = split(np.array(to_host(self.flat)), {name: self.tensors[name] for name in self.moved})
+    def reply(self, flat: Array, updates: Bundle) -> Bundle:
+        """The model in the form that the updates came in, around `flat`, a copy of its moved values."""
+        moved = split(flat, {name: self.tensors[name] for name in self.moved})
         usual = commonest_form(updates.values())
         return {
             name: replace(
@@ -97,11 +92,12 @@ class GlobalModel:
         }
 
 
-def _advanced(counter: Tensor, change: Array) -> Tensor:
-    """An integer's delta is added, up to the end of its type's range; a bool's replaces it."""
+def _advanced(counter: Tensor, change: Array, bound: float) -> Tensor:
+    """An integer's delta is added, up to `bound` or the end of its type's range; a bool's replaces it."""
     change = change.reshape(counter.values.shape)
     if counter.kind == "bool":
         return replace(counter, values=change)
     low, high = value_range(counter.dtype)
-    total = np.clip(counter.values.astype(np.int64) + change.astype(np.int64), max(low, -(2**62)), min(high, 2**62))
+    most = int(min(bound, 2**62))
+    total = np.clip(counter.values.astype(np.int64) + change.astype(np.int64), max(low, -most), min(high, most))
     return replace(counter, values=np.asarray(total, counter.dtype))

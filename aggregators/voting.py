@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cmp_to_key, partial
 from itertools import groupby
@@ -44,6 +44,16 @@ def present(entries: list[Entry[P]]) -> list[Entry[P]]:
     return [entry for entry in entries if entry.reason is None]
 
 
+def most(votes: Iterable[bool]) -> bool:
+    """Whether more than half are true."""
+    return sum(1 if vote else -1 for vote in votes) > 0
+
+
+def count_senders(entries: list[Entry[P]]) -> int:
+    """Several payloads under one id have one sender."""
+    return len({entry if entry.client_id is None else str(entry.client_id) for entry in entries})
+
+
 def _by_sender(entries: list[Entry[P]]) -> list[list[Entry[P]]]:
     senders = defaultdict(list)
     for entry in present(entries):
@@ -83,7 +93,22 @@ def difference(mine: Mapping[Any, Any], agreed: Mapping[Any, Any]) -> str:
 
 
 def objection(mine: Mapping[Any, Any], agreed: Mapping[Any, Any], subject: str) -> str:
+    if prefix := _stray_prefix(mine, agreed):
+        return (
+            f"{difference(mine, agreed)}, because the names differ by the prefix '{prefix}', which wrappers such as "
+            "DataParallel and torch.compile add; send the inner module's tensors at every client"
+        )
     return f"{difference(mine, agreed)}; use the same {subject} as the others"
+
+
+def _stray_prefix(mine: Mapping[Any, Any], agreed: Mapping[Any, Any]) -> str | None:
+    """The prefix that all tensor names of one layout have, if without it they are the other's."""
+    if len(mine) != len(agreed) or not mine:
+        return None
+    names = [sorted(str(getattr(key, "name", "")) for key in layout) for layout in (mine, agreed)]
+    short, long = sorted(names, key=lambda side: len(side[0]))
+    prefix = long[0].removesuffix(short[0])
+    return printable(prefix, 40) if prefix.endswith(".") and long == [prefix + name for name in short] else None
 
 
 def majority(

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,7 +76,8 @@ class Clinic:
     def run(self, exchange: Exchange) -> Trained:
         # Other clinics are told only what kind of fault it was: an error's text may quote a patient's data.
         try:
-            trained = self._take_part(exchange)
+            with closing(self.conduct):
+                trained = self._take_part(exchange)
         except PayloadError as error:
             _withdraw(exchange, "it could not use a reply")
             raise RunError(
@@ -119,7 +120,8 @@ class Clinic:
         learner = plan.learner(train, job)
         self._train(plan, learner, exchange)
         scores = score_histograms(learner.training_scores(), train.labels)
-        reply = exchange.send(scores | {"n_samples": len(train), "options": learner.calibration})
+        payload = scores | {"n_samples": len(train), "options": learner.calibration}
+        reply = exchange.send(self.conduct.scores(payload))
         model = Model(
             learner.name,
             learner.predictor(),
@@ -137,7 +139,7 @@ class Clinic:
         number = plan.rounds - plan.training_exchanges
         while exchange.due == plan.aggregator_name:
             number, started = number + 1, time.perf_counter()
-            payload = {"n_samples": len(learner.cohort), "options": plan.options} | learner.payload()
+            payload = {"n_samples": len(learner.cohort), "options": plan.wishes} | learner.payload()
             payload = self.conduct.payload(payload) if number > 0 else payload
             sent = time.perf_counter()
             reply = exchange.send(payload)

@@ -49,7 +49,9 @@ class Plan:
     template: Any
     aggregator_name: str
     aggregator: AppAggregator
-    #: Sent with every payload.
+    #: The options that are sent with every payload. What the aggregator has pinned overrules them.
+    wishes: dict[str, Any]
+    #: The aggregator's options that were pinned or wished for, with the values that are in force.
     options: dict[str, Any]
     settings: Options
     rounds: int
@@ -92,23 +94,26 @@ class Plan:
                     )
             if rounds is not None and (not isinstance(rounds, Integral) or rounds < 1):
                 raise InputError("rounds: must be a whole number of at least 1")
+            given, pinned = dict(options or {}), instance.pinned if isinstance(instance, Aggregator) else {}
+            rounds = _rounds_that_fit(rounds, instance, given | pinned, "exchanges" in pinned)
             rounds, seed = int(min(rounds or learner.rounds_for(instance), learner.max_rounds)), int(seed)
-            given = dict(options or {})
             own = {key.removeprefix(CLIENT): given.pop(key) for key in list(given) if key.startswith(CLIENT)}
             settings = _learner_settings(learner, own)
-            sent = learner.options_for(instance, rounds, seed) | given
+            usual = learner.options_for(instance, rounds, seed)
+            sent = in_force = {key: value for key, value in usual.items() if key not in pinned} | given
             if isinstance(instance, Aggregator):
                 if meant := given.keys() & learner.settings_kind.model_fields - instance.settings_for({}).values.keys():
                     raise InputError(
                         f"option {min(meant)}: {name} has none; for the clinics' own, write {CLIENT}{min(meant)}"
                     )
                 instance.check_options(sent)
-                _check_fits_us130(sent, rounds)
+                in_force = {k: v for k, v in instance.settings_for(sent).values.items() if k in sent or k in pinned}
+                _check_fits_us130(in_force, rounds)
         except AggregationError as error:
             raise InputError(str(error).replace("options.", "option ", 1)) from None
         template = None if isinstance(model, str) else model
         learner.vet(template)
-        return cls(learner, template, name, instance, sent, settings, rounds, seed, evaluates)
+        return cls(learner, template, name, instance, sent, in_force, settings, rounds, seed, evaluates)
 
     @property
     def training_exchanges(self) -> int:
@@ -152,13 +157,14 @@ class Plan:
         model = self.learner.name if self.template is None else self.template
         return Plan.build(model, None, options, rounds=None if usual else self.rounds, seed=self.seed)
 
-    def require_clinics(self, clinics: int) -> None:
-        if isinstance(self.aggregator, Aggregator):
-            needed, fix = self.aggregator.needs(self.aggregator.settings_for(self.options))
-            if clinics < needed:
-                raise InputError(
-                    f"{self.aggregator_name} needs at least {needed} clinics, but has {clinics}; add clinics or {fix}"
-                )
+    def require_clinics(self, clinics: int, enrolled: int) -> None:
+        if not isinstance(self.aggregator, Aggregator):
+            return
+        if shortfall := self.aggregator.shortfall(self.aggregator.settings_for(self.options), enrolled, clinics):
+            needed, fix = shortfall
+            raise InputError(
+                f"{self.aggregator_name} needs at least {needed} clinics, but has {clinics}; add clinics or {fix}"
+            )
 
 
 def _learner_settings(learner: type[Learner], options: dict[str, Any]) -> Options:
@@ -172,8 +178,18 @@ def _learner_settings(learner: type[Learner], options: dict[str, Any]) -> Option
         raise InputError(str(error).replace("options.", f"option {CLIENT}", 1)) from None
 
 
+def _rounds_that_fit(
+    rounds: int | None, aggregator: AppAggregator, options: dict[str, Any], pinned: bool
+) -> int | None:
+    """Boosting's option `exchanges` is its rounds plus one for the set-up, so either one sets the other."""
+    if "exchanges" not in options or not isinstance(aggregator, Aggregator):
+        return rounds
+    fitting: int = aggregator.settings_for({"exchanges": options["exchanges"]}).values["exchanges"] - 1
+    return fitting if rounds is None else min(rounds, fitting) if pinned else rounds
+
+
 def _check_fits_us130(options: dict[str, Any], rounds: int) -> None:
     if options.get("intercept") is False:
         raise InputError("option intercept: our model always has one; leave the option out")
     if options.get("exchanges", rounds + 1) != rounds + 1:
-        raise InputError("option exchanges: follows from the number of rounds; set that instead")
+        raise InputError("option exchanges: must be the number of rounds plus one; set only one of the two")

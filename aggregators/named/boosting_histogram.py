@@ -17,7 +17,7 @@ from aggregators.rules.boosting import ROWS
 from aggregators.rules.devices import Array
 from aggregators.rules.mean import shares
 from aggregators.settings import Settings
-from aggregators.voting import Entry, agree
+from aggregators.voting import Entry, agree, most
 
 Share = Annotated[Real, Field(gt=0, le=1)]
 
@@ -107,6 +107,10 @@ class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
     name = "boosting_histogram"
     schema = BoostingPayload
     option_kinds = (BoostingOptions,)
+    needs_state = True
+
+    def starts_a_run(self, payloads: list[BoostingPayload]) -> bool:
+        return most(payload.histograms is None for payload in payloads)
 
     def admit(self, payload: BoostingPayload, settings: Settings, state: Growth | None) -> None:
         if state is None:
@@ -121,12 +125,15 @@ class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
             raise PayloadError(f"histograms: must have shape {shape}, for the nodes and features that were asked for")
         if len(state.asked) < len(state.open) and str(payload.client_id) not in state.parents:
             raise PayloadError("histograms: this client missed a level of this tree; it rejoins with the next tree")
+        fewest, sent_rows = settings[BoostingOptions].min_bin_rows, payload.histograms[..., ROWS]
+        if np.any((sent_rows > 0) & (sent_rows < fewest)):
+            raise PayloadError(f"histograms: hold bins of under min_bin_rows={fewest} rows; send those as 0")
         level = np.stack(list(state.level_of(payload).values()))
         if level[..., ROWS].max() > payload.n_samples or not boosting.is_possible(level):
             raise PayloadError("histograms: hold sums that no rows could give; check the gradients and their scale")
         totals = np.add.reduceat(level, np.cumsum(bins) - bins, axis=1)
         rows = totals[..., ROWS].sum(axis=0)
-        whole = settings[BoostingOptions].min_bin_rows <= 1
+        whole = fewest <= 1
         if rows.max() > payload.n_samples or (
             whole and (np.ptp(totals, axis=1).any() or (state.asked == [0] and rows[0] != payload.n_samples))
         ):

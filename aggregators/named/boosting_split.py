@@ -3,10 +3,10 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, StrictBool
+from pydantic import Field, StrictBool
 
 from aggregators.errors import PayloadError
-from aggregators.payloads.envelope import Bounded, Layout, Payload, Schema, decoder_of
+from aggregators.payloads.envelope import Bounded, Layout, Payload, Schema, named
 from aggregators.payloads.fields import NonNegative, Options
 from aggregators.pipeline import Aggregator
 from aggregators.rounds import Outcome, Round
@@ -23,9 +23,7 @@ class Candidate(Schema):
 
 
 class SplitPayload(Payload):
-    candidates: Annotated[
-        dict[str, Candidate], BeforeValidator(lambda value, info: decoder_of(info).named(value, "statistics"))
-    ]
+    candidates: Annotated[dict[str, Candidate], named("statistics")]
 
     def table(self) -> Array:
         return np.array([list(vars(candidate).values()) for candidate in self.candidates.values()])

@@ -1,7 +1,6 @@
 """Calibration and the decision threshold, from clinics that count as they did in training."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field, StrictBool, model_validator
@@ -14,7 +13,10 @@ from aggregators.payloads.fields import Options, Real
 from aggregators.pipeline import Aggregator
 from aggregators.rounds import Outcome, Round
 from aggregators.rules import scores
+from aggregators.rules.devices import Array
+from aggregators.rules.liars import credibility
 from aggregators.rules.mean import shares
+from aggregators.trust import Trust
 
 
 class ScoreHistograms(Schema):
@@ -52,28 +54,6 @@ class CalibrationOptions(Options):
     )
 
 
-@dataclass(frozen=True)
-class Standing:
-    """How far the last training round trusted each client."""
-
-    weights: dict[str, float]
-    robust: bool
-
-    @classmethod
-    def after(cls, report: dict[str, Any]) -> "Standing":
-        accepted = [client for client in report["clients"] if client["accepted"]]
-        total = sum(client["weight"] or 0 for client in accepted) or 1  # clipping leaves a sum under 1
-        # A clinic that max_weight holds back for its size has not lost any trust.
-        cap = max(report["options"].get("max_weight", 1), 1 / len(accepted))
-        weights = {}
-        for client in accepted:
-            fair = min(client["signals"].get("size_share", 1 / len(accepted)), cap)
-            weight = fair if client["weight"] is None else client["weight"] / total
-            # Even a small weight could bend a fit with extreme scores, so the weighed-down get none.
-            weights[str(client["client_id"])] = weight if weight >= fair / 2 else 0.0
-        return cls(weights, report.get("robust", False))
-
-
 class CalibrationAggregator(Aggregator[CalibrationPayload]):
     """Platt scaling and the threshold of best F1, from histograms of training scores."""
 
@@ -81,27 +61,37 @@ class CalibrationAggregator(Aggregator[CalibrationPayload]):
     schema = CalibrationPayload
     option_kinds = (CalibrationOptions,)
     trains = False
-    #: Set by the coordinator from its own record of the run, never by a payload.
-    standing: Standing | None = None
 
     def combine(self, this: Round[CalibrationPayload]) -> Outcome:
         options, sizes = this.settings[CalibrationOptions], this.sizes
         distributions = np.array([(p.positives, p.negatives) for p in this.payloads]) / sizes[:, None, None]
-        weights, why = sizes, BY_SIZE
-        if self.standing is not None:
-            weights = np.array([self.standing.weights.get(name, 0.0) for name in this.ids])
-            why = "as in the last training round; a client set aside or weighed down by half there does not count"
-            if not weights.any():
-                raise AggregationError("no client that counted in training has sent its scores")
-            if self.standing.robust:
-                trusted = weights > 0
-                cumulative = distributions[trusted].cumsum(axis=2).reshape(trusted.sum(), -1)
-                weights[trusted] *= scores.near_the_median(cumulative)
-                why += ", nor does one whose scores lie far from the median's"
+        weights, why = _trusted_weights(this, self.trust)
+        signals, notes = {}, []
+        if self.trust and self.trust.robust and (trusted := weights > 0).sum() >= 3:
+            # A liar picks its own size: a large one would give it all the weight, and a small one soften the fit.
+            typical_size = float(np.median(sizes[trusted]))
+            sizes = np.maximum(sizes, typical_size)
+            signals["credibility"] = np.zeros(len(sizes))
+            signals["credibility"][trusted] = credibility(distributions[trusted], typical_size)
+            weights = np.minimum(weights, 3 * np.median(weights[trusted])) * signals["credibility"]
+            why += "; times its credibility, which falls to 0 for scores and outcomes far from the other clients'"
+            if suspects := [name for name, left in zip(this.ids, trusted & (weights == 0), strict=True) if left]:
+                notes.append(f"left out of calibration, as far from the other clients: {', '.join(suspects[:20])}")
         weights = shares(weights)
         effective_rows = 1 / (weights**2 / sizes).sum()
         positives, negatives = np.tensordot(weights, distributions, 1) * effective_rows
         slope, intercept = scores.platt(positives, negatives, options.max_slope) if options.fit else (1.0, 0.0)
         threshold = expit(slope * scores.best_cut(positives, negatives) + intercept) if positives.any() else 0.5
-        notes = ["warning: higher scores do not mean higher risk on the training rows"] * (slope == scores.MIN_SLOPE)
-        return Outcome({"slope": slope, "intercept": intercept, "threshold": threshold}, why, weights, notes=notes)
+        if slope == scores.MIN_SLOPE:
+            notes.append("warning: higher scores do not mean higher risk on the training rows")
+        fields = {"slope": slope, "intercept": intercept, "threshold": threshold}
+        return Outcome(fields, why, weights, signals=signals, notes=notes)
+
+
+def _trusted_weights(this: Round[CalibrationPayload], trust: Trust | None) -> tuple[Array, str]:
+    if trust is None or trust.weights is None:
+        return this.sizes, BY_SIZE
+    weights = np.array([trust.weights.get(name, 0.0) for name in this.ids])
+    if not weights.any():
+        raise AggregationError("no client that counted in training has sent its scores")
+    return weights, "as in the last training round; a client set aside or weighed down by half there does not count"

@@ -52,7 +52,8 @@ class ForestUnionAggregator(Aggregator[ForestPayload]):
             "trees": [len(payload.trees) for payload in this.payloads],
         }
         fields = {"forest": forest, "n_features": this.payloads[0].n_features}
-        return Outcome(fields, f"{BY_SIZE}, split evenly among its trees", weights, signals=signals, notes=notes)
+        why = f"{BY_SIZE}, split evenly among its trees"
+        return Outcome(fields, why, weights, signals=signals, notes=notes, usual_weights=weights)
 
 
 class PredictionPayload(Payload):
@@ -80,6 +81,7 @@ class PredictionAverageAggregator(Aggregator[PredictionPayload]):
     name = "prediction_average"
     schema = PredictionPayload
     option_kinds = (Cap, Voting)
+    trains = False
 
     def combine(self, this: Round[PredictionPayload]) -> Outcome:
         weights, notes = this.settings[Cap].apply(shares(this.sizes))

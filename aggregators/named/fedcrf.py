@@ -13,10 +13,12 @@ from aggregators.payloads.codec import Decoder, Tensor
 from aggregators.payloads.dense import DensePayload
 from aggregators.payloads.envelope import Bounded, ClientId, Payload, Reals, Samples, Schema
 from aggregators.payloads.fields import Count, Fraction, PositiveCount, validated
+from aggregators.payloads.replies import cut_off
 from aggregators.rounds import Outcome, Round
 from aggregators.rules import fedcrf
+from aggregators.rules.devices import Array
 from aggregators.settings import Settings
-from aggregators.voting import Entry, agree
+from aggregators.voting import Entry, agree, most
 
 _STAGES = ("prototypes", "cells")
 
@@ -36,8 +38,8 @@ class SetUp(DensePayload):
     client_id: ClientId
     n_samples: Samples
     n_features: PositiveCount
-    prototypes: Annotated[list[Prototype], Field(max_length=fedcrf.MAX_PROTOTYPES)] | None = None
-    cells: Annotated[list[Cell], Field(max_length=64)] | None = None
+    prototypes: Annotated[list[Prototype], Field(max_length=fedcrf.MAX_PROTOTYPES, fail_fast=True)] | None = None
+    cells: Annotated[list[Cell], Field(max_length=64, fail_fast=True)] | None = None
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -57,6 +59,19 @@ def _due(state: DenseState | None) -> str:
     return "cells" if state.weighting.distances is None else "a model"
 
 
+def _centres(payloads: list[SetUp], options: FedCRF) -> Array:
+    prototypes = [
+        (clinic, group.count, group.mean)
+        for clinic, payload in enumerate(payloads)
+        for group in payload.prototypes or ()
+    ]
+    if not prototypes:
+        return np.zeros((0, 0))
+    clinic, count, mean = map(np.array, zip(*prototypes, strict=True))
+    weights = fedcrf.prototype_weights(clinic, count, mean)
+    return fedcrf.kmeans(mean[weights > 0], weights[weights > 0], options.clusters, options.seed)
+
+
 class FedCRFAggregator(DenseAggregator):
     """Weighs down clinics whose patients or outcomes differ from the others' in the same cluster."""
 
@@ -69,6 +84,9 @@ class FedCRFAggregator(DenseAggregator):
             return super().read(raw, decoder)
         known = [*Payload.model_fields, "n_features", stage]
         return validated(SetUp, {name: raw[name] for name in known if name in raw}, decoder), known
+
+    def starts_a_run(self, payloads: list[DensePayload]) -> bool:
+        return most(isinstance(payload, SetUp) and payload.prototypes is not None for payload in payloads)
 
     def admit(self, payload: DensePayload, settings: Settings, state: Any) -> None:
         sent = next((stage for stage in _STAGES if getattr(payload, stage, None) is not None), "a model")
@@ -94,10 +112,8 @@ class FedCRFAggregator(DenseAggregator):
             return super().combine(this)
         why = "none yet: this exchange is set-up"
         if this.state is None:
-            groups = [group for payload in payloads for group in payload.prototypes or ()]
-            options = this.settings[FedCRF]
-            means = np.array([group.mean for group in groups]) if groups else np.zeros((0, 0))
-            centres = fedcrf.kmeans(means, np.array([group.count for group in groups]), options.clusters, options.seed)
+            centres = _centres(payloads, this.settings[FedCRF])
+            cut_off(centres, self.limits.max_magnitude)
             fields = {"centres": Tensor(centres, "float64", "packed")}
             return Outcome(fields, why, state=DenseState(Profiles(centres)))
         cells = [

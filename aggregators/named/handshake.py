@@ -4,10 +4,10 @@ import hashlib
 from typing import Annotated
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictStr
+from pydantic import AfterValidator, Field, StrictBool, StrictStr
 
 from aggregators.errors import printable
-from aggregators.payloads.envelope import Layout, Name, Payload, decoder_of
+from aggregators.payloads.envelope import Layout, Name, Payload, named
 from aggregators.payloads.fields import PositiveCount
 from aggregators.pipeline import Aggregator
 from aggregators.rounds import Outcome, Round
@@ -18,11 +18,7 @@ Setting = Annotated[StrictStr, Field(max_length=1000), AfterValidator(lambda tex
 
 class Greeting(Payload):
     #: The client's settings, as text. A majority must send the same.
-    plan: Annotated[
-        dict[str, Setting],
-        Field(max_length=128),
-        BeforeValidator(lambda value, info: decoder_of(info).named(value, "text")),
-    ]
+    plan: Annotated[dict[str, Setting], named("text", most=128)]
     exchanges: PositiveCount
     #: Random, so that the run's token differs from every other run's.
     nonce: Name

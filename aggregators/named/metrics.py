@@ -4,12 +4,12 @@ from collections import defaultdict
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 from scipy.special import expit
 
 from aggregators.named.calibration import ScoreHistograms
 from aggregators.named.newton import SUMMED
-from aggregators.payloads.envelope import Bounded, Payload, Samples, decoder_of
+from aggregators.payloads.envelope import Bounded, Payload, Samples, named
 from aggregators.payloads.fields import Count
 from aggregators.pipeline import Aggregator
 from aggregators.rounds import Outcome, Round
@@ -40,11 +40,7 @@ class Group(ScoreHistograms):
 
 class MetricsPayload(Payload):
     n_samples: Samples
-    groups: Annotated[
-        dict[str, Group],
-        Field(max_length=64),
-        BeforeValidator(lambda value, info: decoder_of(info).named(value, "histograms")),
-    ]
+    groups: Annotated[dict[str, Group], named("histograms", most=64)]
 
     @model_validator(mode="after")
     def _add_up(self) -> Self:

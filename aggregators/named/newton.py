@@ -1,5 +1,6 @@
 """Exact logistic regression: Newton's method on the clients' summed statistics."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
@@ -13,6 +14,7 @@ from aggregators.rounds import Outcome, Round
 from aggregators.rules.devices import Array
 from aggregators.rules.mean import shares
 from aggregators.rules.newton import is_possible_hessian, newton_step
+from aggregators.voting import most
 
 SUMMED = "the clients' statistics are summed, so each counts by its rows"
 #: g' H^-1 g below this means that the step is under a millionth of a standard error.
@@ -26,6 +28,8 @@ def _doubles(value: Any, info: ValidationInfo) -> Array:
     tensor, bound = decoder.tensor(value), decoder.limits.max_magnitude
     if tensor.kind != "integer" and tensor.dtype != "float64":
         raise ValueError("must be float64, since narrower numbers hide collinear columns; sum in float64")
+    if max(tensor.values.shape, default=0) > (size := decoder.limits.max_hessian_size):
+        raise ValueError(f"has more than max_hessian_size={size} rows; use fewer features")
     if not tensor.within(-bound, bound):
         raise ValueError(f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; scale the features down")
     return np.asarray(tensor.values, dtype=np.float64)
@@ -79,13 +83,19 @@ class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
     name = "logistic_newton"
     schema = NewtonPayload
     option_kinds = (NewtonOptions,)
+    needs_state = True
+
+    def starts_a_run(self, payloads: list[NewtonPayload]) -> bool:
+        """At zero, where a run starts, every row's loss is ln 2."""
+        return most(p.round is None and math.isclose(p.loss / p.n_samples, math.log(2), rel_tol=1e-6) for p in payloads)
 
     def combine(self, this: Round[NewtonPayload]) -> Outcome:
         options, payloads = this.settings[NewtonOptions], this.payloads
         last: Search | None = this.state
         point = last.origin + last.step if last else np.zeros_like(payloads[0].gradient)
         penalty = np.full(len(point), options.l2)
-        penalty[0] *= not options.intercept
+        if options.intercept:
+            penalty[0] = 0
         objective = sum(payload.loss for payload in payloads) + float(penalty @ point**2) / 2
         cohort = list(zip(this.ids, this.sizes.tolist(), strict=True))
         notes = []

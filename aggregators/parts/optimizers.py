@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool, StrictStr
 
 from aggregators.payloads.fields import Options, Positive, PositiveCount, Real
 from aggregators.rules import optimizers
@@ -12,12 +12,26 @@ Decay = Annotated[Real, Field(ge=0, lt=1)]
 Moments = tuple[DeviceArray, ...]
 
 
+def _as_text(value: Any) -> Any:
+    """The command line reads `buffers=3` as a number."""
+    return str(value) if type(value) is int else value
+
+
+Patterns = Annotated[StrictStr, Field(max_length=10_000), BeforeValidator(_as_text)]
+
+
 class Optimizer(Options):
     #: The payload field that holds the update.
     reads: ClassVar[str] = "delta"
     requires: ClassVar[tuple[str, ...]] = ()
     #: How many arrays of the model's size it remembers.
     moments: ClassVar[int] = 0
+    buffers: Patterns | None = Field(None, description="further tensors to average and never step, such as `stats.*,3`")
+
+    @property
+    def adds_update_as_it_is(self) -> bool:
+        """If so, it treats buffers and parameters alike."""
+        return False
 
     def step(self, xp: Any, update: DeviceArray, moments: Moments, count: int) -> tuple[DeviceArray, Moments]:
         """The change of the model in the `count`th step, and the new moments."""
@@ -29,12 +43,16 @@ class AddDelta(Optimizer):
 
     lr: Positive = Field(1.0, description="the server's step size")
 
+    @property
+    def adds_update_as_it_is(self) -> bool:
+        return self.lr == 1
+
     def step(self, xp: Any, update: DeviceArray, moments: Moments, count: int) -> tuple[DeviceArray, Moments]:
         return self.lr * update, ()
 
 
 class Scaffold(AddDelta):
-    """theta += lr D, and c += the sum of the control deltas over the number of enrolled clients."""
+    """theta += lr D, and c = sum_k p_k c_k, with the weights of the updates."""
 
     requires = ("control_delta",)
     enrolled: PositiveCount | None = Field(None, description="clients in the run; those seen so far if unset")

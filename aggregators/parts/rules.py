@@ -36,6 +36,10 @@ class Rule(Options):
     def quorum(self) -> tuple[int, str]:
         return 1, "fix the payloads"
 
+    def relaxed(self, clients: int) -> "Rule":
+        """The rule for fewer clients than its quorum: as strong as they allow."""
+        return self
+
     def tolerated(self, clients: int) -> int:
         """How many attackers it withstands among so many clients."""
         return (clients - 1) // 2
@@ -79,6 +83,9 @@ class TrimmedMean(Rule):
     def quorum(self) -> tuple[int, str]:
         return 2 * self.trim + 1 if self.trim_fraction is None else 1, "lower trim"
 
+    def relaxed(self, clients: int) -> Rule:
+        return self.model_copy(update={"trim": min(self.trim, (clients - 1) // 2)})
+
     def tolerated(self, clients: int) -> int:
         if self.trim_fraction is None:
             return self.trim
@@ -107,6 +114,9 @@ class MultiKrum(_Weighable):
 
     def quorum(self) -> tuple[int, str]:
         return 2 * self.f + 3, "lower f (Krum needs 2f + 3)"
+
+    def relaxed(self, clients: int) -> Rule:
+        return self.model_copy(update={"f": min(self.f, max((clients - 3) // 2, 0))})
 
     def tolerated(self, clients: int) -> int:
         return self.f

@@ -49,12 +49,14 @@ class Weighting(Options):
 
     #: Payload fields that it needs.
     requires: ClassVar[tuple[str, ...]] = ()
+    #: Whether its weights depend on earlier rounds.
+    needs_state: ClassVar[bool] = False
 
     def admit(self, payload: DensePayload, state: Any, limits: Limits) -> None:
         """Raise `PayloadError` for a payload that cannot be weighed."""
 
-    def widened(self, state: Any, start: int, count: int) -> Any:
-        """Its state after the models have gained `count` columns at `start`, which were 0 so far."""
+    def realigned(self, state: Any, sources: Array, count: int) -> Any:
+        """Its state once the first `count` columns are replaced by those at `sources`; -1 is a new column of 0."""
         return state
 
     def weigh(self, this: Round[DensePayload], columns: Columns, state: Any) -> Weighed:
@@ -85,6 +87,7 @@ class Crowd(Weighting):
     """Inverse to each client's error energy, estimated from its residuals over the rounds."""
 
     requires = ("client_id",)
+    needs_state = True
     horizon: PositiveCount = Field(100, description="planned rounds, over which noise averages out")
     guard: Annotated[Real, Field(ge=0)] = Field(2.0, description="use size weights from this kappa on; 0 is off")
 
@@ -92,8 +95,8 @@ class Crowd(Weighting):
         if state and len(state) >= limits.max_clients and str(payload.client_id) not in state:
             raise PayloadError(f"client_id: max_clients={limits.max_clients} ids are enrolled; use a known one")
 
-    def widened(self, state: Any, start: int, count: int) -> Any:
-        return state and {name: track.widened(start, count) for name, track in state.items()}
+    def realigned(self, state: Any, sources: Array, count: int) -> Any:
+        return state and {name: track.realigned(sources, count) for name, track in state.items()}
 
     def weigh(self, this: Round[DensePayload], columns: Columns, state: Any) -> Weighed:
         ids = this.ids
@@ -139,6 +142,7 @@ class FedCRF(Weighting):
     """By size, less for a clinic whose patients or outcomes differ from the others' in the same cluster."""
 
     requires = ("client_id",)
+    needs_state = True
     clusters: Annotated[PositiveCount, Field(le=64)] = Field(8, description="centres of the server's K-means")
     temperature: Positive = Field(0.1, description="the distance that divides a weight by e")
     seed: Count = Field(0, description="of the server's K-means")

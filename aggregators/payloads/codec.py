@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 import pybase64
 
-from aggregators.errors import PayloadError, printable
 from aggregators.payloads.fields import whole
 from aggregators.payloads.limits import Limits
 from aggregators.rules.devices import Array
@@ -79,6 +78,17 @@ def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
 
 
+def is_series(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.Series)
+
+
+def series_as_dict(series: Any) -> dict[Any, Any]:
+    if not series.index.is_unique:
+        raise ValueError("names one entry twice; give each its own name")
+    return dict(series.to_dict())
+
+
 class Decoder:
     """Reads the tensors of one payload, charging each to the limits before it is allocated.
 
@@ -107,14 +117,20 @@ class Decoder:
 
     def screen(self, tensor: Tensor) -> Tensor:
         bound = self.limits.max_magnitude
-        if not tensor.within(-bound, bound):
-            raise ValueError(
-                f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; check that training did not diverge"
+        if tensor.within(-bound, bound):
+            return tensor
+        advice = "check that training did not diverge"
+        if tensor.within(-math.inf, bound):  # divergence overflows both ways, or gives NaN
+            advice = (
+                "all such values are negative, as in a constant attention mask: leave a mask out of the payload "
+                "(in torch, register_buffer(..., persistent=False)), or else check the training"
             )
-        return tensor
+        raise ValueError(f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; {advice}")
 
     def tensor(self, value: Any, name: object = None) -> Tensor:
         """Decode without looking at the values: `screen` does, or a rule as it reads them."""
+        if is_series(value):
+            value = value.to_numpy()
         if isinstance(value, np.ndarray):
             self._charge(value.shape)
             return _from_numpy(value)
@@ -222,27 +238,3 @@ def encode(tensor: Tensor) -> Any:
         flat = np.where(np.isnan(flat), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
     data = pybase64.b64encode_as_string(np.ascontiguousarray(flat, _WIRE_TYPES[tensor.dtype]).data)
     return {PACKED: 1, "dtype": tensor.dtype, "shape": list(values.shape), "data": data}
-
-
-def _each(tensors: Any, convert: Any) -> Any:
-    decoder = Decoder(Limits())
-
-    def one(name: Any, value: Any) -> Any:
-        try:
-            return convert(decoder.tensor(value, name))
-        except ValueError as error:
-            raise PayloadError(f"{printable(name)}: {error}") from None
-
-    if isinstance(tensors, Mapping) and not is_packed(tensors):
-        return {name: one(name, value) for name, value in tensors.items()}
-    return one("tensor", tensors)
-
-
-def pack(tensors: Any) -> Any:
-    """A dict of arrays or torch tensors (or a single one) in a compact, JSON-safe form."""
-    return _each(tensors, lambda tensor: encode(Tensor(tensor.values, tensor.dtype, "packed")))
-
-
-def unpack(packed: Any) -> Any:
-    """The inverse of `pack`: fresh numpy arrays. Lists and arrays are read too."""
-    return _each(packed, lambda tensor: np.array(tensor.values))

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import BeforeValidator, PlainValidator, ValidationInfo
 
 from aggregators.errors import PayloadError
-from aggregators.payloads.codec import Decoder, Tensor, is_array, is_packed
-from aggregators.payloads.envelope import Bounded, Layout, Payload, decoder_of
+from aggregators.payloads.codec import Decoder, Tensor, is_array, is_packed, is_series, series_as_dict
+from aggregators.payloads.envelope import Bounded, Layout, Payload, decoder_of, named
 from aggregators.payloads.fields import Fraction
 
 FAMILIES = {
@@ -48,7 +48,22 @@ def _read_all(items: Mapping[Any, Any], decoder: Decoder) -> Bundle:
 
 
 def _single(value: Any, info: ValidationInfo) -> Bundle:
-    return _read_all({None: value}, decoder_of(info))
+    """A tensor that stands alone is the model and not a counter, so its integers are averaged as a list's are."""
+    tensor = _read_all({None: value}, decoder_of(info))[None]
+    if tensor.kind == "integer":
+        tensor = Tensor(tensor.values.astype(np.float64), "float64", tensor.form)
+    return {None: tensor}
+
+
+def _by_name(coefficients: Any) -> Any:
+    if is_series(coefficients):
+        return series_as_dict(coefficients)
+    if is_array(coefficients) or is_packed(coefficients) or isinstance(coefficients, list):
+        raise ValueError(
+            "must be a dict of names to numbers; send an array such as scikit-learn's coef_ as weights, "
+            "with the intercept as bias, to linear_svm or mean"
+        )
+    return coefficients
 
 
 def _named(value: Any, info: ValidationInfo) -> Bundle:
@@ -79,9 +94,7 @@ def restore(bundle: Bundle) -> Any:
 Single = Annotated[Bundle, PlainValidator(_single)]
 AnyStructure = Annotated[Bundle, PlainValidator(_any_structure)]
 ScreenedStructure = Annotated[Bundle, PlainValidator(_screened_structure)]
-Coefficients = Annotated[
-    dict[str, Bounded], BeforeValidator(lambda value, info: decoder_of(info).named(value, "numbers"))
-]
+Coefficients = Annotated[dict[str, Bounded], named("numbers"), BeforeValidator(_by_name)]
 
 
 class DensePayload(Payload):

@@ -1,10 +1,11 @@
 """The fields that any payload may carry, and the field types that schemas are built from."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationInfo
+from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
 
 from aggregators.payloads.codec import Decoder, Tensor
 from aggregators.payloads.fields import PositiveCount, real, whole
@@ -70,6 +71,25 @@ def _wholes(value: Any, info: ValidationInfo) -> Array:
     if not exact or not tensor.within(-(2**56), 2**56):
         raise ValueError("must hold whole numbers below 2**56")
     return np.asarray(values, dtype=np.int64)
+
+
+def named(what: str, most: int | None = None) -> WrapValidator:
+    """The check of a dict of names to `what`, with at most `most` entries.
+
+    pydantic would validate every entry before it counts them, and list every error. So a long dict
+    is counted first, and validated a few entries at a time, which stops at the first bad ones.
+    """
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> dict[str, Any]:
+        if most is not None and isinstance(value, Mapping) and len(value) > most:
+            raise ValueError(f"has more than {most} entries; send fewer")
+        entries = iter(decoder_of(info).named(value, what).items())
+        valid: dict[str, Any] = {}
+        while some := dict(islice(entries, 64)):
+            valid |= handler(some)
+        return valid
+
+    return WrapValidator(validate)
 
 
 ClientId = Annotated[str | int, PlainValidator(lambda value, info: client_id(value, decoder_of(info)))]

@@ -18,6 +18,10 @@ class Limits(Options):
     max_trees: PositiveCount = Field(default=2_000, description="trees in a payload")
     max_nodes: PositiveCount = Field(default=200_000, description="nodes in a tree")
     max_tree_depth: PositiveCount = Field(default=128, description="levels of a tree")
+    max_extra_coefficients: PositiveCount = Field(
+        default=1_000, description="named coefficients in a payload, beyond ten times the median payload's"
+    )
+    max_hessian_size: PositiveCount = Field(default=5_000, description="rows of a Hessian")
     max_samples: PositiveCount = Field(default=1_000_000_000, description="a client's `n_samples`")
     max_magnitude: Annotated[Real, Field(gt=0, le=1e100)] = Field(
         default=1e12, description="absolute value of any number"

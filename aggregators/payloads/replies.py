@@ -1,13 +1,16 @@
 """The last check of a result, and its conversion to what the SDK can send."""
 
 import math
-from dataclasses import is_dataclass
+from dataclasses import asdict, is_dataclass
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
-from aggregators.errors import AggregationError
+from aggregators.errors import AggregationError, printable
 from aggregators.payloads.codec import Tensor, encode, is_array, value_range
+from aggregators.payloads.packing import unpack
+from aggregators.rules.devices import Array
 
 
 def _is_small(tensor: Tensor) -> bool:
@@ -32,6 +35,54 @@ def require_finite(value: Any, what: str) -> None:
         finite = not isinstance(value, float | np.floating) or math.isfinite(value)
     if not finite:
         raise AggregationError(f"the {what} is not finite; check the rule, or lower the learning rate")
+
+
+def cut_off(values: Array, bound: float) -> bool:
+    """Hold finite values, which the caller must own, to +-`bound`. Returns whether any was beyond it.
+
+    Clients refuse a reply past the limit on payloads. Payloads at the limit must not carry a reply over it.
+    """
+    if np.vdot(values, values) < (bound / 2) ** 2 or not np.isfinite(values).all():
+        return False
+    # The nearest float32 or bfloat16 may lie above the bound, so narrower numbers stop just short of it.
+    largest = bound if values.dtype == np.float64 else bound * (1 - 2**-7)
+    beyond = bool(np.abs(values).max() > largest)
+    np.clip(values, -largest, largest, out=values)
+    return beyond
+
+
+def sendable(value: Any, where: str) -> Any:
+    """A reply in the types that the SDK can send. Any other would hang the run, so it is an error here."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, dict):
+        return {_sendable_key(key, where): sendable(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        if set(map(type, value)) == {float} and math.isfinite(sum(value)):
+            return value
+        return [sendable(item, where) for item in value]
+    if isinstance(value, BaseModel):
+        return sendable(value.model_dump(), where)
+    if is_dataclass(value) and not isinstance(value, type):
+        return sendable(asdict(value), where)
+    if is_array(value):
+        array = value if isinstance(value, np.ndarray) else unpack(value)
+        if array.dtype.kind not in "biuf":
+            return sendable(array.tolist(), where)
+        if np.isfinite(array).all():
+            return array
+    found = "NaN or infinity" if isinstance(value, float) or is_array(value) else f"a {type(value).__name__}"
+    raise AggregationError(
+        f"the reply cannot be sent as JSON: {printable(where)} holds {found}; use finite numbers, arrays and text"
+    )
+
+
+def _sendable_key(key: Any, where: str) -> Any:
+    if isinstance(key, tuple):
+        raise AggregationError(f"the reply cannot be sent as JSON: {printable(where)} has a tuple as a key; use text")
+    return sendable(key, where)
 
 
 def plain(value: Any) -> Any:

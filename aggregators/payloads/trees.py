@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from aggregators.payloads.codec import Form, Tensor
 from aggregators.payloads.envelope import Schema, Screened, decoder_of
@@ -78,4 +78,4 @@ def _not_too_many(value: Any, info: ValidationInfo) -> Any:
     return value
 
 
-Trees = Annotated[list[Tree], BeforeValidator(_not_too_many)]
+Trees = Annotated[list[Tree], Field(fail_fast=True), BeforeValidator(_not_too_many)]

@@ -25,8 +25,11 @@ class Track:
     rounds: int = 0
     size: float = 1.0
 
-    def widened(self, start: int, count: int) -> "Track":
-        return self if self.total is None else replace(self, total=np.insert(to_host(self.total), [start] * count, 0))
+    def realigned(self, sources: Array, count: int) -> "Track":
+        if self.total is None:
+            return self
+        total = to_host(self.total)
+        return replace(self, total=np.concatenate([np.append(total[:count], 0)[sources], total[count:]]))
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,31 @@ def kmeans(points: Array, weights: Array, clusters: int, seed: int, iterations: 
     return centres
 
 
+def prototype_weights(clinic: Array, count: Array, mean: Array) -> Array:
+    """From one row a prototype: its weight in K-means. That is its count, unless it could take over the centres.
+
+    K-means gives far and heavy points centres of their own. So a clinic counts for at most ten times the median
+    clinic's rows, and a prototype for nothing beyond 100 times the median clinic's reach from the middle.
+    """
+    own_rows = [clinic == name for name in np.unique(clinic)]
+    weights = count.astype(np.float64)
+    if len(own_rows) < MIN_REPORTS:
+        return weights
+    middle = np.median([mean[rows].mean(axis=0) for rows in own_rows], axis=0)
+    distance = np.linalg.norm(mean - middle, axis=1)
+    reach = np.median([distance[rows].max() for rows in own_rows])
+    most = 10 * np.median([count[rows].sum() for rows in own_rows])
+    for rows in own_rows:
+        weights[rows] *= min(most / count[rows].sum(), 1)
+    return np.where(distance <= 100 * reach, weights, 0)
+
+
+def _typical_variance(variance: Array, count: Array) -> float:
+    """The mean by count. A liar picks its own count, so the mean is held inside the range of the middle variances."""
+    ordered, trim = np.sort(variance), max((len(variance) - 1) // 4, 1)
+    return max(float(np.clip(np.average(variance, weights=count), ordered[trim], ordered[-1 - trim])), 1e-12)
+
+
 def distances(
     clinic: Array, cluster: Array, count: Array, mean: Array, rate: Array, variance: Array, clinics: int
 ) -> tuple[Array, Array, Array]:
@@ -47,7 +72,7 @@ def distances(
         if cells.sum() < MIN_REPORTS:
             continue
         typical_rate = np.clip(np.median(rate[cells]), 0.02, 0.98)
-        spread = max(np.average(variance[cells], weights=count[cells]), 1e-12)
+        spread = _typical_variance(variance[cells], count[cells])
         offset = mean[cells] - np.median(mean[cells], axis=0)
         feature[cells] = np.vecdot(offset, offset) / spread - 1 / count[cells]
         outcome[cells] = (rate[cells] - typical_rate) ** 2 / (typical_rate * (1 - typical_rate)) - 1 / count[cells]

@@ -63,10 +63,3 @@ def auprc(positives: Array, negatives: Array) -> float:
     caught = _from_the_top(positives) - np.maximum(positives - 1, 0) / 2
     flagged = _from_the_top(rows) - rows * np.maximum(positives - 1, 0) / (2 * np.maximum(positives, 1))
     return float(positives @ (caught / np.maximum(flagged, 1)) / positives.sum())
-
-
-def near_the_median(distributions: Array) -> Array:
-    """Which rows lie within three times the typical distance of the coordinate median."""
-    distance = np.abs(distributions - np.median(distributions, axis=0)).max(axis=1)
-    near: Array = distance <= 3 * np.median(distance) + 1e-12
-    return near

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from aggregators.errors import AggregationError
-from aggregators.payloads.codec import pack
+from aggregators.payloads.packing import pack
 from aggregators.rules import scores
 from aggregators.rules.boosting import SCALE
 

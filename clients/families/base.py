@@ -65,6 +65,13 @@ class Conduct:
     def payload(self, honest: dict[str, Any]) -> dict[str, Any]:
         return honest
 
+    def scores(self, honest: dict[str, Any]) -> dict[str, Any]:
+        """The payload for calibration."""
+        return honest
+
+    def close(self) -> None:
+        """The clinic will send no more updates."""
+
 
 @dataclass(frozen=True)
 class Job:

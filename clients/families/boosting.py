@@ -105,6 +105,10 @@ class _Reply(Level):
     request: _Request
 
 
+class _Privacy(Schema):
+    min_bin_rows: Count = 0
+
+
 class HistogramClient:
     """The client of `boosting_histogram`, for any binned features: one row of `binned` a feature."""
 
@@ -180,6 +184,7 @@ class BoostingLearner(Learner):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
         self.client = HistogramClient(cohort.binned(), cohort.labels, BINS, CATEGORICAL)
+        self.min_bin_rows = job.options.get("min_bin_rows", 0)
 
     @classmethod
     def setup_exchanges(cls, aggregator: AppAggregator) -> int:
@@ -190,10 +195,12 @@ class BoostingLearner(Learner):
         return {"exchanges": rounds + 1, "seed": seed}
 
     def payload(self) -> dict[str, Any]:
-        return self.client.payload(self.job.options.get("min_bin_rows", 0))
+        return self.client.payload(self.min_bin_rows)
 
     def receive(self, reply: dict[str, Any], accepted: bool) -> None:
         self.client.receive(reply)
+        # The coordinator may have pinned a stricter value. Its first reply says so, before any histogram is sent.
+        self.min_bin_rows = max(self.min_bin_rows, checked(_Privacy, reply["report"].get("options", {})).min_bin_rows)
 
     def predictor(self) -> Boosted:
         return self.client.model()

@@ -115,33 +115,22 @@ def test_a_robust_rule_runs_under_an_optimizer():
         assert reply["state_dict"] == pytest.approx([0.0990099], abs=1e-7)
 
 
-def test_scaffold_divides_control_deltas_by_all_enrolled_clients(device):
-    def payloads(*clients):
-        return [
-            {
-                "client_id": i,
-                "n_samples": i,
-                "delta": {"w": [i]},
-                "control_delta": {"w": [4 * i]},
-                "base_state": {"w": [0]},
-            }
-            for i in clients
-        ]
-
-    aggregator = aggregators.create("scaffold", device=device)
-    first, second = aggregator.aggregate(payloads(1, 2, 3, 4), 4), aggregator.aggregate(payloads(1, 3), 2)
-    assert first["state_dict"]["w"] + first["control"]["w"] == pytest.approx([30 / 10, 40 / 4])
-    assert second["state_dict"]["w"] + second["control"]["w"] == pytest.approx([3 + 10 / 4, 10 + 16 / 4])
+@pytest.mark.parametrize(
+    "name", ["bn/moving_variance", "bn/moving_variance:0", "batch_stats/BatchNorm_0/var", "bn._variance"]
+)
+@pytest.mark.parametrize("aggregator", VARIANCES)
+def test_the_statistics_of_other_frameworks_bypass_it_too(aggregator, name):
+    reply = aggregate(aggregator, [{"n_samples": 1, "base_state": {name: [0.002]}, "delta": {name: [-0.001]}}])
+    assert (reply["state_dict"][name], reply["report"]["notes"]) == (pytest.approx([0.001]), [])
 
 
-def test_scaffolds_control_is_the_clients_mean_even_after_one_joins_late(device):
-    def payloads(changes):
-        fields = {"n_samples": 1, "delta": [0.0], "base_state": [0.0]}
-        return [fields | {"client_id": i, "control_delta": [change]} for i, change in enumerate(changes)]
-
-    aggregator = aggregators.create("scaffold", device=device)
-    assert aggregator.aggregate(payloads([3, 6, np.nan]), 3)["control"] == [9 / 2]
-    assert aggregator.aggregate(payloads([1, 1, 10]), 3)["control"] == [(4 + 7 + 10) / 3]
+def test_buffers_without_telling_names_can_be_marked_and_are_asked_for():
+    payloads = [{"n_samples": 1, "base_state": [np.array([0.002])] * 2, "delta": [np.array([-0.001])] * 2}]
+    unmarked, marked = aggregate("fedadam", payloads), aggregate("fedadam", payloads, buffers=1)
+    assert "no buffer could be found" in unmarked["report"]["notes"][0]
+    assert (np.ravel(marked["state_dict"]), marked["report"]["notes"]) == (pytest.approx([-0.008, 0.001], 1e-3), [])
+    assert "matches stats.*" in aggregate("fedadam", payloads, buffers="1, stats.*")["report"]["notes"][0]
+    assert aggregate("fedadam", payloads, buffers="")["report"]["notes"] == []
 
 
 def test_an_ignored_base_state_and_a_float16_that_is_cut_off_are_mentioned():

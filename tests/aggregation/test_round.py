@@ -163,6 +163,32 @@ def test_the_quorum_counts_accepted_payloads():
         aggregate("mean", vectors([[1], [np.nan]]), min_clients=2)
 
 
+@pytest.mark.parametrize("absent", [{"vector": [np.nan]}, {"abstain": "ill"}])
+@pytest.mark.parametrize(
+    ("name", "asked", "fitting", "usable"),
+    [
+        ("krum", {"f": 1}, {"f": 0}, 4),
+        ("multi_krum", {"f": 2}, {"f": 1}, 6),
+        ("trimmed_mean", {"trim": 2}, {"trim": 1}, 4),
+    ],
+)
+def test_a_rule_is_relaxed_when_only_bad_clients_break_its_quorum(name, asked, fitting, usable, absent):
+    honest = vectors([[1], [2], [4], [8], [16], [90]][:usable])
+    reply = aggregate(name, [*honest, absent], **asked)
+    assert reply["vector"] == aggregate(name, honest, **fitting)["vector"]
+    assert f"only {usable} clients were usable" in reply["report"]["notes"][0]
+    with pytest.raises(AggregationError, match="lower min_clients"):
+        aggregate(name, [*honest, absent], min_clients=usable + 1, **asked)
+
+
+def test_repeats_do_not_make_up_a_quorum_and_krum_needs_three_usable_clients():
+    four = [{"client_id": i, "vector": [i]} for i in range(4)]
+    with pytest.raises(AggregationError, match="at least 5 clients, but has 4"):
+        aggregate("krum", [*four, four[0]])
+    with pytest.raises(AggregationError, match="at least 3 clients, but has 2"):
+        aggregate("krum", four[:2] + [{"abstain": "ill"}] * 3)
+
+
 def test_max_weight_caps_a_share():
     payloads = [{"n_samples": n, "vector": [0.0]} for n in (80, 15, 5)]
     assert column(aggregate("mean", payloads, max_weight=0.6), "weight") == pytest.approx([0.6, 0.3, 0.1])
@@ -218,6 +244,10 @@ def test_the_report_mentions_unknown_fields_and_never_echoes_values():
         ("fedadam", {"beta1": 1}, "options.beta1"),
         ("mean", {"device": "tpu"}, "device"),
         ("crowd", {"rule": "median"}, "no use for the weights"),
+        ("median", {"rule": "mean"}, "median is named for its own"),
+        ("krum", {"rule": aggregators.MultiKrum()}, "krum is named for its own"),
+        ("fedadam", {"optimizer": aggregators.Yogi()}, "fedadam is named for its own"),
+        ("crowd", {"weighting": aggregators.FedOUI()}, "crowd is named for its own"),
     ],
 )
 def test_bad_options_are_refused_at_construction(name, options, message):
@@ -254,7 +284,7 @@ def test_register_all_broadcasts_failures_and_rounded_weights():
     assert reply["vector"] == pytest.approx([5 / 3])
 
 
-@pytest.mark.parametrize("outcome", [lambda: 1 / 0, lambda: None, lambda: {"x": np.float32(1)}, lambda: {"x": np.nan}])
+@pytest.mark.parametrize("outcome", [lambda: 1 / 0, lambda: None, lambda: {"x": {1}}, lambda: {"x": np.nan}])
 def test_a_foreign_aggregator_cannot_hang_the_run(outcome, caplog):
     caplog.set_level(logging.CRITICAL)
     foreign = type("Foreign", (), {"aggregate": lambda self, data, n_clients, meta: outcome()})()

@@ -109,7 +109,9 @@ def test_federated_figures_equal_those_of_the_pooled_rows(clinics, model):
                 0 if count < 100 else -(-count // (step := 10 if count < 1000 else 100)) * step
             )
         assert np.mean([band["observed"] for band in figures["calibration"]]) == pytest.approx(labels.mean(), abs=0.01)
-    assert all(figures == {"suppressed": True} for name, figures in reply["groups"].items() if name == "race: Asian")
+    sizes = {name: everyone.groups()[name].sum() for name in reply["groups"]}
+    small = [reply["groups"][name] for name, size in sizes.items() if size < 100]
+    assert small == [{"suppressed": True}] * len(small) != []
 
 
 def test_a_clinic_holds_back_its_smallest_groups_and_the_server_suppresses_small_ones(clinics, model):

@@ -248,15 +248,17 @@ def test_impossible_histograms_are_set_aside(lie, number):
     assert column(boost(THIRDS, tamper, exchanges=4)[1][number - 1], "accepted") == [False, True, True]
 
 
-def test_held_back_bins_never_leave_the_clinic():
-    counts = []
-
-    def spy(number, payloads):
-        counts.extend(unpack(p["histograms"])[..., 2].ravel() for p in payloads if "histograms" in p)
-        return payloads
-
-    model, replies = boost(THIRDS, spy, min_bin_rows=10)
-    assert min(np.setdiff1d(np.concatenate(counts), [0])) == 10
+def test_held_back_bins_cost_little_and_a_client_that_sends_them_is_set_aside():
+    model, replies = boost(THIRDS, min_bin_rows=10)
     assert all(all(column(reply, "accepted")) for reply in replies)
     assert min(len(rows) for tree in model.trees for rows in leaf_rows(tree).values()) >= 20
     assert np.corrcoef(model.binned_scores(BINNED), boost(THIRDS)[0].binned_scores(BINNED))[0, 1] > 0.9
+
+    def careless(number, payloads):
+        if number == 2:
+            histograms = unpack(payloads[0]["histograms"])
+            histograms[0, 1] = [0, 0, 3]
+            payloads[0]["histograms"] = pack(histograms)
+        return payloads
+
+    assert "min_bin_rows=10" in column(boost(THIRDS, careless, min_bin_rows=10, exchanges=2)[1][1], "reason")[0]

@@ -43,6 +43,23 @@ def test_two_sign_flippers_break_the_mean_but_not_the_robust_rules(real):
 
 @pytest.mark.parametrize(
     ("name", "options"),
+    [("median", {}), ("trimmed_mean", {"trim": 2}), ("geometric_median", {}), ("krum", {"f": 2}),
+     ("multi_krum", {"f": 2}), ("clipped_mean", {})],
+)  # fmt: skip
+def test_liars_in_calibration_cost_a_robust_rule_nothing(name, options, real):
+    clinics, settings = partition(real, 7), {"options": options, "rounds": 4, "attack": "calibration"}
+    clean, *attacked = (figures(clinics, "logistic", name, attackers=liars, **settings) for liars in (0, 1, 2))
+    assert [found["brier"] for found in attacked] == pytest.approx([clean["brier"]] * 2, abs=0.002)
+    assert [found["recall"] for found in attacked] == pytest.approx([clean["recall"]] * 2, abs=0.1)
+
+
+def test_after_krum_calibration_rests_on_all_clinics_however_unlike(real):
+    found = figures(partition(real, 5, "label-skew"), "logistic", "krum", rounds=4)
+    assert found["mean_probability"] == pytest.approx(found["event_rate"], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
     [("fedadam", {}), ("fedyogi", {}), ("scaffold", {}), ("fedavg", {"client.prox_mu": 0.01})],
 )
 def test_the_mlp_trains_on_clinics_of_unlike_ages(name, options, real):

@@ -132,22 +132,19 @@ def test_fedprox_holds_the_local_model_near_the_global_one(name, clinics):
     assert moved(0) > 2 * moved(0.1) > 100 * moved(100) > 0
 
 
-def test_scaffold_removes_the_drift_of_unlike_clinics(dataset):
-    rows = dataset.cohort
+def test_scaffold_reaches_the_pooled_optimum_on_unequal_and_unlike_clinics(dataset):
+    rows = dataset.cohort.take(slice(1000))
     parts = {"well": rows.take(rows.labels == 0), "ill": rows.take(rows.labels == 1)}
-    parts["well"] = parts["well"].take(slice(len(parts["ill"])))
-    exact = federate(parts, Plan.build("logistic-exact")).model.predictor.weights
+    assert len(parts["well"]) > 6 * len(parts["ill"])
+    pooled = LogisticRegression(C=1 / 100, solver="newton-cholesky", tol=1e-10)
+    pooled.fit(rows.design().astype(float), rows.labels)
 
     def error(aggregator):
-        plan = Plan.build(
-            "logistic",
-            aggregator,
-            {"client.epochs": 20, "client.lr": 0.2, "client.l2": 30, "client.weak_factor": 1},
-            rounds=30,
-        )
-        return np.linalg.norm(federate(parts, plan).model.predictor.weights - exact)
+        options = {"client.steps": 10, "client.epochs": 10, "client.lr": 0.2, "client.l2": 100, "client.weak_factor": 1}
+        fit = federate(parts, Plan.build("logistic", aggregator, options, rounds=300)).model.predictor
+        return np.abs(fit.scores(rows) - pooled.decision_function(rows.design())).max()
 
-    assert error("scaffold") < error("fedavg_delta") / 3
+    assert error("scaffold") < 0.01 < 0.1 < error("fedavg_delta")
 
 
 def test_a_scaffold_client_keeps_its_control_only_if_it_was_accepted(clinics):
@@ -279,13 +276,21 @@ class Draft:
 @pytest.mark.parametrize(
     "own", [Draft(), lambda updates, weights: np.median(updates, axis=0), aggregators.create("median")]
 )
-def test_a_teams_own_aggregator_in_any_style(own, clinics):
-    expected = simulate(clinics, "logistic", "median", rounds=3, baselines=False).model.predictor.weights
-    np.testing.assert_allclose(
-        simulate(clinics, "logistic", own, rounds=3, baselines=False).model.predictor.weights,
-        expected,
-        atol=1e-6,
+@pytest.mark.parametrize("attack", [None, "label-flip"])
+def test_a_teams_own_aggregator_in_any_style(own, attack, clinics):
+    expected, found = (
+        simulate(clinics, "logistic", aggregator, rounds=3, attack=attack, baselines=False).model
+        for aggregator in ("median", own)
     )
+    np.testing.assert_allclose(found.predictor.weights, expected.predictor.weights, atol=1e-6)
+    # Calibration counts the clinics by size after a team's rule, and equally after ours.
+    np.testing.assert_allclose(found.probabilities(clinics.test), expected.probabilities(clinics.test), atol=0.005)
+
+
+def test_a_tutorial_style_aggregator_never_sees_a_clinic_that_abstains(clinics):
+    plan = Plan.build("logistic", "draft", rounds=2, extra={"draft": Draft()})
+    run = federate(clinics.clinics | {"clinic_002": InputError("a bad file")}, plan)
+    assert list(run.failures) == ["clinic_002"]
 
 
 def test_too_few_exchanges_are_refused_with_the_number_needed():

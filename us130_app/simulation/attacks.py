@@ -17,13 +17,45 @@ from clients.plan import Plan
 from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import FEATURES, Number
 from us130_app.choices import ATTACKS
+from us130_app.simulation import informed
 
-_ON_UPDATES = ("sign-flip", "noise", "little-is-enough")
+#: These see the honest clinics' updates before they send their own, as the papers assume.
+_INFORMED = {"inner-product": informed.inner_product, "min-max": informed.min_max, "mimic": informed.mimic}
+_ON_UPDATES = ("sign-flip", "noise", "little-is-enough", *_INFORMED)
+
+
+class Overheard(Conduct):
+    """An honest clinic whose updates the attackers see."""
+
+    def __init__(self, wiretap: informed.Wiretap, name: str) -> None:
+        self.wiretap, self.name = wiretap, name
+
+    def update(self, honest: Parameters, train_on: Any) -> Parameters:
+        self.wiretap.post(self.name, _flat(honest))
+        return honest
+
+    def close(self) -> None:
+        self.wiretap.leave(self.name)
+
+
+def _flat(update: Parameters) -> Array:
+    return np.concatenate([values.ravel() for values in update.values() if values.dtype.kind == "f"], dtype=float)
 
 
 class Attacker(Conduct):
-    def __init__(self, attack: str, seed: int, place: int) -> None:
+    def __init__(self, attack: str, seed: int, place: int, wiretap: informed.Wiretap) -> None:
         self.attack, self.random = attack, np.random.default_rng([seed, place])
+        self.wiretap, self.round = wiretap, 0
+
+    def scores(self, honest: dict[str, Any]) -> dict[str, Any]:
+        if self.attack != "calibration":
+            return honest
+        counts = np.array([unpack(honest["positives"]), unpack(honest["negatives"])], dtype=np.int64)
+        for outcome, end in zip(counts, (0, -1), strict=True):
+            moved = self.random.multivariate_hypergeometric(outcome, int(np.ceil(0.02 * outcome.sum())))
+            outcome -= moved
+            outcome[end] += moved.sum()
+        return honest | {"positives": pack(counts[0]), "negatives": pack(counts[1])}
 
     def records(self, cohort: Cohort) -> Cohort:
         chance, labels = self.random.random(len(cohort)), cohort.labels
@@ -44,7 +76,13 @@ class Attacker(Conduct):
         if self.attack not in _ON_UPDATES:
             return honest
         floats = {name: values for name, values in honest.items() if values.dtype.kind == "f"}
-        if self.attack == "sign-flip":
+        self.round += 1
+        if self.attack in _INFORMED:
+            overheard = self.wiretap.updates(self.round)
+            flat = _INFORMED[self.attack](np.array(overheard or [_flat(honest)]))
+            pieces = np.split(flat, np.cumsum([values.size for values in floats.values()])[:-1])
+            forged = {name: piece.reshape(floats[name].shape) for name, piece in zip(floats, pieces, strict=True)}
+        elif self.attack == "sign-flip":
             forged = {name: -10 * values for name, values in floats.items()}
         elif self.attack == "noise":
             forged = {name: self.random.standard_normal(values.shape) for name, values in floats.items()}
@@ -78,12 +116,12 @@ class Attacker(Conduct):
         return pack(values)
 
 
-def attackers_among(clinics: list[str], count: int | None, attack: str | None, plan: Plan) -> dict[str, Conduct]:
+def attackers_among(clinics: list[str], count: int | None, attack: str | None, plan: Plan) -> list[str]:
     """The first `count` clinics get the fault; one, if only the attack is named."""
     if attack is None:
         if count:
             raise InputError(f"attackers need an attack; add one of {', '.join(ATTACKS)}")
-        return {}
+        return []
     if attack not in ATTACKS:
         raise InputError(f"there is no attack '{printable(attack, 60)}'; choose from {', '.join(ATTACKS)}")
     count = 1 if count is None else count
@@ -93,4 +131,12 @@ def attackers_among(clinics: list[str], count: int | None, attack: str | None, p
         )
     if attack in _ON_UPDATES and not issubclass(plan.learner, DescentLearner):
         raise InputError(f"{attack} forges a model update, and {plan.learner.name} sends none; try label-flip or nan")
-    return {name: Attacker(attack, plan.seed, place) for place, name in enumerate(clinics[:count])}
+    return clinics[:count]
+
+
+def conducts(clinics: list[str], attackers: list[str], attack: str | None, seed: int) -> dict[str, Conduct]:
+    """How each clinic behaves in one run."""
+    honest = [name for name in clinics if name not in attackers]
+    wiretap = informed.Wiretap(honest)
+    found: dict[str, Conduct] = {name: Overheard(wiretap, name) for name in honest if attack in _INFORMED}
+    return found | {name: Attacker(str(attack), seed, place, wiretap) for place, name in enumerate(attackers)}

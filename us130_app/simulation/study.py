@@ -11,13 +11,13 @@ from aggregators.sdk import AppAggregator
 from clients.clinic import Step
 from clients.errors import InputError
 from clients.evaluation import Ranking
-from clients.families.base import Conduct, Predictor
+from clients.families.base import Predictor
 from clients.families.catalogue import learner_for
 from clients.plan import Plan
 from clients.tables.cohort import Cohort
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
-from us130_app.simulation.attacks import attackers_among
+from us130_app.simulation.attacks import attackers_among, conducts
 from us130_app.simulation.result import Result
 from us130_app.simulation.runner import federate
 
@@ -75,13 +75,13 @@ class Study:
     federation: Federation
     plan: Plan
     attack: str | None
-    attackers: dict[str, Conduct]
+    attackers: list[str]
 
     @classmethod
     def of(cls, federation: Federation, plan: Plan, attackers: int | None, attack: str | None) -> "Study":
         if not isinstance(federation, Federation):
             raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
-        plan.require_clinics(len(federation.readable))
+        plan.require_clinics(len(federation.readable), len(federation.clinics))
         return cls(federation, plan, attack, attackers_among(list(federation.readable), attackers, attack, plan))
 
     def run(self, progress: Progress) -> Result:
@@ -96,7 +96,8 @@ class Study:
                 checkpoints[step.round] = step.learner.predictor()
 
         progress(label, 0, plan.rounds)
-        run = federate(self.federation.clinics, plan, self.attackers, observe)
+        faults = conducts(list(self.federation.readable), self.attackers, self.attack, plan.seed)
+        run = federate(self.federation.clinics, plan, faults, observe)
         progress(label, plan.rounds, plan.rounds)
         scored = Scored.of(run.model, test)
         scores = {

@@ -1,0 +1,113 @@
+"""`pack` and `unpack`: tensors, or whole messages that hold them, to their compact form and back."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from aggregators.errors import PayloadError, printable
+from aggregators.payloads.codec import Decoder, Tensor, encode, is_array, is_packed, is_series, series_as_dict
+from aggregators.payloads.limits import Limits
+
+#: A dict with one of these is a whole payload or reply, and not a model's tensors by name.
+_PLAIN_FIELDS = ("n_samples", "client_id", "round", "abstain", "status", "oui", "loss")
+_NESTED_FIELDS = (
+    "options", "report", "coef", "state_dict", "parameters", "delta", "gradient", "control_delta", "base_state", "sums",
+)  # fmt: skip
+#: These hold settings and text, and no tensors.
+_LEFT_ALONE = ("options", "report")
+_MAX_DEPTH = 16
+
+Convert = Callable[[Tensor], Any]
+
+
+def _is_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and not is_packed(value)
+
+
+def _is_tensor(value: Any) -> bool:
+    return is_array(value) or is_packed(value) or is_series(value)
+
+
+def _is_message(fields: Mapping[Any, Any]) -> bool:
+    def is_nested(value: Any) -> bool:
+        return _is_dict(value) or (isinstance(value, list | tuple) and any(map(_is_tensor, value[:1])))
+
+    has_plain_field = any(np.isscalar(fields.get(name)) for name in _PLAIN_FIELDS)
+    return has_plain_field or is_series(fields.get("coef")) or any(is_nested(fields.get(n)) for n in _NESTED_FIELDS)
+
+
+class _Converter:
+    def __init__(self, convert: Convert) -> None:
+        self._convert, self._decoder = convert, Decoder(Limits(max_tensors=10_000_000))
+
+    def __call__(self, value: Any) -> Any:
+        if not _is_dict(value):
+            return self.tensor("tensor", value)
+        if _is_message(value):
+            return self.message(value)
+        return {name: self.tensor(name, item) for name, item in value.items()}
+
+    def message(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {
+            name: copy.deepcopy(item) if name in _LEFT_ALONE else self.field(name, item, 0)
+            for name, item in fields.items()
+        }
+
+    def tensor(self, name: Any, value: Any) -> Any:
+        try:
+            return self._convert(self._decoder.tensor(value, name))
+        except ValueError as error:
+            raise PayloadError(f"{printable(name)}: {error}") from None
+
+    def field(self, name: Any, value: Any, depth: int) -> Any:
+        """Tensors are converted wherever they lie. Single numbers, text and lists of whole numbers stay."""
+        if depth > _MAX_DEPTH:
+            raise PayloadError(f"{printable(name)}: is nested more than {_MAX_DEPTH} deep; flatten it")
+        if name == "coef" and is_series(value):
+            value = series_as_dict(value)
+        if _is_tensor(value):
+            return self.tensor(name, value)
+        if _is_dict(value):
+            return {key: self.field(key, item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            if _holds_floats(value):
+                return self.tensor(name, value)
+            return [self.field(name, item, depth + 1) for item in value]
+        return value.item() if isinstance(value, np.generic) else value
+
+
+def _holds_floats(rows: Any) -> bool:
+    for _ in range(_MAX_DEPTH):
+        if rows and isinstance(rows[0], list | tuple):
+            rows = rows[0]
+    kinds = set(map(type, rows))
+    return float in kinds and kinds <= {float, int}
+
+
+def pack(tensors: Any) -> Any:
+    """Put tensors in a compact form that the SDK sends quickly, and that keeps their types and shapes.
+
+    Args:
+        tensors: An array or torch tensor, a dict of them by name, or a whole payload. In a payload,
+            single numbers and text stay as they are.
+
+    >>> pack(np.float32([1, -2]))
+    {'__packed__': 1, 'dtype': 'float32', 'shape': [2], 'data': 'AACAPwAAAMA='}
+    >>> pack({"n_samples": 10, "vector": np.ones(2)})["n_samples"]
+    10
+    """
+    return _Converter(lambda tensor: encode(Tensor(tensor.values, tensor.dtype, "packed")))(tensors)
+
+
+def unpack(packed: Any) -> Any:
+    """Undo `pack`, giving fresh numpy arrays. Lists and arrays are read too.
+
+    Args:
+        packed: A tensor, a dict of them by name, or a whole payload or reply.
+
+    >>> unpack({"status": "ok", "vector": pack(np.ones(2))})
+    {'status': 'ok', 'vector': array([1., 1.])}
+    """
+    return _Converter(lambda tensor: np.array(tensor.values))(packed)
