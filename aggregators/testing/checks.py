@@ -12,7 +12,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from aggregators.errors import AggregationError
 from aggregators.pipeline import Aggregator
-from aggregators.testing.mutations import json_values, mutated, paths, replaced
+from aggregators.testing.mutations import json_values, mutated, paths, replaced, with_nan
 from aggregators.testing.properties import Broken, Subject, located, on_the_wire
 from aggregators.testing.scenarios import Payloads, honest_runs
 
@@ -73,9 +73,9 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
     def every_field() -> None:
         for index in {0, len(rounds) - 1}:
             for path in paths(rounds[index][-1]):
-                with_nan = replaced(rounds[index][-1], path, float("nan"))
-                subject.withstands(with_nan, index, 0)
-                subject.keeps_out(with_nan, index)
+                for bad in with_nan(rounds[index][-1], path):
+                    subject.withstands(bad, index, 0)
+                    subject.keeps_out(bad, index)
                 subject.withstands(replaced(rounds[index][-1], path), index, 0)
 
     orders = st.tuples(st.permutations(range(max(map(len, rounds)))))
@@ -124,7 +124,8 @@ def check_aggregator(
     refusals: dict[str, Exception] = {}
     runs = dict(honest_runs(factory, refusals)) if payloads is None else {"your own": [_first_round(payloads)]}
     if not runs:
-        # A missing key or a failed round only says that the kind was not its own; any other error is likely the bug.
+        # A KeyError or a failed round only says that the aggregator does not take that kind of payload.
+        # Any other error is likely the team's bug, so show one of those if there is one.
         kind = min(refusals, key=lambda kind: isinstance(refusals[kind], KeyError | AggregationError))
         raise AggregationError(
             f"it fails on honest payloads of every known kind, on {kind} with {located(refusals[kind])}; "

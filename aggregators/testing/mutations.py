@@ -5,7 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from hypothesis import strategies as st
+
+from aggregators.payloads.codec import is_packed, pack, unpack
 
 Path = tuple[Any, ...]
 
@@ -39,13 +42,11 @@ json_values = st.recursive(
 
 def paths(value: Any, prefix: Path = ()) -> Iterator[Path]:
     """Every place in a payload; of a long list, only its ends."""
-    keys = (
-        list(value)
-        if isinstance(value, dict)
-        else sorted({0, len(value) - 1})
-        if isinstance(value, list) and value
-        else []
-    )
+    keys: list[Any] = []
+    if isinstance(value, dict):
+        keys = list(value)
+    elif isinstance(value, list) and value:
+        keys = sorted({0, len(value) - 1})
     for key in keys:
         yield (*prefix, key)
         yield from paths(value[key], (*prefix, key))
@@ -61,6 +62,32 @@ def replaced(payload: Any, path: Path, value: Any = ...) -> Any:
     else:
         holder[path[-1]] = copy.deepcopy(value)
     return result
+
+
+def _value_at(payload: Any, path: Path) -> Any:
+    for key in path:
+        payload = payload[key]
+    return payload
+
+
+def with_nan(payload: Any, path: Path) -> Iterator[Any]:
+    """Copies with a NaN in place of the value at `path`, and, if that is an array of floats, inside it."""
+    yield replaced(payload, path, math.nan)
+    value = _value_at(payload, path)
+    array = unpack(value) if is_packed(value) else value
+    if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
+        array = array.copy()
+        array.flat[0] = math.nan
+        yield replaced(payload, path, pack(array) if is_packed(value) else array)
+
+
+def halved(value: Any) -> Any:
+    """A copy with every float halved."""
+    if isinstance(value, dict):
+        return {key: halved(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [halved(item) for item in value]
+    return value / 2 if isinstance(value, float | np.ndarray) and np.asarray(value).dtype.kind == "f" else value
 
 
 def _near(value: Any) -> list[Any]:
@@ -82,9 +109,7 @@ def _near(value: Any) -> list[Any]:
 def mutated(draw: st.DrawFn, payload: dict[str, Any]) -> Any:
     """The payload with one field changed, removed or added."""
     path = draw(st.sampled_from(list(paths(payload))))
-    current: Any = payload
-    for key in path:
-        current = current[key]
+    current = _value_at(payload, path)
     how = draw(st.sampled_from(["nasty", "near", "any", "remove", "add", "option"]))
     if how == "add":
         return replaced(payload, (draw(st.sampled_from(_FIELDS)),), draw(json_values))

@@ -5,7 +5,8 @@ import json
 import sysconfig
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,13 @@ import numpy as np
 
 from aggregators.errors import printable
 from aggregators.sdk import FLNetSerializer
+from aggregators.testing.mutations import halved
 from aggregators.testing.scenarios import Payloads
+
+#: The fields that say who sends a payload. All others hold its model.
+_SENDER_FIELDS = {"client_id", "round", "n_samples"}
+#: The keys and indices that lead to one value in a reply.
+Place = tuple[Any, ...]
 
 
 class Broken(AssertionError):
@@ -46,7 +53,24 @@ def _model(reply: Any) -> str:
     )
 
 
+def _by_place(value: Any, place: Place = ()) -> dict[Place, Any]:
+    """Every single value in a piece of JSON.
+
+    >>> _by_place({"mean": [1.5, 2.5], "n_clients": 8})
+    {('mean', 0): 1.5, ('mean', 1): 2.5, ('n_clients',): 8}
+    """
+    if not isinstance(value, dict | list):
+        return {place: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {inner: leaf for key, item in items for inner, leaf in _by_place(item, (*place, key)).items()}
+
+
+def _sender(payload: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in payload.items() if name in _SENDER_FIELDS}
+
+
 def _scribble(value: Any) -> None:
+    """Overwrite it in place, so that whatever shares its memory changes too."""
     if isinstance(value, np.ndarray) and value.flags.writeable:
         value[...] = 77
     elif isinstance(value, dict | list):
@@ -89,6 +113,7 @@ class Subject:
 
     factory: Callable[[], Any]
     rounds: list[Payloads]
+    _result_places: dict[int, set[Place]] = field(default_factory=dict, init=False)
 
     def play(self, rounds: list[list[Any]]) -> list[Any]:
         aggregator = self.factory()
@@ -100,10 +125,11 @@ class Subject:
 
     @cached_property
     def without_the_last(self) -> list[list[str]]:
-        """By the round from which the last client stays away: that round's result and the next."""
+        """For each round: its result and the next one's, if the last client stays away from that round on."""
         return [[_model(reply) for reply in self.play(self._up_to(index))[index:]] for index in range(len(self.rounds))]
 
     def _up_to(self, index: int) -> list[list[Any]]:
+        """The rounds before `index` in full, then that round and the next without the last client."""
         return self.rounds[:index] + [payloads[:-1] for payloads in self.rounds[index : index + 2]]
 
     def withstands(self, bad: Any, index: int, position: int) -> None:
@@ -126,19 +152,54 @@ class Subject:
         except Broken as broken:
             raise Broken(f"in round {index + 1}, {broken}", bad) from None
 
+    def _reply_to(self, payloads: list[Any], index: int) -> Any:
+        """The reply, as JSON and without its report, if round `index` has these payloads."""
+        return json.loads(_model(self.play([*self.rounds[:index], payloads])[-1]))
+
+    def result_places(self, index: int) -> set[Place]:
+        """Where the reply of round `index` holds the result, whatever its keys are called.
+
+        A reply may also count or name its clients, and that rightly changes when one is left out.
+        The result is the part that changes when the same clients send other models.
+        """
+        if index not in self._result_places:
+            payloads, honest = self.rounds[index], _by_place(json.loads(self.honest[index]))
+            places: set[Place] = set()
+            for models in ([payloads[0]] * len(payloads), [payloads[-1]] * len(payloads), halved(payloads)):
+                changed = [model | _sender(payload) for model, payload in zip(models, payloads, strict=True)]
+                with suppress(Broken):  # the changed models may be invalid, and then they tell us nothing
+                    reply = _by_place(self._reply_to(changed, index))
+                    places |= {place for place, value in honest.items() if reply.get(place, value) != value}
+            self._result_places[index] = places
+        return self._result_places[index]
+
     def keeps_out(self, bad: dict[str, Any], index: int) -> None:
-        """Whatever any report says: a NaN either costs its sender the round, or is in a field that nobody reads."""
-        rounds = self._up_to(index)[: index + 1]
-        rounds[index].append(bad)
-        fields = (bad.keys() | {"state_dict"}) - {"client_id", "round", "n_samples"}
-        found, *allowed = (
-            {name: value for name, value in reply.items() if name in fields} if isinstance(reply, dict) else reply
-            for reply in map(
-                json.loads, (_model(self.play(rounds)[-1]), self.honest[index], self.without_the_last[index][0])
-            )
-        )
-        if found not in allowed:
-            raise Broken(f"in round {index + 1}, a NaN changed the result; set its payload aside", bad)
+        """The last client sends `bad`, which holds a NaN, in round `index`.
+
+        A draft has no report, so judge by the result. It must equal the one without that client, or,
+        if nobody reads the field with the NaN, the honest one.
+        """
+        others = self.rounds[index][:-1]
+        found = self._reply_to([*others, bad], index)
+        allowed = [json.loads(self.honest[index]), json.loads(self.without_the_last[index][0])]
+        sent = (bad.keys() | {"state_dict"}) - _SENDER_FIELDS
+
+        def under_sent_keys(reply: Any) -> Any:
+            return {name: reply[name] for name in sent & reply.keys()} if isinstance(reply, dict) else reply
+
+        def result(reply: Any) -> dict[Place, Any]:
+            values = _by_place(reply)
+            return {place: values.get(place) for place in self.result_places(index)}
+
+        if under_sent_keys(found) in map(under_sent_keys, allowed):
+            if result(found) in map(result, allowed):
+                return
+            # A reply with a figure for each client may keep a blank for the one that it left out.
+            # It then matches the round in which that client sends no model at all.
+            with suppress(Broken):
+                if result(found) == result(self._reply_to([*others, _sender(self.rounds[index][-1])], index)):
+                    return
+        raise Broken(f"in round {index + 1}, a NaN changed the result; set its payload aside", bad)
 
     def ignores_order(self, order: list[int]) -> None:
         replies = self.play([[payloads[place] for place in order if place < len(payloads)] for payloads in self.rounds])
