@@ -8,6 +8,12 @@ from clients.errors import InputError
 PROBE_ROWS = 32
 
 
+def _layers(module: Any) -> set[Any]:
+    """The innermost modules. A parametrization, such as `weight_norm`, is part of its layer and not one itself."""
+    children = [child for name, child in module.named_children() if name != "parametrizations"]
+    return {layer for child in children for layer in _layers(child)} if children else {module}
+
+
 def oui(model: Any, probe: Any, layer: Any = None) -> float:
     """How balanced the last hidden layer's activations are on the probe rows: 1 is balanced, 0 saturated.
 
@@ -27,12 +33,9 @@ def oui(model: Any, probe: Any, layer: Any = None) -> float:
     def record(module: nn.Module, _: Any, output: Any) -> None:
         calls.append((module, output.clone() if torch.is_tensor(output) else None))  # an in-place ReLU may follow
 
+    layers = _layers(model)
     modes = {module: module.training for module in model.modules()}
-    hooks = [
-        module.register_forward_hook(record)
-        for module in modes
-        if module is layer or not any(True for _ in module.children())
-    ]
+    hooks = [module.register_forward_hook(record) for module in modes if module is layer or module in layers]
     like = next(model.parameters(), torch.zeros(0))
     rows = torch.as_tensor(probe, device=like.device)
     try:
@@ -47,7 +50,9 @@ def oui(model: Any, probe: Any, layer: Any = None) -> float:
         weighted = [i for i, (module, _) in enumerate(calls) if isinstance(module, nn.Linear | nn.modules.conv._ConvNd)]
         if len(weighted) < 2:
             raise InputError("OUI reads a hidden layer's activations, and this model has no hidden layer; add one")
-        place = weighted[-2] + ("Norm" in type(calls[weighted[-2] + 1][0]).__name__)
+        place = weighted[-2]
+        if "Norm" in type(calls[place + 1][0]).__name__:
+            place += 1
     elif places := [i for i, (module, _) in enumerate(calls) if module is layer]:
         place = places[-1]
     else:

@@ -1,6 +1,7 @@
 """Random forests: each clinic grows its own trees, and the federation joins them."""
 
 from functools import cached_property
+from numbers import Integral
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from aggregators.payloads.trees import LEAF, Tree
 from aggregators.rules.devices import Array
 from clients.errors import InputError
 from clients.families.base import Job, Learner, Predictor, checked
+from clients.families.folds import held_out_folds
 from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import COLUMN_NAMES
 
@@ -61,7 +63,11 @@ def export_forest(forest: Any) -> dict[str, Any]:
 
 
 def _walk(tree: dict[str, Array], features: Array) -> Array:
-    """All rows step down together, and those that have reached a leaf drop out now and then."""
+    """The probability in the leaf that each row reaches.
+
+    All rows step down the tree together. A leaf is made its own child, so a row that has arrived stays
+    there, and it is enough to take the finished rows out after every fourth step.
+    """
     leaf = tree["left"] == LEAF
     own = np.arange(len(leaf))
     children = np.stack([np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1).ravel()
@@ -137,7 +143,7 @@ class ForestLearner(Learner):
     name = "forest"
     default_aggregator = "forest_union"
     settings_kind: ClassVar[type[Options]] = ForestSettings
-    #: Its training scores are out of bag, so they may be sharpened.
+    #: Calibration gets scores from trees that have not seen the rows, so it may safely sharpen them.
     calibration = {"max_slope": 5.0}
     default_rounds = max_rounds = 1
 
@@ -172,7 +178,7 @@ class ForestLearner(Learner):
                 f"leaves of under {_PRIVATE_LEAF_ROWS} rows show those patients' outcomes to every clinic; "
                 "raise client.min_leaf_rows, or your own forest's min_samples_leaf"
             ]
-        # The trees' weights are broadcast exactly, so the count behind them must not be exact.
+        # Every clinic sees the trees' exact weights, and could work out this clinic's size. So round the size.
         return self.own | {"n_samples": int(float(f"{len(self.cohort):.2g}"))}
 
     def receive(self, reply: dict[str, Any], accepted: bool) -> None:
@@ -183,22 +189,27 @@ class ForestLearner(Learner):
     def predictor(self) -> Forest:
         return self.union
 
+    def _own_trees(self) -> dict[bytes, int]:
+        """Each own tree's index, by its fingerprint. The union does not say which clinic grew a tree."""
+        return {_fingerprint(checked(Tree, tree).arrays()): index for index, tree in enumerate(self.own["trees"])}
+
     def training_scores(self) -> Array:
-        """Each row is scored only by trees that have not seen it."""
-        bags = self.fitted.estimators_samples_ if getattr(self.fitted, "bootstrap", False) else None
-        seen = {
-            checked(Tree, tree).arrays()["probability"].tobytes(): bags[index] if bags else slice(None)
-            for index, tree in enumerate(self.own["trees"])
-        }
-        total, weight, plain = np.zeros((3, len(self.cohort)))
+        """Out of bag: each row is scored by the trees that have not seen it, or by all if there is none."""
+        bags, own = self.fitted.estimators_samples_, self._own_trees()
+        unseen_sum, unseen_weight, whole_forest = np.zeros((3, len(self.cohort)))
         for member in self.union.forest:
-            counts = np.full(len(self.cohort), member.weight)
-            counts[seen.get(member.arrays["probability"].tobytes(), [])] = 0
+            weights = np.full(len(self.cohort), member.weight)
+            if (index := own.get(_fingerprint(member.arrays))) is not None:
+                weights[bags[index]] = 0
             probabilities = _walk(member.arrays, self.features)
-            total += counts * probabilities
-            weight += counts
-            plain += member.weight * probabilities
-        return _log_odds(np.divide(total, weight, out=plain, where=weight > 0))
+            unseen_sum += weights * probabilities
+            unseen_weight += weights
+            whole_forest += member.weight * probabilities
+        return _log_odds(np.divide(unseen_sum, unseen_weight, out=whole_forest, where=unseen_weight > 0))
+
+
+def _fingerprint(tree: dict[str, Array]) -> bytes:
+    return tree["probability"].tobytes()
 
 
 class OwnForestLearner(ForestLearner):
@@ -216,3 +227,38 @@ class OwnForestLearner(ForestLearner):
         from sklearn.base import clone
 
         return clone(self.job.template)
+
+    def training_scores(self) -> Array:
+        """Out of bag if every row is missing from some own tree's bag, and otherwise cross-validated.
+
+        Leaving the own trees out would not do. A lone clinic has no others, and a large clinic's rows
+        would be scored by the small clinics' poor trees, which count for little in the real forest.
+        """
+        if self._every_row_is_out_of_some_bag():
+            return super().training_scores()
+        own, cross_validated = self._own_trees(), self._cross_validated()
+        total = np.zeros(len(self.cohort))
+        for member in self.union.forest:
+            is_own = _fingerprint(member.arrays) in own
+            total += member.weight * (cross_validated if is_own else _walk(member.arrays, self.features))
+        return _log_odds(total)
+
+    def _every_row_is_out_of_some_bag(self) -> bool:
+        if not getattr(self.fitted, "bootstrap", False):
+            return False
+        in_every_bag = np.ones(len(self.cohort), bool)
+        for bag in self.fitted.estimators_samples_:
+            in_every_bag &= np.bincount(bag, minlength=len(self.cohort)) > 0
+        return not in_every_bag.any()
+
+    def _cross_validated(self) -> Array:
+        """Each row's probability under a forest like this clinic's, grown without the row's patient."""
+        labels, random = self.cohort.labels, self.job.random()
+        probabilities = np.full(len(labels), labels.mean())
+        for held_out in held_out_folds(self.cohort, random):
+            forest = self.estimator().set_params(random_state=int(random.integers(2**31)))
+            if isinstance(bag_size := getattr(forest, "max_samples", None), Integral):
+                forest.set_params(max_samples=min(int(bag_size), int((~held_out).sum())))
+            forest.fit(self.features[~held_out], labels[~held_out])
+            probabilities[held_out] = forest.predict_proba(self.features[held_out]) @ (forest.classes_ == 1)
+        return probabilities

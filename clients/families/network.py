@@ -3,16 +3,18 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from aggregators import unpack
-from aggregators.errors import printable
+from aggregators.errors import PayloadError, printable
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive, PositiveCount, Real
+from aggregators.payloads.limits import Limits
 from aggregators.rules.devices import Array
 from clients.activations import PROBE_ROWS, oui
 from clients.errors import InputError
@@ -23,11 +25,17 @@ from clients.tables.vocabulary import COLUMN_NAMES
 
 _TORCH = threading.Lock()
 _MAX_GRADIENT_NORM = 5.0
+_TRIAL_ROWS = 3
+_RESHAPING = ("Squeeze", "Unsqueeze", "View", "Select", "Slice")
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[Any]:
-    """torch's random numbers and thread count are global, and simulated clinics share one process."""
+    """Gives torch, seeded and on one thread.
+
+    Its random numbers and thread count are global, and simulated clinics share one process. So the
+    clinics take turns, and each puts both back as it found them.
+    """
     with _TORCH:
         import torch
 
@@ -77,10 +85,15 @@ class OwnNetwork(Predictor):
 
 
 def _logits(module: Any, features: Any) -> Any:
-    output = module(features)
-    if output.shape == (len(features), 2):
+    return _one_logit_a_row(module(features), len(features))
+
+
+def _one_logit_a_row(output: Any, rows: int) -> Any:
+    if not hasattr(output, "numel"):
+        raise InputError(f"the module returns a {type(output).__name__}; return one tensor, with one logit a row")
+    if output.shape == (rows, 2):
         return output[:, 1] - output[:, 0]
-    if output.numel() != len(features):
+    if output.numel() != rows:
         raise InputError("the module must return one logit a row (or two, one a class)")
     return output.reshape(-1)
 
@@ -129,12 +142,14 @@ class NetworkLearner(DescentLearner):
         return [name for name, parameter in self.module.named_parameters() if parameter.requires_grad]
 
     def _load(self, torch: Any, module: Any) -> Any:
-        module.load_state_dict({name: torch.tensor(values) for name, values in self.model.items()})
+        # Not strict, because a team's module may have entries that are never sent.
+        module.load_state_dict({name: torch.tensor(values) for name, values in self.model.items()}, strict=False)
         return module
 
     def descend(self, rows: Array, lr: float, correction: Parameters) -> Parameters:
         decay = float(self.decay())
-        pull = lr * self.job.settings.prox_mu  # applied implicitly, which is stable for any mu
+        # A plain step on FedProx's term overshoots if mu is large. Dividing by 1 + pull, below, never does.
+        pull = lr * self.job.settings.prox_mu
         with _seeded(int(self.random.integers(2**62))) as torch:
             named = dict(self._load(torch, self.module).train().named_parameters())
             parameters = [named[name] for name in self.trainable]
@@ -148,7 +163,9 @@ class NetworkLearner(DescentLearner):
                     norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
                     step = lr / max(norm / _MAX_GRADIENT_NORM, 1)
                     for parameter, gradient, drift in zip(parameters, gradients, drifts, strict=True):
-                        parameter.mul_(1 - lr * decay * (parameter.ndim > 1)).sub_(gradient, alpha=step)
+                        if parameter.ndim > 1:  # biases and normalization scales are not penalized
+                            parameter.mul_(1 - lr * decay)
+                        parameter.sub_(gradient, alpha=step)
                         parameter.add_(drift).div_(1 + pull)
             return self.initial()
 
@@ -162,31 +179,127 @@ class NetworkLearner(DescentLearner):
         return checked(Network, hidden | {"output_weights": output_weights[0], "output_bias": output_bias[0]})
 
 
+def _copied(torch: Any, module: Any) -> Any:
+    """A deep copy.
+
+    The old `weight_norm`, `spectral_norm` and pruning keep a computed weight on the layer, which torch
+    refuses to copy. They compute it again in every forward pass, so the copy only needs its values.
+    """
+    computed = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if torch.is_tensor(value) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, computed)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"each clinic needs a copy of the module, but copy.deepcopy fails ({printable(error)}); "
+            "keep no open file, lock or undetached result in its attributes"
+        ) from error
+
+
+def _trial_output(torch: Any, module: Any) -> Any:
+    try:
+        return module.eval()(torch.zeros(_TRIAL_ROWS, len(COLUMN_NAMES)))
+    except Exception as error:  # a team's forward() may raise anything
+        raise InputError(
+            f"the module cannot take rows of {len(COLUMN_NAMES)} columns ({type(error).__name__}: {printable(error)}); "
+            "its forward() gets one float32 matrix, with len(clients.COLUMN_NAMES) columns"
+        ) from error
+
+
+def _working_copy(torch: Any, template: Any) -> Any:
+    module = _copied(torch, template).cpu().float()
+    if any(map(torch.nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+        _trial_output(torch, module)  # a lazy layer makes its weights when it first sees rows
+    return module
+
+
+def _sendable(module: Any) -> Parameters:
+    """The entries of the `state_dict` that an aggregator takes: real numbers, finite and not huge."""
+    entries = {}
+    for name, value in module.state_dict().items():
+        with suppress(PayloadError):
+            values = unpack({name: value})[name]
+            if (np.abs(values.astype(float)) <= Limits().max_magnitude).all():
+                entries[name] = values
+    return entries
+
+
 class OwnNetworkLearner(NetworkLearner):
-    """A team's own torch module, from the design matrix to one logit a row."""
+    """A team's own torch module, from the design matrix to one logit a row.
+
+    Entries of its `state_dict` that cannot be averaged, such as a mask of -inf or a dict from
+    `get_extra_state`, are not sent. Each clinic keeps its own.
+    """
 
     name = "own-network"
     settings_kind = OwnNetworkSettings
 
+    def __init__(self, cohort: Cohort, job: Job) -> None:
+        super().__init__(cohort, job)
+        if unsent := [name for name in self.module.state_dict() if name not in self._sent]:
+            self.notes.append(
+                f"the module's {printable(', '.join(unsent), 200)} cannot be averaged (not numbers, not finite, or "
+                "huge), so each clinic keeps its own; that is right for constants, but keep what is learned "
+                "in parameters or finite buffers"
+            )
+
     @classmethod
     def vet(cls, template: Any) -> None:
         with _seeded(0) as torch:
-            try:
-                output = copy.deepcopy(template).cpu().float().eval()(torch.zeros(3, len(COLUMN_NAMES)))
-            except RuntimeError as error:
-                raise InputError(
-                    f"the module cannot take rows of {len(COLUMN_NAMES)} columns ({printable(error)}); "
-                    "start it with len(clients.COLUMN_NAMES) inputs"
-                ) from None
-        last = getattr(output, "grad_fn", None)
-        while last is not None and last.name().startswith(("Squeeze", "Unsqueeze", "View", "Select", "Slice")):
+            module = _working_copy(torch, template)
+            sendable = _sendable(module)
+            output = _trial_output(torch, module)
+        _one_logit_a_row(output, _TRIAL_ROWS)
+        trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+        if not trained:
+            raise InputError("the module has nothing to train; give it a parameter with requires_grad=True")
+        if unsendable := [name for name in trained if name not in sendable]:
+            raise InputError(
+                f"the module's parameter {printable(unsendable[0])} must start as finite real numbers, up to "
+                f"{Limits().max_magnitude:g}; initialize it again, or use register_buffer for a constant such as a mask"
+            )
+        # Autograd records the operations behind the output. Look past those that only reshape it.
+        last = output.grad_fn
+        while last is not None and last.name().startswith(_RESHAPING):
             last = last.next_functions[0][0]
         if last is not None and last.name().startswith(("Sigmoid", "Softmax")):
             raise InputError("the module returns probabilities, but must return logits; remove its sigmoid or softmax")
 
+    @classmethod
+    def buffer_names(cls, template: Any) -> list[str]:
+        """The float tensors that a clinic sends for the module `template`, and that are not parameters.
+
+        They are measured, not learned, so a server optimizer must average them and never step them.
+
+        >>> import torch
+        >>> OwnNetworkLearner.buffer_names(torch.nn.BatchNorm1d(4))
+        ['running_mean', 'running_var']
+        """
+        with _seeded(0) as torch:
+            module = _working_copy(torch, template)
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        return [
+            name for name, values in _sendable(module).items() if values.dtype.kind == "f" and name not in parameters
+        ]
+
     def build(self, nn: Any, job: Job) -> Any:
-        return copy.deepcopy(job.template).cpu().float()
+        import torch
+
+        return _working_copy(torch, job.template)
+
+    @cached_property
+    def _sent(self) -> list[str]:
+        """Chosen once, before training. A tensor that diverges later is still sent, and refused with that cause."""
+        return list(_sendable(self.module))
+
+    def initial(self) -> Parameters:
+        state = self.module.state_dict()
+        return dict(unpack({name: state[name] for name in self._sent}))
 
     def predictor(self) -> Predictor:
         with _seeded(0) as torch:
-            return OwnNetwork(module=self._load(torch, copy.deepcopy(self.module)))
+            return OwnNetwork(module=self._load(torch, _copied(torch, self.module)))
