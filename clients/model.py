@@ -21,7 +21,7 @@ from clients.clusters import Centres
 from clients.errors import InputError
 from clients.families.base import Predictor, checked
 from clients.families.catalogue import PREDICTORS
-from clients.storage import write_atomically
+from clients.storage import restore, write_atomically
 from clients.tables.cohort import Cohort
 from clients.tables.vocabulary import ENCODER_VERSION, FEATURES
 
@@ -108,7 +108,8 @@ class Model:
         table = pd.DataFrame({"feature": [feature.title for feature in FEATURES], "importance": change})
         return table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
 
-    def save(self, folder: str | Path) -> Path:
+    def to_json(self) -> str:
+        """The content of the model's file."""
         if self.predictor.kind not in PREDICTORS:
             raise InputError(
                 "your own torch module cannot be saved without pickle; save model.predictor.module.state_dict()"
@@ -123,8 +124,12 @@ class Model:
             "kind": self.predictor.kind,
             "parameters": _stored(self.predictor),
         }
+        return json.dumps(content, allow_nan=False)
+
+    def save(self, folder: str | Path) -> Path:
         path = Path(folder) / MODEL_FILE
-        write_atomically(path, json.dumps(content, allow_nan=False))
+        restore(path.parent)
+        write_atomically(path, self.to_json())
         return path
 
     @classmethod
@@ -132,8 +137,9 @@ class Model:
         """From a run's folder, or from the model file itself."""
         file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
         try:
+            restore(file.parent)
             if file.stat().st_size > _MAX_BYTES:
-                raise ValueError("it is larger than any model")
+                raise ValueError(f"it is over {_MAX_BYTES >> 30} GB, which is the limit")
             raw = json.loads(file.read_bytes())
             version = raw.get("format_version") if isinstance(raw, dict) else None
             if type(version) is not int or version < 1:
@@ -145,6 +151,10 @@ class Model:
         except OSError as error:
             raise InputError(
                 f"{printable(file)}: {error.strerror}; give the folder that `us130 run --out` wrote"
+            ) from None
+        except MemoryError:
+            raise InputError(
+                f"{printable(file)}: does not fit in this computer's memory; use a smaller model"
             ) from None
         except InputError:
             raise

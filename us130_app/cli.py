@@ -1,5 +1,6 @@
 """The `us130` command's arguments. The work, and its slow imports, are in `commands`."""
 
+import errno
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -145,6 +146,15 @@ def new_tool(folder: Annotated[Path, Argument(metavar="DIR", help="A new or empt
     _commands().new_tool(folder)
 
 
+def _describe(error: OSError) -> str:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{cause}; free some space, or write to another disk"
+    if error.errno == errno.EBUSY:
+        return f"{cause}; try again, or choose another folder"
+    return f"{cause}; check the path and its permissions, and close the file in other programs"
+
+
 def main() -> None:
     """Errors that the user can fix are one line: exit code 2 for bad input, 1 for a run that failed."""
     try:
@@ -158,7 +168,7 @@ def main() -> None:
         elif kind in ("InputError", "RunError"):
             message, code = str(error), 2 if kind == "InputError" else 1
         elif isinstance(error, OSError):
-            message, code = f"{error.filename}: {error.strerror}; check the path and its permissions", 2
+            message, code = _describe(error), 2
         elif kind in ("ValidationError", "SettingsError") and "aggregators" not in sys.modules:
             message, code = (
                 f"the FL-Net SDK cannot read a setting in .env or the environment; correct it: {error}",

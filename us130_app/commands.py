@@ -44,9 +44,10 @@ class Setting:
 
 def _introduce(federation: Federation) -> None:
     data = federation.describe()
+    whose = " of other patients" if federation.patients_apart else ""
     say(
         f"Data: {data['source']}; {data['train_rows']:,} training rows in {data['clinics']} clinics "
-        f"({data['partition']}), and {data['test_rows']:,} test rows of other patients.",
+        f"({data['partition']}), and {data['test_rows']:,} test rows{whose}.",
         *(f"Left out {count:,} rows: {cause}." for cause, count in data["rows_left_out"].items()),
         *(f"Left out a file. {item['cause']}" for item in data["unreadable"]),
         *data["notes"],
@@ -67,6 +68,8 @@ def _show_drivers(result: Result) -> None:
         lines = ([line[name] for name in columns] for line in clearest_odds_ratios(result.findings, 10))
         table(["clearest effects (all: odds_ratios.csv)", "odds ratio", "SE (log)", "95% from", "to", ""], lines)
         say(predictor.caveat())
+    elif result.findings["too_few_rows"]:
+        return
     elif used := [line["feature"] for line in result.findings["importance"] if line["importance"]]:
         say(f"Most important: {'; '.join(used[:4])}.")
 
@@ -127,7 +130,9 @@ def compare(
     if attack := findings[0]["attack"]:
         _name_the_faulty(attack["kind"], attack["clinics"])
     versions = ("local_mean", "federated", "pooled")
-    lines = ([title(found), *(found[version]["auroc"] for version in versions)] for found in findings)
+    lines = (
+        [title(found), *(found["compared"].get(version, {}).get("auroc") for version in versions)] for found in findings
+    )
     table(["AUROC", "local (mean)", "federated", "pooled"], lines)
     say(*(f"{question} {text}" for question, text in answer(findings).items()), *failures)
     say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")
@@ -149,8 +154,8 @@ def predict(folder: Path, data: str, out: Path) -> None:
 
 def split(data: str | None, clinics: int, scheme: str, seed: int, out: Path) -> None:
     require_writable(out)
-    source, sizes = write_clinics(data, clinics, scheme, seed, out)
-    say(f"Wrote {clinics} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
+    source, sizes, notes = write_clinics(data, clinics, scheme, seed, out)
+    say(*notes, f"Wrote {clinics} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
 
 
 def summary(kind: type) -> str:

@@ -45,6 +45,10 @@ DRUGS = (
     "repaglinide",
 )
 ALIASES |= dict.fromkeys(DRUGS, ())
+#: People drop these because they are half empty, so a table may lack them.
+OPTIONAL = ("payer_code", "medical_specialty")
+#: These are empty for most encounters, so a table may well have no value in them.
+OFTEN_EMPTY = ("max_glu_serum", "A1Cresult")
 
 
 def plain_name(name: str) -> str:

@@ -1,23 +1,23 @@
 """From a table of text to a cohort. Whatever is left out or guessed at is said in the notes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from aggregators.rules.devices import Array
 from clients.errors import InputError
 from clients.tables import cells
 from clients.tables.cohort import Cohort
-from clients.tables.columns import DISCHARGE, ENCOUNTER, LABEL, PATIENT
+from clients.tables.columns import DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT
+from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.tables.vocabulary import DEATH_OR_HOSPICE, FEATURES, OTHER, Category, Number
+from clients.tables.vocabulary import FEATURES, OTHER, Category, Number, died
 
 #: Fewer odd values than this cannot show that a column is mapped wrongly.
 _MIN_ODD = 10
 #: With readmissions after 30 days, the rate is 46%.
 _HIGHEST_LIKELY_RATE = 0.3
-#: These are empty for most encounters, so a file may well have no value in them.
-_OFTEN_EMPTY = ("max_glu_serum", "A1Cresult")
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,33 @@ class Encoded:
     cohort: Cohort
     #: How many rows were left out, by cause.
     left_out: dict[str, int]
-    notes: list[str]
+    notes: list[Note]
+    #: False if the rows were numbered, for want of encounter ids.
+    has_encounter_ids: bool
+    #: False if each row stands for a patient of its own.
+    has_patient_ids: bool
 
 
 def _columns(table: Table, also: list[str]) -> dict[str, Column]:
+    """The features' columns and those in `also`. An optional one that the table lacks is not among them."""
     found = {name: table.find(name) for name in [*also, *(feature.column for feature in FEATURES)]}
-    if missing := [name for name, column in found.items() if column is None]:
-        raise InputError(f"{table.name}: has no column {', '.join(missing)}; add it, or rename yours to match")
+    if missing := [name for name, column in found.items() if column is None and name not in OPTIONAL]:
+        fixes = ["add it, or rename yours to match"]
+        if missing != [LABEL]:
+            fixes.append("to go on without a feature, add its column with empty cells, which count as not recorded")
+        if LABEL in missing:
+            fixes.append(f"training needs the outcome in {LABEL}, and only `us130 predict` goes without")
+        raise InputError(f"{table.name}: has no column {', '.join(missing)}; {'; '.join(fixes)}")
     return {name: column for name, column in found.items() if column is not None}
 
 
-def _feature(table: Table, column: Column, feature: Number | Category, notes: list[str]) -> Array:
+def _feature(table: Table, column: Column | None, feature: Number | Category, notes: list[Note]) -> Array:
+    if column is None:
+        notes.append(Note(f"has no column {feature.column}, so it counts as not recorded", table.name))
+        return np.full(len(table), np.nan if isinstance(feature, Number) else feature.code(""), np.float32)
     recorded = table.parse(column, lambda cell: bool(cells.plain_value(cell)), bool)
-    if not recorded.any() and len(table) >= _MIN_ODD and feature.column not in _OFTEN_EMPTY:
-        notes.append(f"{table.name}: column {feature.column} is empty, so it counts as not recorded")
+    if not recorded.any() and len(table) >= _MIN_ODD and feature.column not in OFTEN_EMPTY:
+        notes.append(Note(f"column {feature.column} is empty, so it counts as not recorded", table.name))
     if isinstance(feature, Number):
         values = table.parse(column, cells.count, np.float32)
         odd, flaw = values > feature.most, f"above {feature.most}, the most in US-130"
@@ -56,21 +69,50 @@ def _feature(table: Table, column: Column, feature: Number | Category, notes: li
         )
     if odd.any():
         where = f"column {feature.column}, first in row {table.numbers[odd.argmax()]}"
-        notes.append(f"{table.name}: {odd.sum()} {fate} ({where})")
-    if feature.column == "age" and recorded.sum() >= _MIN_ODD and values[recorded].max() <= 1:
-        notes.append(f"{table.name}: every age is under 20; check that the column holds years, not numbered brackets")
+        notes.append(Note(f"{{count}} {fate} ({where})", table.name, int(odd.sum())))
+    if isinstance(feature, Category) and feature.doubt and (doubt := feature.doubt(column.cells()[recorded])):
+        notes.append(Note(f"column {feature.column} {doubt}", table.name))
     return values
 
 
-def _features(table: Table, columns: dict[str, Column], notes: list[str]) -> Array:
-    return np.stack([_feature(table, columns[f.column], f, notes) for f in FEATURES], axis=1, dtype=np.float32)
+def _features(table: Table, columns: dict[str, Column], notes: list[Note]) -> Array:
+    return np.stack([_feature(table, columns.get(f.column), f, notes) for f in FEATURES], axis=1, dtype=np.float32)
 
 
 def _died(table: Table) -> Array:
-    return table.parse(_columns(table, [])[DISCHARGE], lambda cell: cells.plain_value(cell) in DEATH_OR_HOSPICE, bool)
+    return table.parse(_columns(table, [])[DISCHARGE], died, bool)
 
 
-def _labels(table: Table, column: Column, notes: list[str]) -> Array:
+def _ids(table: Table, name: str) -> Column | None:
+    """A column of ids, unless it is absent or has no value."""
+    column = table.find(name)
+    return column if column and any(map(cells.plain_value, column.values)) else None
+
+
+def _encounters(table: Table, ids: Column | None, notes: list[Note]) -> Array:
+    if ids:
+        return table.parse(ids, cells.identifier, object)
+    notes.append(Note(f"has no {ENCOUNTER}, so its rows are numbered from 1", table.name))
+    return np.arange(1, len(table) + 1).astype(str).astype(object)
+
+
+def _patients(table: Table, ids: Column | None, values: Array, notes: list[Note]) -> Array:
+    if ids:
+        return table.parse(ids, cells.patient_key, np.int64)
+    warning = (
+        f"has no {PATIENT}, so each row counts as a patient of its own; a patient may be on both sides of the split "
+        "into training and test rows, which can flatter the figures"
+    )
+    notes.append(Note(warning, table.name))
+    # Row numbers would make one patient of every file's first row. A hash of the row's values differs between
+    # files, and still finds a row that was copied from the training data into the test data.
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(values), index=False)
+    rows = pd.DataFrame({"hash": hashes, "copy": hashes.groupby(hashes).cumcount()})
+    keys: Array = (pd.util.hash_pandas_object(rows, index=False).to_numpy() >> np.uint64(1)).astype(np.int64)
+    return keys
+
+
+def _labels(table: Table, column: Column, notes: list[Note]) -> Array:
     timed = any(cells.plain_value(value) in ("<30", ">30") for value in column.values)
     for code, value in enumerate(column.values):
         if timed and cells.is_yes(value):
@@ -78,21 +120,21 @@ def _labels(table: Table, column: Column, notes: list[str]) -> Array:
     labels = table.parse(column, cells.label, np.int8)
     known = labels[labels >= 0]
     if not timed and len(known) >= 100 and known.mean() > _HIGHEST_LIKELY_RATE:
-        notes.append(
-            f"{table.name}: over {_HIGHEST_LIKELY_RATE:.0%} count as readmitted within 30 days, against 11% in US-130; "
+        doubt = (
+            f"over {_HIGHEST_LIKELY_RATE:.0%} count as readmitted within 30 days, against 11% in US-130; "
             "check that yes or 1 does not include later readmissions"
         )
+        notes.append(Note(doubt, table.name))
     return labels
 
 
 def every_row(table: Table) -> Encoded:
     """With labels and patients, each -1 where it is missing."""
-    columns, notes = _columns(table, [PATIENT, LABEL]), list(table.notes)
-    labels = _labels(table, columns[LABEL], notes)
-    patients = table.parse(columns[PATIENT], cells.patient_key, np.int64)
-    ids = table.find(ENCOUNTER)
-    encounters = table.parse(ids, cells.identifier, object) if ids else np.full(len(table), "", object)
-    return Encoded(Cohort(_features(table, columns, notes), labels, patients, encounters), {}, notes)
+    columns, notes = _columns(table, [LABEL]), list(table.notes)
+    labels, values = _labels(table, columns[LABEL], notes), _features(table, columns, notes)
+    encounter_ids, patient_ids = _ids(table, ENCOUNTER), _ids(table, PATIENT)
+    encounters, patients = _encounters(table, encounter_ids, notes), _patients(table, patient_ids, values, notes)
+    return Encoded(Cohort(values, labels, patients, encounters), {}, notes, bool(encounter_ids), bool(patient_ids))
 
 
 def for_training(table: Table) -> Encoded:
@@ -114,15 +156,15 @@ def for_training(table: Table) -> Encoded:
         raise InputError(f"{table.name}: every row was left out ({causes_text}); check {LABEL} and {PATIENT}")
     named = cohort.encounters[cohort.encounters != ""]
     if repeats := len(named) - len(set(named)):
-        notes.append(f"{table.name}: {repeats} rows repeat an {ENCOUNTER}; they are kept")
-    return Encoded(cohort.take(kept), left_out, notes)
+        notes.append(Note(f"{{count}} rows repeat an {ENCOUNTER}; they are kept", table.name, repeats))
+    return replace(whole, cohort=cohort.take(kept), left_out=left_out)
 
 
 def for_prediction(table: Table) -> Encoded:
     """Every row, in order. Labels and patient ids are not needed, and not read."""
-    columns, notes = _columns(table, [ENCOUNTER]), list(table.notes)
-    unknown = np.full(len(table), -1, np.int8)
-    encounters = table.parse(columns[ENCOUNTER], cells.identifier, object)
-    if died := _died(table).sum():
-        notes.append(f"{table.name}: {died} rows end in death or hospice; their probabilities mean nothing")
-    return Encoded(Cohort(_features(table, columns, notes), unknown, unknown, encounters), {}, notes)
+    columns, notes = _columns(table, []), list(table.notes)
+    unknown, ids = np.full(len(table), -1, np.int8), _ids(table, ENCOUNTER)
+    encounters = _encounters(table, ids, notes)
+    if deaths := int(_died(table).sum()):
+        notes.append(Note("{count} rows end in death or hospice; their probabilities mean nothing", table.name, deaths))
+    return Encoded(Cohort(_features(table, columns, notes), unknown, unknown, encounters), {}, notes, bool(ids), False)

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import lzma
 import warnings
 import zipfile
 import zlib
@@ -11,19 +12,32 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+import charset_normalizer
 
 from aggregators.errors import printable
 from clients.errors import InputError
+from clients.storage import restore
 from clients.tables.columns import KNOWN_NAMES, plain_name
+from clients.tables.notes import Note
 
 #: Each row with its number in the file, as a spreadsheet would show it.
 Rows = Iterator[tuple[int, list[str]]]
 
 MAX_FILE_BYTES = 2 << 30
+MAX_FILES = 10_000
+#: Tables pack to between a fifth and a twentieth of their size. An archive that unpacks to little is always read.
+MAX_EXPANSION, _SMALL_BYTES = 200, 64 << 20
+#: Rows times columns, because a sheet stores no empty cells, and so its size does not bound its extent.
+MAX_SHEET_CELLS = 100_000_000
 HEADER_SEARCH_ROWS = 100
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+#: How far to the right of its header a sheet is read.
+_SHEET_MARGIN = 20
 _SUFFIXES = (".csv", ".tsv", ".xlsx")
 _NOT_WORTH_A_NOTE = ("readme", "license", "thumbs", "desktop")
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -40,11 +54,16 @@ class Source:
             raise InputError(f"{self.name}: cannot be read ({printable(error)}); save it again") from None
         if data.startswith(b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{self.name}: is an old or encrypted Excel file; save it as .xlsx or CSV")
-        return _sheet_rows(data, self.name) if data.startswith(b"PK\x03\x04") else _text_rows(data, self.name)
+        yield from _sheet_rows(data, self.name) if data.startswith(b"PK\x03\x04") else _text_rows(data, self.name)
 
 
 def _known_columns(cells: Iterable[str]) -> int:
-    return sum(plain_name(cell) in KNOWN_NAMES for cell in cells)
+    return sum(plain_name(cell) in KNOWN_NAMES for cell in filter(None, cells))
+
+
+def filled_width(row: list[str]) -> int:
+    """The length of a row without the empty cells at its end."""
+    return next((len(row) - back for back, cell in enumerate(reversed(row)) if cell.strip()), 0)
 
 
 def is_header(row: Iterable[str]) -> bool:
@@ -71,29 +90,41 @@ def _check_size(name: str, size: int) -> None:
         raise InputError(f"{name}: holds more than {MAX_FILE_BYTES >> 30} GB; split it into smaller files")
 
 
+def _check_expansion(name: str, packed: int, members: Iterable[zipfile.ZipInfo]) -> None:
+    if sum(member.file_size for member in members) > max(MAX_EXPANSION * packed, _SMALL_BYTES):
+        raise InputError(
+            f"{name}: unpacks to over {MAX_EXPANSION} times its size, which is the limit; give its tables as plain CSV"
+        )
+
+
 def _read_file(path: Path) -> bytes:
     _check_size(printable(path.name), path.stat().st_size)
     return path.read_bytes()
 
 
-def _read_member(path: Path, member: zipfile.ZipInfo) -> bytes:
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
     _check_size(printable(member.filename), member.file_size)
-    with zipfile.ZipFile(path) as archive:
-        return archive.read(member)
+    with archive.open(member) as file:
+        return file.read(member.file_size)  # without a size, a member that understates its own is unpacked whole
 
 
 def _contents(path: Path) -> dict[str, Callable[[], bytes]] | None:
     """What a folder or a zip holds, by name; None for any other file."""
     if path.is_dir():
+        restore(path)
         return {file.name: partial(_read_file, file) for file in path.iterdir()}
     if not zipfile.is_zipfile(path):
         return None
-    with zipfile.ZipFile(path) as archive:
-        members = {m.filename: partial(_read_member, path, m) for m in archive.infolist() if not m.is_dir()}
-    return None if "[Content_Types].xml" in members else dict(members)
+    archive = zipfile.ZipFile(io.BytesIO(_read_file(path)))
+    members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
+    if "[Content_Types].xml" in members:
+        return None
+    tables = (member for name, member in members.items() if name.lower().endswith((*_SUFFIXES, ".txt")))
+    _check_expansion(printable(path.name), path.stat().st_size, tables)
+    return {name: partial(_read_member, archive, member) for name, member in members.items()}
 
 
-def sources(path: Path) -> tuple[list[Source], list[str]]:
+def sources(path: Path) -> tuple[list[Source], list[Note]]:
     """The tables at a path, and a note of what else is there. A folder or a zip may hold one table a clinic."""
     if not path.exists():
         raise InputError(f"{printable(path)}: does not exist; check the path")
@@ -115,26 +146,21 @@ def sources(path: Path) -> tuple[list[Source], list[str]]:
             others.append(source.name)
     if not found:
         raise InputError(f"{printable(path)}: holds no .csv, .tsv or .xlsx file; put the tables directly in it")
+    if len(found) > MAX_FILES:
+        raise InputError(f"{printable(path)}: holds {len(found):,} tables, and the limit is {MAX_FILES:,}; join some")
+    if not others:
+        return found, []
     passed_over = printable(", ".join(others), 500)
-    return found, [f"not read: {passed_over}; save any clinic's table among them as CSV or .xlsx"] * bool(others)
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[:400].count(0) > len(data[:400]) // 3:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        data.isascii() or data.decode("utf-8")
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+    return found, [Note(f"not read: {passed_over}; save any clinic's table among them as CSV or .xlsx")]
 
 
 def _text_rows(data: bytes, name: str) -> Rows:
-    text = io.TextIOWrapper(io.BytesIO(data), _encoding(data), errors="replace", newline="")
+    data = data.removeprefix(codecs.BOM_UTF8)
+    # A table is not prose, so no encoding is ruled out for how untidy its text looks.
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False).best()
+    # Bytes that fit none are of another code page, which differs from this one only in letters that we do not need.
+    encoding = match.encoding if match is not None else "cp1252"
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace", newline="")
     first_lines = [line[:10_000] for line in islice(text, HEADER_SEARCH_ROWS)] or [""]
     delimiter = max(",;\t|", key=lambda mark: max(_known_columns(line.split(mark)) for line in first_lines))
     text.seek(0)
@@ -146,27 +172,42 @@ def _text_rows(data: bytes, name: str) -> Rows:
         raise InputError(f"{name}, row {number + 1}: is not valid CSV ({error}); check its quotes") from None
 
 
+def _texts(row: Iterable[object]) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in row]
+
+
+def _rows_under(sheet: Any, header: list[str], name: str) -> Rows:
+    """A sheet's rows, as wide as its header but for padding, or wider where a value stands beyond it."""
+    reach = filled_width(header) + _SHEET_MARGIN
+    width = min(len(header), reach)
+    for number, cells in enumerate(sheet.iter_rows(max_col=reach, values_only=True), 1):
+        if number * reach > MAX_SHEET_CELLS:
+            raise InputError(
+                f"{name}: its sheet spans over {MAX_SHEET_CELLS:,} cells, which is the limit; save it as CSV"
+            )
+        row = [] if cells.count(None) == reach else _texts(cells)
+        yield number, row[: width + filled_width(row[width:])]
+
+
 def _sheet_rows(data: bytes, name: str) -> Rows:
     import openpyxl
-
-    def texts(rows: Iterable[tuple[object, ...]]) -> Iterator[list[str]]:
-        return (["" if cell is None else str(cell) for cell in row] for row in rows)
 
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             _check_size(name, sum(member.file_size for member in archive.infolist()))
+            _check_expansion(name, len(data), archive.infolist())
         with warnings.catch_warnings(action="ignore"):  # about styles, which we do not read
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
         sheets = []
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs declare a wrong size
-            if any(is_header(row) for row in texts(islice(sheet.values, HEADER_SEARCH_ROWS))):
-                sheets.append(sheet)
+            if header := next(filter(is_header, map(_texts, islice(sheet.values, HEADER_SEARCH_ROWS))), None):
+                sheets.append((sheet, header))
         if len(sheets) > 1:
             raise InputError(f"{name}: has {len(sheets)} sheets with US-130 columns; keep one in each file")
-        for sheet in sheets:
-            yield from enumerate(texts(sheet.values), 1)
-    except InputError:
+        for sheet, header in sheets:
+            yield from _rows_under(sheet, header, name)
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # openpyxl passes on whatever its parsers raise
         raise InputError(f"{name}: is a damaged .xlsx or zip file ({printable(error, 80)}); save it again") from None

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,11 @@ from aggregators.rules.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import plain_value
 from clients.tables.columns import ALIASES, KNOWN_NAMES, plain_name
-from clients.tables.files import HEADER_SEARCH_ROWS, Rows, is_header
+from clients.tables.files import HEADER_SEARCH_ROWS, Rows, filled_width, is_header
+from clients.tables.notes import Note
 
+#: As many as a spreadsheet can hold.
+MAX_COLUMNS = 16_384
 _CHUNK_ROWS = 5000
 
 
@@ -33,10 +37,11 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     name: str
+    #: Only those with a name that we know, so that the others cost nothing.
     columns: list[Column]
     #: Each row's number in the file.
     numbers: Array
-    notes: list[str]
+    notes: list[Note]
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -74,7 +79,12 @@ class Table:
 
 
 def _header(rows: Rows, name: str) -> list[str]:
-    for _, row in islice(rows, HEADER_SEARCH_ROWS):
+    for number, row in islice(rows, HEADER_SEARCH_ROWS):
+        if (filled := len(row) - row.count("")) > MAX_COLUMNS:
+            raise InputError(
+                f"{name}, row {number}: has {filled:,} columns, and the limit is {MAX_COLUMNS:,}; "
+                "keep only the columns that are needed, with one row for each encounter"
+            )
         if is_header(row):
             return row
     raise InputError(
@@ -83,30 +93,42 @@ def _header(rows: Rows, name: str) -> list[str]:
     )
 
 
+def _known_places(header: list[str]) -> list[int]:
+    return [place for place, cell in enumerate(header) if cell and plain_name(cell) in KNOWN_NAMES]
+
+
 def _records(rows: Rows, header: list[str], name: str, skipped: Counter[str]) -> Rows:
-    width = len(header)
-    needed = 1 + max(place for place, cell in enumerate(header) if plain_name(cell) in KNOWN_NAMES)
+    """The rows with data. Each reaches the last known column, and may stop short of the header's end."""
+    width, needed = len(header), _known_places(header)[-1] + 1
+    titles = header[:needed]
     for number, row in rows:
-        if not any(cell.strip().strip("-?") for cell in row):
+        if not any(cell.strip().strip("-?") for cell in filter(None, row)):
             skipped["empty"] += 1
-        elif row == header:
+        elif row[:needed] == titles:
             skipped["repeated header"] += 1
-        elif len(row) == width:
-            yield number, row
         elif len(row) < needed or any(cell.strip() for cell in row[width:]):
             raise InputError(
                 f"{name}, row {number}: has {len(row)} cells, but the header has {width}; "
                 "complete or remove the row, and quote any value that holds the separator"
             )
         else:
-            yield number, (row + [""] * width)[:width]
+            yield number, row
 
 
 def read_table(rows: Rows, name: str) -> Table:
+    try:
+        return _read_table(rows, name)
+    except MemoryError:
+        raise InputError(f"{name}: does not fit in this computer's memory; split it into smaller files") from None
+
+
+def _read_table(rows: Rows, name: str) -> Table:
     header = _header(rows, name)
+    places = _known_places(header)
     skipped: Counter[str] = Counter()
-    records = _records(rows, header, name, skipped)
-    known: list[dict[str, int]] = [{} for _ in header]
+    wanted = itemgetter(*places)
+    records = ((number, wanted(row)) for number, row in _records(rows, header, name, skipped))
+    known: list[dict[str, int]] = [{} for _ in places]
     numbers, chunks = [], []
     while chunk := list(islice(records, _CHUNK_ROWS)):
         cells = np.array([row for _, row in chunk], dtype=object)
@@ -115,9 +137,18 @@ def read_table(rows: Rows, name: str) -> Table:
     if not chunks:
         raise InputError(f"{name}: has a header but no rows; export it again")
     codes = np.concatenate(chunks, axis=1)
-    columns = [Column(title.strip(), row, list(seen)) for title, row, seen in zip(header, codes, known, strict=True)]
-    notes = [f"{name}: skipped {count} {kind} rows" for kind, count in skipped.items()]
+    columns = [Column(header[at].strip(), row, list(seen)) for at, row, seen in zip(places, codes, known, strict=True)]
+    notes = [Note(f"skipped {{count}} {kind} rows", name, count) for kind, count in skipped.items()]
     return Table(name, columns, np.concatenate(numbers), notes)
+
+
+def whole_rows(rows: Rows, name: str) -> Iterator[list[str]]:
+    """The header, then the rows that `read_table` takes, with all their cells but any empty padding."""
+    header = _header(rows, name)
+    named = filled_width(header)
+    yield [title.strip() for title in header]
+    for _, row in _records(rows, header, name, Counter()):
+        yield row[: max(named, filled_width(row))]
 
 
 def _coded(cells: Array, seen: dict[str, int]) -> Array:
@@ -127,7 +158,9 @@ def _coded(cells: Array, seen: dict[str, int]) -> Array:
 
 
 def frame_rows(frame: pd.DataFrame) -> Rows:
-    """A DataFrame's rows, as a file would have given them."""
+    """A DataFrame's rows, as a file would have given them. An index counts as columns if it has names."""
+    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(levels)
     yield 1, [str(name) for name in frame.columns]
     records: Iterator[tuple[object, ...]] = frame.itertuples(index=False, name=None)
     for number, record in enumerate(records, 2):

@@ -9,12 +9,21 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from aggregators.rules.devices import Array
 from clients.tables.cells import age_decade, plain_value
 from clients.tables.columns import DISCHARGE, DRUGS
+from clients.tables.descriptions import admission_source_code, admission_type_code, discharge_code
 
 ENCODER_VERSION = 1
 MISSING, OTHER = "not recorded", "other"
 DEATH_OR_HOSPICE = {"11", "13", "14", "19", "20", "21"}
+
+
+def died(discharge: str) -> bool:
+    """Whether a stay ended in death or hospice, after which a readmission means nothing."""
+    return discharge_code(discharge) in DEATH_OR_HOSPICE
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ class Category:
     key: Callable[[str], str] = plain_value
     ordered: bool = False
     reference: int = 0
+    #: Given the recorded cells of a column, says why they may be misread though each is valid; else None.
+    doubt: Callable[[Array], str | None] | None = None
     levels: list[str] = field(init=False, default_factory=list)
     _codes: dict[str, int] = field(init=False, default_factory=dict)
 
@@ -99,6 +110,28 @@ def _diagnosis(cell: str) -> str:
         return text
     chapter = list(_CHAPTERS.values())[bisect_right(list(_CHAPTERS), int(match[1])) - 1]
     return plain_value(_COMMON_DIAGNOSES.get(match[1] + (match[2] or "")) or _COMMON_DIAGNOSES.get(match[1], chapter))
+
+
+def _doubt_diagnoses(cells: Array) -> str | None:
+    """Nearly any number under 1000 is an ICD-9 code, so only the whole column can show that it was renumbered.
+
+    About half of US-130's diagnoses are among the common ones, and few category numbers fall on those by chance.
+    """
+    distinct, counts = np.unique(cells, return_counts=True)
+    codes = [plain_value(cell) for cell in distinct]
+    common = counts[[code in _COMMON_DIAGNOSES for code in codes]].sum()
+    if len(cells) >= 30 and all(code.isdigit() for code in codes) and common < 0.2 * len(cells):
+        return (
+            "holds only whole numbers, and few of the usual ICD-9 diagnoses; if they are category numbers, "
+            "they are misread as ICD-9, so restore the codes or empty the column"
+        )
+    return None
+
+
+def _doubt_ages(cells: Array) -> str | None:
+    if len(cells) >= 10 and {age_decade(cell) for cell in set(cells)} <= {"0", "10"}:
+        return "says that every age is under 20; check that it holds years, not numbered brackets"
+    return None
 
 
 def _as_spelled(levels: str) -> dict[str, str]:
@@ -153,17 +186,22 @@ FEATURES: list[Number | Category] = [
     Number("number_inpatient", "inpatient stays in the past year", 0, None, most=21, bins=13),
     Category(
         "age", "age", {f"{year}-{year + 9}": str(year) for year in range(0, 100, 10)},
-        missing=OTHER, key=age_decade, ordered=True, reference=7,
+        missing=OTHER, key=age_decade, ordered=True, reference=7, doubt=_doubt_ages,
     ),
     Category("gender", "sex", {"female": "female f", "male": "male m"}, missing=OTHER, rare="unknown/invalid unknown"),
     Category("race", "race", _as_spelled("Caucasian AfricanAmerican Hispanic Asian"), rare="other"),
-    Category("admission_type_id", "admission", _ADMISSIONS, rare=_codes_up_to(8, _ADMISSIONS)),
-    Category(DISCHARGE, "discharged to", _DISCHARGES, rare=_codes_up_to(30, _DISCHARGES)),
-    Category("admission_source_id", "admitted from", _SOURCES, rare=_codes_up_to(26, _SOURCES)),
+    Category("admission_type_id", "admission", _ADMISSIONS, rare=_codes_up_to(8, _ADMISSIONS), key=admission_type_code),
+    Category(DISCHARGE, "discharged to", _DISCHARGES, rare=_codes_up_to(30, _DISCHARGES), key=discharge_code),
+    Category(
+        "admission_source_id", "admitted from", _SOURCES, rare=_codes_up_to(26, _SOURCES), key=admission_source_code
+    ),
     Category("payer_code", "payer", _as_spelled("MC HM SP BC MD CP UN CM OG PO DM"), rare="CH WC OT MP SI FR"),
     Category("medical_specialty", "specialty", _as_spelled(_SPECIALTIES), rare=_RARE_SPECIALTIES, reference=20),
     *(
-        Category(f"diag_{rank}", f"diagnosis {rank}", {name: plain_value(name) for name in _DIAGNOSES}, key=_diagnosis)
+        Category(
+            f"diag_{rank}", f"diagnosis {rank}", {name: plain_value(name) for name in _DIAGNOSES},
+            key=_diagnosis, doubt=_doubt_diagnoses,
+        )
         for rank in (1, 2, 3)
     ),
     Category("max_glu_serum", "serum glucose", {"not measured": ""} | _as_spelled("Norm >200 >300"), "not measured"),

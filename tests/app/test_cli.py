@@ -27,6 +27,39 @@ def read(path):
     return json.loads(path.read_text())
 
 
+def synthetic_marks(folder):
+    """For each file of a run, whether it says that the data was made up."""
+    return [
+        *(read(folder / name)["synthetic"] for name in ("model.json", "rounds.json")),
+        *(read(folder / name)["data"]["synthetic"] for name in ("settings.json", "metrics.json")),
+        "synthetic data" in (folder / "importance.csv").read_text(),
+        "The data is synthetic" in (folder / "report.html").read_text(),
+    ]
+
+
+def test_a_run_on_rows_that_are_not_marked_as_synthetic_is_not_marked_either(us130, frame, tmp_path, no_plots):
+    frame.assign(encounter_id=frame.index).to_csv("rows.csv")
+    code, output, _ = us130("run", "--data", "rows.csv", "--rounds", 1, "--no-baselines", "--out", "m")
+    assert (code, "SYNTHETIC" in output, synthetic_marks(tmp_path / "m")) == (0, False, [False] * 6)
+
+
+def test_rows_without_ids_are_split_trained_on_and_scored(us130, frame, tmp_path, no_plots):
+    bare = frame.drop(columns=["encounter_id", "patient_nbr"])
+    bare[:3000].to_csv("train.csv", index=False)
+    bare[3000:].to_csv("test.csv", index=False)
+    assert us130("split", "--data", "train.csv", "--clinics", 3, "--out", "three")[0] == 0
+    code, output, _ = us130("run", "--data", "three", "--test-data", "test.csv", "--rounds", 1, "--out", "m")
+    assert code == 0
+    for shown in (output, (tmp_path / "m/report.html").read_text()):
+        assert "a patient may be on both sides" in shown
+        assert "of other patients" not in shown
+    alive = ~bare["discharge_disposition_id"].isin([11, 13])
+    counts = read(tmp_path / "m/metrics.json")["data"]
+    assert (counts["train_rows"], counts["test_rows"]) == (alive[:3000].sum(), alive[3000:].sum())
+    assert us130("predict", "--model", "m", "--data", "test.csv", "--out", "p.csv")[0] == 0
+    assert list(pd.read_csv("p.csv")["encounter_id"]) == list(range(1, 1001))
+
+
 def test_a_run_from_any_folder_leaves_only_its_own_files_and_no_chatter(data, tmp_path):
     (work := tmp_path / "work").mkdir()
     (scratch := tmp_path / "scratch").mkdir()
@@ -51,7 +84,7 @@ def test_a_run_from_any_folder_leaves_only_its_own_files_and_no_chatter(data, tm
         "importance.csv",
         "report.html",
     }
-    assert all("synthetic" in path.read_text() for path in (work / "out").iterdir())
+    assert synthetic_marks(work / "out") == [True] * 6
     assert all(line.startswith("logistic: ") for line in ended.stderr.splitlines() if "font cache" not in line)
     assert "SYNTHETIC" in ended.stdout
     assert len(ended.stdout.splitlines()) < 16

@@ -52,6 +52,27 @@ def test_with_test_data_all_rows_train_and_shared_patients_leave_the_test(frame)
         partition(train, test=train)
 
 
+def test_without_ids_each_row_of_each_file_is_its_own_patient(frame, tmp_path):
+    bare = frame.drop(columns=["encounter_id", "patient_nbr"]).assign(discharge_disposition_id=1)
+    pd.concat([bare[:1000], bare[:1]]).to_csv(tmp_path / "a.csv")
+    bare[1000:2000].to_csv(tmp_path / "b.csv")
+    bare[1000:2000][::-1].to_csv(tmp_path / "c.csv")
+    dataset = load(tmp_path)
+    assert "repeats the encounters of b.csv" in dataset.unreadable["c.csv"]
+    assert len(set(dataset.cohort.patients)) == 2001
+    assert len(partition(dataset).test) == pytest.approx(400, rel=0.15)
+    assert len(partition(dataset, test=load(bare[1900:3000])).test) == 1000  # a copied row is still found
+
+
+def test_a_missing_age_is_not_taken_for_the_oldest(frame):
+    half = load(frame.assign(age=np.where(frame.index % 2, "[40-50)", "?")))
+    assert list(partition(half, 2).table()["mean age"]) == [45, 45]
+    assert partition(load(frame.assign(age="")), 2).table()["mean age"].isna().all()
+    by_age = partition(load(frame.assign(age=frame["age"].mask(frame["patient_nbr"] % 2 == 0, ""))), 3, "age")
+    unknown = [part.groups()["age: not recorded"].mean() for part in by_age.readable.values()]
+    assert unknown == pytest.approx([0.5] * 3, abs=0.1)
+
+
 def test_the_synthetic_cohort_is_seeded_and_has_recurring_patients():
     table = synthetic_table(2000)
     pd.testing.assert_frame_equal(table, synthetic_table(2000))

@@ -5,6 +5,7 @@ import re
 import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -53,12 +54,33 @@ def platform_export(table):
     return export.assign(age="", gender="", weight="", patient_number="", age_age_years="").iloc[:, ::-1]
 
 
+DESCRIPTIONS = {
+    "admission_type_id": {"1": "Emergency", "2": "urgent", "3": "Elective", "5": "Not Available", "6": "NULL"},
+    "discharge_disposition_id": {
+        "1": "Discharged to home", "3": "Discharged/transferred to SNF", "7": "Left AMA", "11": "Expired",
+        "13": "Hospice / home", "18": "", "25": "Not Mapped",
+        "22": "Discharged/transferred to another rehab fac including rehab units of a hospital .",
+    },
+    "admission_source_id": {"1": " Physician Referral", "4": "Transfer from a hospital", "7": " Emergency Room"},
+}  # fmt: skip
+
+
+def described(table):
+    return table.replace(DESCRIPTIONS)
+
+
 VARIANTS = {
     "platform export": text(platform_export),
     "semicolons": text(sep=";"),
     "tabs": text(sep="\t"),
     "Excel's sep line": text(before="sep=;\n", sep=";"),
     **{encoding: text(encoding=encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
+    **{encoding: text(encoding=encoding) for encoding in ("utf-32", "utf-32-le", "utf-32-be")},
+    "a DOS code page": text(lambda t: t.assign(note="Müller"), encoding="cp850"),
+    "Japanese notes": text(lambda t: t.assign(note="東京、病院。"), encoding="shift_jis"),
+    "UTF-8 with a stray byte": lambda t: text(encoding="utf-8-sig")(t).replace("é".encode(), b"\x81", 1),
+    "a padded header": lambda t: text()(t).replace(b"\n", b"," * 16_000 + b"\n", 1),
+    "descriptions for codes": text(described),
     "CRLF": text(lineterminator="\r\n"),
     "CR": text(lineterminator="\r"),
     "title": text(before="Export, ward 3\n\n"),
@@ -142,7 +164,8 @@ def cell(column, value):
         (cell("time_in_hospital", "999"), "row 6, column time_in_hospital: '999' looks like a code for a missing"),
         (text(each(lambda days: 24 * int(days), "time_in_hospital")), "row 2, column time_in_hospital.* is above 14"),
         (text(lambda t: t.assign(num_procedures=t["num_lab_procedures"])), "check that it holds num_procedures"),
-        (text(lambda t: t.drop(columns=["age", "insulin"])), "a.csv: has no column age, insulin"),
+        (text(lambda t: t.drop(columns=["age", "insulin"])), "a.csv: has no column age, insulin.* with empty cells"),
+        (text(lambda t: t.drop(columns="readmitted")), "has no column readmitted.* training needs the outcome"),
         (text(lambda t: t.assign(AGE="5")), "two different columns named age"),
         (text(lambda t: t.assign(readmitted="")), "every row was left out"),
         (text(header=False), "has no header row"),
@@ -168,6 +191,9 @@ def test_what_is_ambiguous_is_refused_with_its_place(write, message, clean, tmp_
         (cell("time_in_hospital", "30"), "1 values are above 14, .* first in row 6"),
         (text(each(lambda bracket: int(bracket[1]) + 1, "age")), "every age is under 20"),
         (text(each(lambda label: int(label != "NO"), "readmitted")), "does not include later readmissions"),
+        (text(lambda t: t.assign(diag_1=t.index * 7 % 700 + 1)), "column diag_1 holds only whole numbers"),
+        (text(lambda t: t.assign(diag_3=t["diag_3"].factorize()[0] + 1)), "diag_3 .* category numbers"),
+        (text(lambda t: t.drop(columns="payer_code")), "has no column payer_code, so it counts as not recorded"),
     ],
 )
 def test_what_is_possible_but_unlikely_is_read_with_a_note(write, note, clean, tmp_path):
@@ -215,6 +241,59 @@ def test_rows_left_out_are_counted(clean):
     np.testing.assert_array_equal(dataset.cohort.labels, table["readmitted"][9:] == "<30")
 
 
+@pytest.mark.parametrize("death", ["Expired, place unknown. Medicaid only, hospice.", "expired at home", "Hospice"])
+def test_a_death_in_words_is_left_out(death, clean):
+    table = clean.assign(discharge_disposition_id=[death] + ["Discharged to home"] * 299)
+    assert us130_app.load(table).left_out == {"death or hospice": 1}
+
+
+def test_each_of_ucis_descriptions_reads_as_its_code(real_path, clean):
+    with zipfile.ZipFile(real_path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("mapping.csv") and "MACOSX" not in name)
+        lines = [line for line in csv.reader(archive.read(name).decode().splitlines()) if line[0]]
+    starts = [place for place, line in enumerate(lines) if line[1] == "description"]
+    assert len(starts) == 3
+    for start, end in zip(starts, [*starts[1:], None], strict=True):
+        column, pairs = lines[start][0], lines[start + 1 : end]
+        coded, worded = (clean[: len(pairs)].assign(**{column: cells}) for cells in zip(*pairs, strict=True))
+        np.testing.assert_array_equal(encode(worded).cohort.values, encode(coded).cohort.values)
+        assert us130_app.load(worded).left_out == us130_app.load(coded).left_out
+
+
+def test_columns_that_people_drop_count_as_empty(clean):
+    dropped = clean.drop(columns=["payer_code", "medical_specialty"])
+    assert_same(dropped, clean.assign(payer_code="?", medical_specialty="?"))
+
+
+def test_diagnoses_without_decimals_are_not_taken_for_category_numbers(clean):
+    whole = clean["diag_1"].str.partition(".")[0].replace("V57", "?")
+    assert us130_app.load(clean.assign(diag_1=whole)).notes == []
+
+
+def test_ids_in_a_frames_index_are_read(clean):
+    assert_same(clean.set_index(["encounter_id", "patient_nbr"]), clean)
+
+
+def test_a_sheet_may_leave_out_the_empty_cells_that_end_a_row(clean, tmp_path):
+    table = clean[:40].drop(columns="note").assign(readmitted=[None, *clean["readmitted"][1:40]])
+    book = openpyxl.Workbook()
+    for row in [list(table), *table.values.tolist()]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert_same(tmp_path / "a.xlsx", table)
+
+
+def test_a_note_can_be_given_without_its_count_whatever_the_file_is_called(clean, tmp_path):
+    name = "ward 3 rows {x}.csv"
+    table = clean.assign(race=["Martian"] * 7 + ["Asian"] * 293, discharge_disposition_id=[11] * 7 + [1] * 293)
+    (tmp_path / name).write_bytes(text()(table) + b",,\n" * 7)
+    notes = for_prediction(tables(tmp_path / name)[1][name]()).notes
+    assert [note.count for note in notes] == [7, 7, 7]
+    for note in notes:
+        assert note.without_count().startswith(name)
+        assert note.without_count() == str(note).replace("7", "some")
+
+
 def encode(table):
     return for_prediction(tables(table)[1]["DataFrame"]())
 
@@ -233,7 +312,7 @@ def test_a_row_is_encoded_by_the_fixed_vocabulary_alone(clean):
     }  # fmt: skip
     assert {name: design[name] for name in expected} == expected
     assert not any(value for name, value in design.items() if name.startswith("HbA1c"))
-    assert "1 unknown values count as 'other' (column medical_specialty, first in row 2)" in encoded.notes[0]
+    assert "1 unknown values count as 'other' (column medical_specialty, first in row 2)" in str(encoded.notes[0])
     np.testing.assert_array_equal(encode(pd.concat([clean, row])).cohort.design()[-1], list(design.values()))
 
 

@@ -14,8 +14,9 @@ import pandas as pd
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.tables.cohort import Cohort
-from clients.tables.encoder import for_training
+from clients.tables.encoder import Encoded, for_training
 from clients.tables.files import Rows, sources
+from clients.tables.notes import Note
 from clients.tables.table import Table, frame_rows, read_table
 from us130_app.data import uci
 from us130_app.data.synthetic import synthetic_table
@@ -26,15 +27,13 @@ Data: TypeAlias = str | Path | pd.DataFrame | None
 class Tables(NamedTuple):
     source: str
     readers: dict[str, Callable[[], Table]]
-    notes: list[str]
+    notes: list[Note]
 
 
-def tables(data: Data, rows: int | None = None) -> Tables:
-    def reader(name: str, produce: Callable[[], Rows]) -> Callable[[], Table]:
-        return lambda: read_table(produce(), name)
-
+def find_rows(data: Data, rows: int | None = None) -> tuple[str, dict[str, Callable[[], Rows]], list[Note]]:
+    """The name of the source; by table, a function that gives its rows of text; and notes on what was passed over."""
     if isinstance(data, pd.DataFrame):
-        return Tables("DataFrame", {"DataFrame": reader("DataFrame", partial(frame_rows, data))}, [])
+        return "DataFrame", {"DataFrame": partial(frame_rows, data)}, []
     if not isinstance(data, str | Path | None):
         raise InputError('data: give a path, a DataFrame, "uci" or "synthetic"')
     if data is None and (given := os.environ.get("US130_DATA")):
@@ -43,9 +42,17 @@ def tables(data: Data, rows: int | None = None) -> Tables:
             raise InputError(f"US130_DATA is {printable(given)}, which does not exist; correct or unset it")
     data = data or ("uci" if uci.cached() else "synthetic")
     if data == "synthetic":
-        return Tables(data, {data: reader(data, lambda: frame_rows(synthetic_table(rows or 20_000)))}, [])
+        return data, {data: lambda: frame_rows(synthetic_table(rows or 20_000))}, []
     found, notes = sources(uci.fetch() if data == "uci" else Path(data))
-    return Tables(printable(data, 1000), {source.name: reader(source.name, source.rows) for source in found}, notes)
+    return printable(data, 1000), {source.name: source.rows for source in found}, notes
+
+
+def tables(data: Data, rows: int | None = None) -> Tables:
+    def reader(name: str, produce: Callable[[], Rows]) -> Callable[[], Table]:
+        return lambda: read_table(produce(), name)
+
+    source, producers, notes = find_rows(data, rows)
+    return Tables(source, {name: reader(name, produce) for name, produce in producers.items()}, notes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +62,8 @@ class Dataset:
     files: dict[str, Cohort | InputError]
     left_out: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    #: The files in which each row stands for a patient of its own.
+    without_patient_ids: list[str] = field(default_factory=list)
 
     @property
     def cohort(self) -> Cohort:
@@ -82,9 +91,10 @@ class Dataset:
         }
 
 
-def _repeats(name: str, cohort: Cohort, first_seen: dict[int, str]) -> list[str]:
+def _repeats(name: str, encoded: Encoded, first_seen: dict[int, str]) -> list[str]:
     """Refuses a file that is mostly a copy of earlier ones. Ids may be a clinic's own, so the values must match too."""
-    rows = pd.DataFrame(cohort.values).assign(encounter=cohort.encounters)
+    cohort = encoded.cohort
+    rows = pd.DataFrame(cohort.values).assign(encounter=cohort.encounters if encoded.has_encounter_ids else "")
     keys = np.unique(pd.util.hash_pandas_object(rows, index=False)).tolist()
     earlier = [first_seen[key] for key in keys if key in first_seen]
     if 2 * len(earlier) > len(keys):
@@ -104,13 +114,13 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
     if rows is not None and rows < 1:
         raise InputError("rows: must be at least 1")
     source, readers, notes = tables(data, rows)
-    dataset = Dataset(source, {}, notes=notes)
+    dataset = Dataset(source, {}, notes=[str(note) for note in notes])
     first_seen: dict[int, str] = {}
     for name, read in readers.items():
         try:
             encoded = for_training(read())
             if len(readers) > 1:
-                dataset.notes.extend(_repeats(name, encoded.cohort, first_seen))
+                dataset.notes.extend(_repeats(name, encoded, first_seen))
         except InputError as error:
             if len(readers) == 1:
                 raise
@@ -118,7 +128,9 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
             continue
         dataset.files[name] = encoded.cohort.take(slice(rows))
         dataset.left_out.update(encoded.left_out)
-        dataset.notes.extend(encoded.notes)
+        dataset.notes.extend(map(str, encoded.notes))
+        if not encoded.has_patient_ids:
+            dataset.without_patient_ids.append(name)
     if len(dataset.unreadable) == len(readers):
         raise InputError(f"no file in {source} can be read. The first: {next(iter(dataset.unreadable.values()))}")
     return dataset

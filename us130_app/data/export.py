@@ -8,29 +8,46 @@ import pandas as pd
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.model import Model
-from clients.storage import write_csv
+from clients.storage import csv_line, replace_files, restore, write_csv
 from clients.tables.encoder import every_row, for_prediction
-from us130_app.data.dataset import Data, tables
+from clients.tables.files import filled_width
+from clients.tables.table import read_table, whole_rows
+from us130_app.data.dataset import Data, find_rows, tables
 from us130_app.data.partitions import assign, clinic_name
 
 
-def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -> tuple[str, list[int]]:
-    """Deal out all rows of one table, with their cells as they are. Returns the source, and each file's size."""
-    source, readers, _ = tables(data)
-    if len(readers) > 1:
-        raise InputError(f"{source} holds {len(readers)} tables; give the one to split")
+def _require_no_clinics(out: Path) -> list[str]:
+    """Returns the files that a split may replace, which are none."""
     if out.is_dir() and any(out.glob("clinic_*.csv")):
         raise InputError(f"{printable(out)} already holds clinic files; remove them, or choose another --out")
-    table = next(iter(readers.values()))()
-    homes = assign(every_row(table).cohort, clinics, scheme, seed)
+    return []
+
+
+def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -> tuple[str, list[int], list[str]]:
+    """Deal out all rows of one table, with their cells as they are. Returns the source, each file's size, and notes."""
+    source, producers, _ = find_rows(data)
+    if len(producers) > 1:
+        raise InputError(f"{source} holds {len(producers)} tables; give the one to split")
+    restore(out)
+    _require_no_clinics(out)
+    ((name, produce),) = producers.items()
+    table = read_table(produce(), name)
+    encoded = every_row(table)
+    homes = assign(encoded.cohort, clinics, scheme, seed)
     sizes: list[int] = np.bincount(homes, minlength=clinics).tolist()
     if not all(sizes):
         raise InputError(f"{len(table)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics")
-    frame = pd.DataFrame(np.stack([column.cells() for column in table.columns], axis=1))
-    frame.columns = [column.header for column in table.columns]
-    for index in range(clinics):
-        write_csv(out / f"{clinic_name(index)}.csv", frame[homes == index])
-    return source, sizes
+    rows = whole_rows(produce(), name)
+    header = next(rows)
+    width = filled_width(header)
+    lines: list[list[str]] = [[] for _ in sizes]
+    for home, row in zip(homes, rows, strict=True):
+        lines[home].append(csv_line(row))
+        width = max(width, len(row))
+    first_line = csv_line(header[:width])
+    texts = {f"{clinic_name(index)}.csv": first_line + "".join(own) for index, own in enumerate(lines)}
+    replace_files(out, texts, lambda: _require_no_clinics(out))
+    return source, sizes, [str(note) for note in encoded.notes]
 
 
 def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame, list[str]]:
@@ -46,4 +63,5 @@ def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame,
     ]
     predictions = pd.concat(parts, ignore_index=True)
     write_csv(out, predictions)
-    return predictions, notes + [note for part in encoded.values() for note in part.notes]
+    notes += [note for part in encoded.values() for note in part.notes]
+    return predictions, [str(note) for note in notes]

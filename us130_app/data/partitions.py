@@ -17,6 +17,8 @@ from us130_app.data.dataset import Dataset
 
 #: The largest clinic of `size-skew` over the smallest; the same for the readmissions of `label-skew`.
 _SIZE_RANGE, _LABEL_RANGE = 14, 6
+#: The first levels of age are its decades; the one after them is for an age that is not recorded.
+_DECADES = 10
 
 
 def clinic_name(index: int) -> str:
@@ -42,6 +44,9 @@ def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
     order, equal = np.random.default_rng(seed).permutation(len(first_rows)), np.ones(clinics)
     if scheme in ("age", "specialty"):
         trait = cohort.feature("age" if scheme == "age" else "medical_specialty")[first_rows]
+        if scheme == "age" and (known := trait < _DECADES).any():
+            # Patients of unknown age would sort as the oldest, so they are spread like the others.
+            trait[~known] = np.random.default_rng(seed).choice(trait[known], (~known).sum())
         order = order[trait[order].argsort(kind="stable")]
     chosen = _deal(order, np.geomspace(_SIZE_RANGE, 1, clinics) if scheme == "size-skew" else equal)
     if scheme == "label-skew":
@@ -49,6 +54,13 @@ def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
         chosen[readmitted] = _deal(np.arange(len(readmitted)), np.geomspace(_LABEL_RANGE, 1, clinics))
     rows: Array = chosen[patient]
     return rows
+
+
+def _mean_age(cohort: Cohort) -> float:
+    """Of the rows that have an age, each at the middle of its decade; NaN if none has."""
+    decades = cohort.feature("age")
+    known = decades[decades < _DECADES]
+    return round(float(10 * known.mean() + 5)) if len(known) else np.nan
 
 
 def _test_rows(patients: Array) -> Array:
@@ -69,6 +81,8 @@ class Federation:
     test_homes: Array
     test_source: str
     test_notes: list[str]
+    #: False if some rows have no patient id, so that a patient may be among both training and test rows.
+    patients_apart: bool = True
 
     @property
     def readable(self) -> dict[str, Cohort]:
@@ -81,7 +95,7 @@ class Federation:
                 "rows": len(part),
                 "patients": len(np.unique(part.patients)),
                 "readmitted": round(float(part.labels.mean()), 3),
-                "mean age": round(float(10 * part.feature("age").clip(0, 9).mean() + 5)),
+                "mean age": _mean_age(part),
             }
             for name, part in self.readable.items()
         }
@@ -97,6 +111,7 @@ class Federation:
             "train_rows": sum(map(len, self.readable.values())),
             "test_rows": len(self.test),
             "test_source": self.test_source,
+            "patients_apart": self.patients_apart,
             "notes": self.dataset.notes + self.test_notes,
         }
 
@@ -143,10 +158,9 @@ def partition(
         scheme, stems = "files", [PurePosixPath(file).stem[:200] for file in dataset.files]
         names = stems if len(set(stems)) == len(stems) else [f"{i + 1}-{stem}" for i, stem in enumerate(stems)]
         sizes = [len(part) if isinstance(part, Cohort) else 0 for part in dataset.files.values()]
-        homes = np.repeat(names, sizes)
-        for name, part in zip(names, dataset.files.values(), strict=True):
-            parts[name] = part if isinstance(part, InputError) else everything.take((homes == name) & ~tested)
-        test_homes = homes[tested] if test is None else np.full(len(test_rows), "")
+        for name, part, end in zip(names, dataset.files.values(), np.cumsum(sizes), strict=True):
+            parts[name] = part if isinstance(part, InputError) else part.take(~tested[end - len(part) : end])
+        test_homes = np.repeat(names, sizes)[tested] if test is None else np.full(len(test_rows), "")
     else:
         scheme, clinics = scheme or "iid", 5 if clinics is None else clinics
         homes = assign(train, clinics, scheme, seed)
@@ -163,4 +177,6 @@ def partition(
         raise InputError(
             "the test rows need both outcomes, and some rows must be left to train; give more data, or --test-data"
         )
-    return Federation(dataset, scheme, parts, test_rows, test_homes, "held out" if test is None else test.source, notes)
+    apart = not dataset.without_patient_ids and not (test and test.without_patient_ids)
+    test_source = "held out" if test is None else test.source
+    return Federation(dataset, scheme, parts, test_rows, test_homes, test_source, notes, apart)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pooch
 
 from clients.errors import InputError
+from clients.storage import naming
 from clients.tables.files import sources
 
 URL = "https://archive.ics.uci.edu/static/public/296/diabetes+130-us+hospitals+for+years+1999-2008.zip"
@@ -45,6 +46,7 @@ def fetch() -> Path:
         content = next((copy for copy in copies if hashlib.sha256(copy).hexdigest() == SHA256), None)
         if content is None:
             raise InputError(f"the download holds no {FILE} with the expected checksum; try again, or {fix}")
-        draft.write_bytes(content)
-        draft.replace(file)
+        with naming(file):
+            draft.write_bytes(content)
+            draft.replace(file)
     return file

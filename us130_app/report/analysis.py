@@ -20,6 +20,12 @@ VERSIONS = {"local_mean": "local (mean)", "federated": "federated", "pooled": "p
 _COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")
 _GROUP_FIGURES = ("recall", "false_positive_rate", "mean_probability", "event_rate", "auroc")
 _DECISION_THRESHOLDS = np.arange(2, 41) / 100
+NO_VERDICT = "there are too few test rows to judge the models by: that takes 100 rows, with 10 of each outcome"
+
+
+def can_judge(test: Cohort) -> bool:
+    """On a handful of rows or readmissions, chance looks like a clear difference, even to the bootstrap."""
+    return is_publishable(len(test), int(test.labels.sum()))
 
 
 @dataclass(frozen=True)
@@ -150,8 +156,7 @@ def analyse(
     means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
     gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
 
-    # The bootstrap of a handful of readmissions would call chance a clear difference.
-    enough = is_publishable(len(labels), int(labels.sum()))
+    enough = can_judge(test)
 
     def group_line(name: str, rows: Array) -> dict[str, Any]:
         if name not in groups:
@@ -172,7 +177,11 @@ def analyse(
 
     return {
         "resamples": len(draws) - 1,
-        "compared": {name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) for name, mean in means.items()},
+        "too_few_rows": not enough,
+        "compared": {
+            name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) if enough else dict.fromkeys(_COMPARED)
+            for name, mean in means.items()
+        },
         "differences": {
             name: {
                 figure: _interval(column) if enough else None

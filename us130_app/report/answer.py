@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from us130_app.report.analysis import NO_VERDICT
+
 Findings = dict[str, Any]
 UNCLEAR = "no clear difference"
 #: Differences below this are rounding, even where their interval misses zero.
@@ -96,7 +98,7 @@ def _fairer(runs: list[Findings]) -> list[str]:
 def seed_spread(run: Findings) -> dict[str, float] | None:
     """The standard deviation of AUROC over seeds; for local models, the mean of each clinic's."""
     seeds = run.get("seeds", [])
-    if len(seeds) < 2:
+    if len(seeds) < 2 or run["too_few_rows"]:
         return None
     clinics = [name for name in seeds[0]["local"] if all(name in seed["local"] for seed in seeds)]
     spread = {who: float(np.std([seed[who] for seed in seeds], ddof=1)) for who in ("federated", "pooled")}
@@ -144,7 +146,7 @@ def _useful(runs: list[Findings]) -> list[str]:
 
 def answer(runs: list[Findings]) -> dict[str, str]:
     parts = {"Better?": _better, "Fairer?": _fairer, "More stable?": _stable, "More useful?": _useful}
-    fallback = (
-        "This cannot be told: there are no local models to compare with, or under 100 test rows or 10 readmissions."
-    )
+    if runs[0]["too_few_rows"]:
+        return dict.fromkeys(parts, f"This cannot be told: {NO_VERDICT}.")
+    fallback = "This cannot be told: there are no local models to compare with, or no groups large enough."
     return {question: " ".join(part(runs)) or fallback for question, part in parts.items()}

@@ -167,7 +167,12 @@ def draw(kind: str, run: Findings) -> Figure:
         )
     with _DRAWING, matplotlib.rc_context(_STYLE):
         figure = _Figure(figsize=(4.0, 3.0), dpi=130, layout="constrained")
-        figure.suptitle(title(run) + ", synthetic data" * run["data"]["synthetic"], fontsize=10)
+        heading = title(run)
+        if run["data"]["synthetic"]:
+            heading += ", synthetic data"
+        if run["too_few_rows"] and kind != "weights":
+            heading += "\ntoo few test rows to judge by"
+        figure.suptitle(heading, fontsize=10)
         _PLOTS[kind][0](figure.subplots(), run)
     return figure
 
@@ -181,6 +186,7 @@ def _saved(figure: Figure, kind: str) -> bytes:
 
 
 def as_data_uri(kind: str, run: Findings) -> str | None:
-    if not _PLOTS[kind][1](run):
+    """None if there is nothing to show. Every plot but the weights rests on the test rows, and needs enough."""
+    if not _PLOTS[kind][1](run) or (run["too_few_rows"] and kind != "weights"):
         return None
     return "data:image/svg+xml;base64," + base64.b64encode(_saved(draw(kind, run), "svg")).decode()

@@ -9,12 +9,12 @@ from aggregators.errors import printable
 from clients.errors import InputError, RunError
 from clients.families.catalogue import learner_for
 from clients.plan import Plan, fitting_aggregators
-from clients.storage import write_atomically, write_json
+from clients.storage import json_text
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines
 from us130_app.report.answer import answer
 from us130_app.report.page import render
-from us130_app.simulation.folder import FOLDER_VERSION
+from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 from us130_app.simulation.study import COORDINATORS_OPTIONS, Progress, Study, make_plan, train_baselines
 
 
@@ -76,6 +76,6 @@ def compare(
 
 def save_comparison(findings: list[dict[str, Any]], failures: list[str], out: Path) -> Path:
     content = {"format_version": FOLDER_VERSION, "data": findings[0]["data"], "answer": answer(findings)}
-    write_json(out / "report.json", content | {"failed_runs": failures, "runs": findings})
-    write_atomically(out / "report.html", render(findings, failures))
+    content |= {"failed_runs": failures, "runs": findings}
+    write_folder(out, {"report.json": json_text(content), "report.html": render(findings, failures)})
     return out / "report.html"

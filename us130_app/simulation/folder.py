@@ -2,21 +2,35 @@
 
 import os
 import re
+import secrets
 import time
 from pathlib import Path
 
 from aggregators.errors import printable
 from clients.errors import InputError
+from clients.storage import replace_files, restore
 
 #: Of the JSON files in it.
 FOLDER_VERSION = 1
-_VERSIONED = ("model.json", "settings.json", "metrics.json", "rounds.json", "report.json")
-_OTHERS = ("importance.csv", "odds_ratios.csv", "report.html")
+_JSON = rb'\{\s*"format_version"'
+#: How each file of a run or a comparison begins.
+_OPENINGS = {
+    "model.json": _JSON,
+    "settings.json": _JSON,
+    "metrics.json": _JSON,
+    "rounds.json": _JSON,
+    "report.json": _JSON,
+    "importance.csv": rb"feature,importance",
+    "odds_ratios.csv": rb"feature,.*odds_ratio",
+    "report.html": rb"(?s)<!doctype html>.*<title>Is the global model better",
+}
 
 
 def _is_ours(file: Path) -> bool:
+    if not file.is_file():
+        return False
     with file.open("rb") as opened:
-        return re.match(rb'\{\s*"format_version"', opened.read(100)) is not None
+        return re.match(_OPENINGS[file.name], opened.read(1000)) is not None
 
 
 def require_writable(out: Path) -> None:
@@ -25,22 +39,33 @@ def require_writable(out: Path) -> None:
         raise InputError(f"{printable(existing)} is not a folder that can be written; choose another --out")
 
 
-def require_replaceable(out: Path) -> None:
-    """An earlier run may be replaced, but not someone's own file of the same name."""
-    present = [name for name in (*_VERSIONED, *_OTHERS) if (out / name).exists()]
-    ours = [name for name in present if name in _VERSIONED and _is_ours(out / name)]
-    if foreign := [name for name in present if name not in ours and (name in _VERSIONED or not ours)]:
+def earlier_run(out: Path) -> list[str]:
+    """The files of an earlier run or comparison, which may be replaced. Refuses someone's own file of such a name."""
+    present = [name for name in _OPENINGS if (out / name).exists()]
+    ours = [name for name in present if _is_ours(out / name)]
+    if not any(name.endswith(".json") for name in ours):
+        ours = []  # a report or a table on its own is a copy that someone chose to keep
+    if foreign := [name for name in present if name not in ours]:
         raise InputError(f"{printable(out / foreign[0])} is not from an earlier run; move it, or choose another folder")
+    # A model without a run's other files was saved on its own, and a comparison has none to put in its place.
+    if not {"settings.json", "metrics.json", "rounds.json"} & set(ours):
+        return [name for name in ours if name != "model.json"]
+    return ours
+
+
+def write_folder(out: Path, texts: dict[str, str]) -> None:
+    """Puts these files, by name, in place of the earlier run or comparison: all of them, or none."""
+    replace_files(out, texts, lambda: earlier_run(out))
 
 
 def choose_folder(out: Path | None, name: str, data: str | None) -> Path:
     """Checked before training, so that no work is lost to a path that cannot be written."""
     if out is None:
-        stamp = time.strftime("%Y%m%d-%H%M%S")
-        names = (Path("runs") / f"{name}-{stamp}{f'-{n}' if n else ''}" for n in range(1000))
-        out = next(folder for folder in names if not folder.exists())
+        # Two runs may start in the same second, and neither makes its folder until it ends.
+        out = Path("runs") / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     require_writable(out)
     if data and out.resolve() == Path(data).resolve():
         raise InputError("--out is the folder of --data, where its CSV files would pass for clinics; choose another")
-    require_replaceable(out)
+    restore(out)
+    earlier_run(out)
     return out

@@ -13,13 +13,13 @@ import pandas as pd
 
 from clients.errors import InputError
 from clients.families.exact import ExactLinear
-from clients.model import Model
+from clients.model import MODEL_FILE, Model
 from clients.plan import Plan
-from clients.storage import write_atomically, write_csv, write_json
+from clients.storage import csv_text, json_text
 from us130_app.data.partitions import Federation
 from us130_app.report import analysis
-from us130_app.report.analysis import Baselines, Scored
-from us130_app.simulation.folder import FOLDER_VERSION, require_replaceable
+from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
+from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 from us130_app.simulation.runner import Run
 
 if TYPE_CHECKING:
@@ -74,6 +74,8 @@ class Result:
         if np.ptp(self.scored.probabilities) == 0:
             warnings.append("the global model gives every test row the same risk; give it more rows or rounds")
         warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
+        if not analysis.can_judge(self.federation.test):
+            warnings.append(NO_VERDICT)
         remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
         return {
             "format_version": FOLDER_VERSION,
@@ -113,7 +115,7 @@ class Result:
         return found | analysis.drivers(self.model, federation.test)
 
     def table(self) -> pd.DataFrame:
-        """Local, federated and pooled, on the same test rows."""
+        """Local, federated and pooled, on the same test rows. Its cells are empty if those are too few to judge by."""
         lines = {title: self.metrics[key] for key, title in analysis.VERSIONS.items() if self.metrics.get(key)}
         columns = {
             "auroc": "AUROC",
@@ -122,9 +124,8 @@ class Result:
             "recall": "recall",
             "precision": "precision",
         }
-        return (
-            pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float).round(4)
-        )
+        table = pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float)
+        return table.round(4) if analysis.can_judge(self.federation.test) else table * np.nan
 
     def importance(self) -> pd.DataFrame:
         """By feature: how far the probability moves, on average, when its values are shuffled."""
@@ -164,12 +165,16 @@ class Result:
 
     def __repr__(self) -> str:
         return "\n".join(
-            [f"{self.metrics['model']} with {self.metrics['aggregator']}", str(self.table()), *self.remarks()]
+            [
+                f"{self.metrics['model']} with {self.metrics['aggregator']}",
+                self.table().to_string(na_rep="-"),
+                *self.remarks(),
+            ]
         )
 
     def _repr_html_(self) -> str:
         title = escape(f"{self.metrics['model']} with {self.metrics['aggregator']}")
-        return f"<b>{title}</b>{self.table().to_html()}" + "".join(
+        return f"<b>{title}</b>{self.table().to_html(na_rep='-')}" + "".join(
             f"<div>{escape(line)}</div>" for line in self.remarks()
         )
 
@@ -186,19 +191,16 @@ class Result:
         """Write the run's folder, in place of any earlier run there. Returns the report's path."""
         from us130_app.report.page import render
 
-        out, synthetic = Path(folder), self.model.synthetic
-        require_replaceable(out)
-        self.model.save(out)
-        write_json(out / "settings.json", self.settings())
-        write_json(out / "metrics.json", self.metrics)
-        write_json(
-            out / "rounds.json",
-            {"format_version": FOLDER_VERSION, "synthetic": synthetic, "exchanges": self.rounds},
-        )
-        write_csv(out / "importance.csv", self.importance().assign(**self.model.mark))
-        if isinstance(self.model.predictor, ExactLinear):
-            write_csv(out / "odds_ratios.csv", self.odds_ratios().assign(**self.model.mark))
-        else:
-            (out / "odds_ratios.csv").unlink(missing_ok=True)
-        write_atomically(out / "report.html", render([self.findings]))
+        out, model = Path(folder), self.model
+        rounds = {"format_version": FOLDER_VERSION, "synthetic": model.synthetic, "exchanges": self.rounds}
+        texts = {
+            MODEL_FILE: model.to_json(),
+            "settings.json": json_text(self.settings()),
+            "metrics.json": json_text(self.metrics),
+            "rounds.json": json_text(rounds),
+            "importance.csv": csv_text(self.importance().assign(**model.mark)),
+        }
+        if isinstance(model.predictor, ExactLinear):
+            texts["odds_ratios.csv"] = csv_text(self.odds_ratios().assign(**model.mark))
+        write_folder(out, texts | {"report.html": render([self.findings])})
         return out / "report.html"

@@ -1,7 +1,6 @@
 """The FL-Net tool: one clinic's app, from its file to its outputs."""
 
 import json
-import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -143,7 +142,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
                 "synthetic": self.model.synthetic,
                 "unreadable": [],
                 "rows_left_out": left_out,
-                "notes": _uncounted(encoded.notes),
+                "notes": [note.without_count() for note in encoded.notes],
             },
             "notes": trained.notes,
             "cost": cost,
@@ -166,9 +165,8 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         self._load()
         assert self.model is not None
         encoded = for_prediction(_table(data.data))
-        return outputs.after_prediction(
-            self.resolve_local_output_path, self.model, encoded.cohort, _uncounted(encoded.notes)
-        )
+        notes = [note.without_count() for note in encoded.notes]
+        return outputs.after_prediction(self.resolve_local_output_path, self.model, encoded.cohort, notes)
 
     def _save(self) -> str:
         assert self.model is not None
@@ -176,8 +174,3 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
 
     def _load(self, path: str = MODEL_FILE) -> None:
         self.model = Model.load(Path(system_settings.model_dir) / path)
-
-
-def _uncounted(notes: list[str]) -> list[str]:
-    """The reader's notes, without the exact counts that must not be published."""
-    return [re.sub(r"(?<= )\d+(?= (unknown|values|rows|empty|repeated))", "some", note) for note in notes]

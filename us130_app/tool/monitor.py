@@ -15,6 +15,7 @@ from clients.clinic import Step
 from clients.evaluation import evaluate
 from clients.model import Model
 from clients.tables.cohort import Cohort
+from us130_app.report.analysis import can_judge
 
 # isort: split
 from pyfedappwrap.learning.metrics import MetricName
@@ -91,12 +92,12 @@ class Monitor:
         self._send({**sizes, MetricName.N_FEATURES: len(COLUMN_NAMES), MetricName.VAL_POSITIVE_RATE: rate}, 0)
 
     def finish(self, model: Model, local: Model | None) -> None:
-        """The federation's calibrated model is the last point; the clinic's own stands at round 0."""
+        """The federation's calibrated model is the last point; the clinic's own stands at round 0, if rows allow."""
         final = self._figures(
             model.probabilities(self.train), model.probabilities(self.held_out), model.calibration.threshold
         )
         self._send(final, len(self.course) + 1)
-        if local is not None:
+        if local is not None and can_judge(self.held_out):
             own = evaluate(local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold)
             self._send({name.local(): own[key] for name, key in _VALIDATION.items()}, 0)
 

@@ -13,7 +13,7 @@ from clients.clinic import Trained
 from clients.families.exact import ExactLinear
 from clients.families.linear import Linear
 from clients.model import Model
-from clients.storage import write_atomically, write_csv
+from clients.storage import csv_text, replace_files
 from clients.tables.cohort import Cohort
 from us130_app.report import analysis
 from us130_app.report.analysis import Baselines, Scored
@@ -34,9 +34,8 @@ def _write(
     elif isinstance(predictor, Linear):
         table = pd.DataFrame({"feature": COLUMN_NAMES, "coefficient": model.calibration.slope * predictor.weights})
     paths = [place(name) for name in ("predictions.csv", "coefficients.csv", "explanation.html")]
-    write_csv(paths[0], model.predict(rows))
-    write_csv(paths[1], table.assign(**model.mark))
-    write_atomically(paths[2], page)
+    texts = csv_text(model.predict(rows)), csv_text(table.assign(**model.mark)), page
+    replace_files(paths[0].parent, {path.name: text for path, text in zip(paths, texts, strict=True)})
     text = [*lines, *[SYNTHETIC_NOTICE] * model.synthetic, "Not for clinical use."]
     report = "".join(f"{printable(line, 2000)}\n" for line in text)
     return ToolOutput(predictions=paths[0], coefficients=paths[1], explanation=paths[2], report=report)
@@ -68,6 +67,7 @@ def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str])
         "model": model.name,
         "aggregator": "global",
         "summary": summary,
+        "too_few_rows": not secure_count(len(rows)),
         "data": {"synthetic": model.synthetic or rows.synthetic},
     }
     drivers = analysis.drivers(model, rows)

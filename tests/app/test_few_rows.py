@@ -1,0 +1,61 @@
+"""A handful of test rows gives no verdict, and no figure to draw one from, wherever a result is shown."""
+
+import re
+
+import pandas as pd
+import pytest
+
+from clients.clinic import Trained
+from us130_app import load, partition, simulate
+from us130_app.tool import outputs
+
+FIGURE = re.compile(r"\b[01]\.\d{3}|AUROC differs|standard deviation|Most important|data:image")
+
+
+@pytest.fixture(scope="module")
+def eight(frame):
+    alive = frame[frame["discharge_disposition_id"] == 1]
+    rows = pd.concat([alive[alive["readmitted"] == "<30"][:3], alive[alive["readmitted"] == "NO"][:5]])
+    return rows.assign(patient_nbr=range(8))
+
+
+@pytest.mark.parametrize("command", ["run --aggregator median", "compare --models svm --aggregators median --seeds 2"])
+def test_in_the_terminal_and_the_report(command, us130, frame, eight, tmp_path):
+    frame[:900].to_csv("train.csv")
+    eight.to_csv("test.csv")
+    common = "--data train.csv --test-data test.csv --clinics 3 --rounds 2 --out m"
+    code, output, _ = us130(*command.split(), *common.split())
+    assert code == 0
+    for shown in (output, (tmp_path / "m/report.html").read_text()):
+        assert "too few test rows" in shown
+        assert FIGURE.findall(shown) == []
+
+
+def test_in_a_notebook(dataset, eight):
+    result = simulate(partition(dataset, 2, test=load(eight)), rounds=2)
+    for shown in (repr(result), result._repr_html_()):
+        assert "too few test rows" in shown
+        assert FIGURE.findall(shown) == []
+    assert result.table().isna().all(axis=None)
+    assert "too few test rows" in result.plot("course").get_suptitle()
+    assert 0 <= result.metrics["federated"]["auroc"] <= 1
+
+
+def test_in_the_tools_outputs(model, eight, tmp_path):
+    log = {
+        "model": "logistic-exact",
+        "aggregator": "logistic_newton",
+        "data": {"synthetic": True, "unreadable": [], "rows_left_out": {}, "notes": []},
+        "course": [{"round": 1, "auroc": 0.8}],
+        "cost": {"rounds": 1, "exchanges": 4, "seconds": 1.0},
+        "attack": None,
+        "weights": {},
+        "weighting": "",
+        "set_aside": [],
+        "notes": [],
+    }
+    output = outputs.after_training(tmp_path.joinpath, Trained(model, None, []), model, load(eight).cohort, log)
+    # The odds ratios come from the training rows, so they stay.
+    for shown in (output.report, output.explanation.read_text().partition("The clearest odds ratios")[0]):
+        assert "too few test rows" in shown
+        assert FIGURE.findall(shown) == []
