@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -154,16 +154,31 @@ def sources(path: Path) -> tuple[list[Source], list[Note]]:
     return found, [Note(f"not read: {passed_over}; save any clinic's table among them as CSV or .xlsx")]
 
 
+def _text(data: bytes, encoding: str) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace", newline="")
+
+
+def _dialect(data: bytes) -> tuple[str, str]:
+    """The encoding and the delimiter under which the header has the most columns that we know."""
+
+    def known_columns(dialect: tuple[str, str]) -> int:
+        encoding, delimiter = dialect
+        lines = islice(_text(data, encoding), HEADER_SEARCH_ROWS)
+        return max((_known_columns(line[:10_000].split(delimiter)) for line in lines), default=0)
+
+    # An encoding must fit all bytes, but it is ranked by the start alone, since cells may hold any jumble of letters.
+    matches = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=256, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    # Windows-1252 also stands for the other code pages, which differ from it only in letters that we do not need.
+    encodings = dict.fromkeys([*(match.encoding for match in matches), "cp1252"])
+    return max(product(encodings, ",;\t|"), key=known_columns)
+
+
 def _text_rows(data: bytes, name: str) -> Rows:
     data = data.removeprefix(codecs.BOM_UTF8)
-    # A table is not prose, so no encoding is ruled out for how untidy its text looks.
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False).best()
-    # Bytes that fit none are of another code page, which differs from this one only in letters that we do not need.
-    encoding = match.encoding if match is not None else "cp1252"
-    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace", newline="")
-    first_lines = [line[:10_000] for line in islice(text, HEADER_SEARCH_ROWS)] or [""]
-    delimiter = max(",;\t|", key=lambda mark: max(_known_columns(line.split(mark)) for line in first_lines))
-    text.seek(0)
+    encoding, delimiter = _dialect(data)
+    text = _text(data, encoding)
     number = 0
     try:
         for number, row in enumerate(csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 1):

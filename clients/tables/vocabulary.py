@@ -116,11 +116,12 @@ def _doubt_diagnoses(cells: Array) -> str | None:
     """Nearly any number under 1000 is an ICD-9 code, so only the whole column can show that it was renumbered.
 
     About half of US-130's diagnoses are among the common ones, and few category numbers fall on those by chance.
+    pandas gives a missing category the number -1.
     """
     distinct, counts = np.unique(cells, return_counts=True)
     codes = [plain_value(cell) for cell in distinct]
     common = counts[[code in _COMMON_DIAGNOSES for code in codes]].sum()
-    if len(cells) >= 30 and all(code.isdigit() for code in codes) and common < 0.2 * len(cells):
+    if len(cells) >= 30 and all(code.removeprefix("-").isdigit() for code in codes) and common < 0.2 * len(cells):
         return (
             "holds only whole numbers, and few of the usual ICD-9 diagnoses; if they are category numbers, "
             "they are misread as ICD-9, so restore the codes or empty the column"

@@ -79,6 +79,8 @@ VARIANTS = {
     "a DOS code page": text(lambda t: t.assign(note="Müller"), encoding="cp850"),
     "Japanese notes": text(lambda t: t.assign(note="東京、病院。"), encoding="shift_jis"),
     "UTF-8 with a stray byte": lambda t: text(encoding="utf-8-sig")(t).replace("é".encode(), b"\x81", 1),
+    "jumbled notes": text(lambda t: t.assign(note="ÀÉÎÕ§¶" * 50), encoding="utf-16-le"),
+    "UTF-16 with a title": text(before="Übersicht \u2013 Station 3\n\n", encoding="utf-16-be"),
     "a padded header": lambda t: text()(t).replace(b"\n", b"," * 16_000 + b"\n", 1),
     "descriptions for codes": text(described),
     "CRLF": text(lineterminator="\r\n"),
@@ -268,6 +270,12 @@ def test_columns_that_people_drop_count_as_empty(clean):
 def test_diagnoses_without_decimals_are_not_taken_for_category_numbers(clean):
     whole = clean["diag_1"].str.partition(".")[0].replace("V57", "?")
     assert us130_app.load(clean.assign(diag_1=whole)).notes == []
+
+
+def test_category_numbers_are_noticed_with_pandas_mark_for_a_missing_one(clean):
+    codes = clean["diag_3"].mask(clean["diag_3"] == "?").astype("category").cat.codes
+    assert codes.min() == -1
+    assert "category numbers" in us130_app.load(clean.assign(diag_3=codes)).notes[-1]
 
 
 def test_ids_in_a_frames_index_are_read(clean):
