@@ -167,6 +167,17 @@ def test_processes_over_http_give_the_simulators_model(name, tool, files, tmp_pa
         np.testing.assert_allclose(model.probabilities(clinics.test), simulated.probabilities(clinics.test), atol=1e-6)
 
 
+def test_a_small_clinic_without_ids_takes_part_and_gets_no_verdict(files, frame, in_tool, tmp_path):
+    bare = frame[:150].drop(columns=["encounter_id", "patient_nbr"])
+    bare.assign(race=["Martian"] * 7 + ["Asian"] * 143).to_csv(tmp_path / "bare.csv")
+    files, metrics = {"a": files["a"], "b": tmp_path / "bare.csv"}, Metrics(dict)
+    clinics = [participant(clinic, tmp_path, file, {"federated_rounds": 5}) for clinic, file in files.items()]
+    results = runner_for(clinics, ws_client=metrics).run({clinic: ReadmissionTool() for clinic in files})
+    for expected in ("a patient may be on both sides", "bare.csv: some unknown values", "too few test rows"):
+        assert expected in results["b"].result.report
+    assert [clinic for clinic in files if (clinic, MetricName.VAL_AUC.local()) in metrics] == ["a"]
+
+
 def test_over_http_a_failed_round_ends_every_process(tool, files, tmp_path):
     errors = across_processes(tool, tmp_path, files, {"aggregator": "krum", "federated_rounds": 5000})
     assert all("krum needs at least 5 clients" in error for error in errors.values())
