@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from aggregators.payloads.codec import is_packed, pack, unpack
+from aggregators.payloads.codec import is_packed
+from aggregators.payloads.packing import pack, unpack
 
 Path = tuple[Any, ...]
 
