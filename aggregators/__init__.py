@@ -1,8 +1,9 @@
 """Aggregators for FL-Net. What is listed in `__all__` is public; the modules inside are not."""
 
-from aggregators.dense import DenseAggregator
-from aggregators.errors import AggregationError
-from aggregators.named.averaging import (
+from aggregators.dense.aggregator import DenseAggregator
+from aggregators.dense.fedcrf import FedCRFAggregator
+from aggregators.dense.optimizers import Adagrad, Adam, Yogi
+from aggregators.dense.presets import (
     CrowdAggregator,
     FedAdamDeltaAggregator,
     FedOUIAggregator,
@@ -12,14 +13,13 @@ from aggregators.named.averaging import (
     StateDictFedAvgAggregator,
     TrimmedMeanVectorAggregator,
 )
-from aggregators.named.boosting_split import BoostingSplitAggregator
-from aggregators.named.ensembles import ForestUnionAggregator
-from aggregators.named.fedcrf import FedCRFAggregator
-from aggregators.parts.optimizers import Adagrad, Adam, Yogi
-from aggregators.parts.rules import ClippedMean, GeometricMedian, Krum, Mean, Median, MultiKrum, TrimmedMean
-from aggregators.parts.weightings import Crowd, FedOUI
+from aggregators.dense.rules import ClippedMean, GeometricMedian, Krum, Mean, Median, MultiKrum, TrimmedMean
+from aggregators.dense.weightings import Crowd, FedOUI
+from aggregators.ensembles import ForestUnionAggregator
+from aggregators.errors import AggregationError
 from aggregators.payloads.packing import pack, unpack
 from aggregators.registry import create, names, register_all
+from aggregators.sums.boosting_split import BoostingSplitAggregator
 
 __all__ = [
     "Adagrad",

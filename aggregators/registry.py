@@ -4,41 +4,41 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Protocol
 
-from aggregators.coordinator import Coordinator
-from aggregators.dense import DenseAggregator
+from aggregators.coordinator.coordinator import Coordinator
+from aggregators.coordinator.handshake import HandshakeAggregator
+from aggregators.dense import presets
+from aggregators.dense.aggregator import DenseAggregator
+from aggregators.dense.fedcrf import FedCRFAggregator
+from aggregators.ensembles import ForestUnionAggregator, PredictionAverageAggregator
 from aggregators.errors import AggregationError, printable
-from aggregators.named import averaging
-from aggregators.named.boosting_histogram import BoostingHistogramAggregator
-from aggregators.named.boosting_split import BoostingSplitAggregator
-from aggregators.named.calibration import CalibrationAggregator
-from aggregators.named.ensembles import ForestUnionAggregator, PredictionAverageAggregator
-from aggregators.named.fedcrf import FedCRFAggregator
-from aggregators.named.handshake import HandshakeAggregator
-from aggregators.named.metrics import MetricsAggregator
-from aggregators.named.newton import LogisticNewtonAggregator
-from aggregators.pipeline import Aggregator
+from aggregators.pipeline.aggregator import Aggregator
 from aggregators.sdk import AppAggregator
+from aggregators.sums.boosting import BoostingHistogramAggregator
+from aggregators.sums.boosting_split import BoostingSplitAggregator
+from aggregators.sums.calibration import CalibrationAggregator
+from aggregators.sums.metrics import MetricsAggregator
+from aggregators.sums.newton import LogisticNewtonAggregator
 
 _KINDS: list[type[Aggregator[Any]]] = [
-    averaging.LinearCoefficientAggregator,
-    averaging.LinearSVMAggregator,
-    averaging.StateDictFedAvgAggregator,
+    presets.LinearCoefficientAggregator,
+    presets.LinearSVMAggregator,
+    presets.StateDictFedAvgAggregator,
     DenseAggregator,
-    averaging.DefaultAggregator,
-    averaging.FedAvgDeltaAggregator,
-    averaging.FedAdamDeltaAggregator,
-    averaging.FedYogiAggregator,
-    averaging.FedAdagradAggregator,
-    averaging.ScaffoldAggregator,
-    averaging.GradientStepAggregator,
-    averaging.MedianVectorAggregator,
-    averaging.TrimmedMeanVectorAggregator,
-    averaging.GeometricMedianAggregator,
-    averaging.KrumAggregator,
-    averaging.MultiKrumAggregator,
-    averaging.ClippedMeanAggregator,
-    averaging.FedOUIAggregator,
-    averaging.CrowdAggregator,
+    presets.DefaultAggregator,
+    presets.FedAvgDeltaAggregator,
+    presets.FedAdamDeltaAggregator,
+    presets.FedYogiAggregator,
+    presets.FedAdagradAggregator,
+    presets.ScaffoldAggregator,
+    presets.GradientStepAggregator,
+    presets.MedianVectorAggregator,
+    presets.TrimmedMeanVectorAggregator,
+    presets.GeometricMedianAggregator,
+    presets.KrumAggregator,
+    presets.MultiKrumAggregator,
+    presets.ClippedMeanAggregator,
+    presets.FedOUIAggregator,
+    presets.CrowdAggregator,
     FedCRFAggregator,
     LogisticNewtonAggregator,
     ForestUnionAggregator,

@@ -29,7 +29,7 @@ def workload(clients, parameters):
 
 def ours(models, sizes):
     import aggregators
-    from aggregators.rules.devices import cuda_available
+    from aggregators.kernels.devices import cuda_available
 
     payloads = [{"n_samples": n, "state_dict": model} for model, n in zip(models, sizes, strict=True)]
     tenth = max(len(models) // 10, 1)

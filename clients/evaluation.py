@@ -6,9 +6,9 @@ import numpy as np
 from scipy.special import logit
 
 from aggregators import pack
-from aggregators.named.metrics import EVERYONE
-from aggregators.rules.devices import Array
-from aggregators.rules.scores import histograms
+from aggregators.kernels.devices import Array
+from aggregators.kernels.scores import histograms
+from aggregators.sums.metrics import EVERYONE
 from clients.tables.cohort import Cohort
 
 #: A clinic's histogram of a smaller group would come close to listing its patients' outcomes.

@@ -12,18 +12,18 @@ from scipy.special import expit
 
 from aggregators import pack
 from aggregators.errors import printable
+from aggregators.kernels.devices import Array
+from aggregators.kernels.fedcrf import nearest
 from aggregators.payloads.codec import Tensor
 from aggregators.payloads.envelope import Bounded, Name, Schema
 from aggregators.payloads.fields import Count, Fraction, Positive
-from aggregators.rules.devices import Array
-from aggregators.rules.fedcrf import nearest
-from clients.clusters import Centres
 from clients.errors import InputError
-from clients.families.base import Predictor, checked
-from clients.families.catalogue import PREDICTORS
+from clients.learners.base import Predictor, checked
+from clients.learners.catalogue import PREDICTORS
+from clients.mods.fedcrf import Centres
 from clients.storage import restore, write_atomically
 from clients.tables.cohort import Cohort
-from clients.tables.vocabulary import ENCODER_VERSION, FEATURES
+from clients.us130.vocabulary import ENCODER_VERSION, FEATURES
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.json"

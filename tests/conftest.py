@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import us130_app
-from aggregators.rules.devices import TorchDevice, cuda_available
+from aggregators.kernels.devices import TorchDevice, cuda_available
 from us130_app.data.synthetic import synthetic_table
 
 _SEEDED = {

@@ -9,9 +9,9 @@ import pytest
 
 import aggregators
 from aggregators.payloads.limits import Limits
-from clients.families.catalogue import LEARNERS
-from clients.plan import CLIENT
-from us130_app.commands import option_lines
+from clients.learners.catalogue import LEARNERS
+from clients.run.plan import CLIENT
+from us130_app.cli.commands import option_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import numpy as np
 import pybase64
 
+from aggregators.kernels.devices import Array
 from aggregators.payloads.fields import whole
 from aggregators.payloads.limits import Limits
-from aggregators.rules.devices import Array
 
 Form = Literal["list", "array", "packed"]
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
 
+from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Decoder, Tensor
 from aggregators.payloads.fields import PositiveCount, real, whole
-from aggregators.rules.devices import Array
 
 _MAX_OPTIONS = 64
 

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from aggregators.errors import AggregationError, printable
+from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Tensor, encode, is_array, value_range
 from aggregators.payloads.packing import unpack
-from aggregators.rules.devices import Array
 
 
 def _is_small(tensor: Tensor) -> bool:

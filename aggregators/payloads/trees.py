@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
+from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Form, Tensor
 from aggregators.payloads.envelope import Schema, Screened, decoder_of
-from aggregators.rules.devices import Array
 
 LEAF = -1
 _TYPES = {

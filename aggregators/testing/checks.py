@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from aggregators.errors import AggregationError
-from aggregators.pipeline import Aggregator
+from aggregators.pipeline.aggregator import Aggregator
 from aggregators.testing.mutations import json_values, mutated, paths, replaced, with_nan
 from aggregators.testing.properties import Broken, Subject, located, on_the_wire
 from aggregators.testing.scenarios import Payloads, honest_runs

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from aggregators.errors import AggregationError
+from aggregators.kernels import scores
+from aggregators.kernels.boosting import SCALE
 from aggregators.payloads.packing import pack
-from aggregators.rules import scores
-from aggregators.rules.boosting import SCALE
 
 Payloads = list[dict[str, Any]]
 #: Gives one client's fields, from its random numbers and the replies so far.

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from aggregators.rules.devices import Array
-from clients.tables.vocabulary import COLUMN_NAMES, FEATURES, Category, Number
+from aggregators.kernels.devices import Array
+from clients.us130.vocabulary import COLUMN_NAMES, FEATURES, Category, Number
 
 SYNTHETIC = "synthetic-"
 _PLACES = {feature.column: place for place, feature in enumerate(FEATURES)}

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from aggregators.rules.devices import Array
+from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables import cells
 from clients.tables.cohort import Cohort
-from clients.tables.columns import DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.tables.vocabulary import FEATURES, OTHER, Category, Number, died
+from clients.us130.columns import DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT
+from clients.us130.vocabulary import FEATURES, OTHER, Category, Number, died
 
 #: Fewer odd values than this cannot show that a column is mapped wrongly.
 _MIN_ODD = 10

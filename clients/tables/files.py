@@ -19,8 +19,8 @@ import charset_normalizer
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import restore
-from clients.tables.columns import KNOWN_NAMES, plain_name
 from clients.tables.notes import Note
+from clients.us130.columns import KNOWN_NAMES, plain_name
 
 #: Each row with its number in the file, as a spreadsheet would show it.
 Rows = Iterator[tuple[int, list[str]]]

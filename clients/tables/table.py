@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from aggregators.errors import printable
-from aggregators.rules.devices import Array
+from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import plain_value
-from clients.tables.columns import ALIASES, KNOWN_NAMES, plain_name
 from clients.tables.files import HEADER_SEARCH_ROWS, Rows, filled_width, is_header
 from clients.tables.notes import Note
+from clients.us130.columns import ALIASES, KNOWN_NAMES, plain_name
 
 #: As many as a spreadsheet can hold.
 MAX_COLUMNS = 16_384

@@ -305,7 +305,7 @@ def test_importing_and_linear_rounds_load_no_heavy_library_even_beside_a_foreign
     (tmp_path / ".env").write_text("DATABASE_URL=x\nMODEL_DIR=kept\n")
     code = """
 import sys, aggregators
-aggregators.dense.cuda_available = lambda: True
+aggregators.dense.aggregator.cuda_available = lambda: True
 aggregators.create("linear").aggregate([{"n_samples": 1, "coef": {"a": 1}, "intercept": 0}], 1)
 aggregators.create("mean").aggregate([{"n_samples": 1, "delta": {"weights": [[1, 2]], "bias": 0}}], 1)
 from pyfedappwrap.engine.config.system_config import system_settings
@@ -340,8 +340,10 @@ def test_the_copy_of_a_repeat_that_counts_does_not_depend_on_arrival():
 
 
 def test_a_flood_under_one_id_is_not_compared_pair_by_pair(monkeypatch):
-    calls, compare = itertools.count(), aggregators.voting.compare
-    monkeypatch.setattr(aggregators.voting, "compare", lambda *pair, forms: (next(calls), compare(*pair, forms))[1])
+    calls, compare = itertools.count(), aggregators.pipeline.voting.compare
+    monkeypatch.setattr(
+        aggregators.pipeline.voting, "compare", lambda *pair, forms: (next(calls), compare(*pair, forms))[1]
+    )
     flood = vectors(np.random.default_rng(0).random((500, 1)), client_id="x")
     assert aggregate("mean", flood + vectors([[7]]))["vector"] == [7.0]
     assert next(calls) < 500 * 12

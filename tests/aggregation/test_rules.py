@@ -14,7 +14,7 @@ from scipy import optimize, spatial, stats
 
 import aggregators
 from aggregators import AggregationError
-from aggregators.rules.devices import TorchDevice, cuda_available
+from aggregators.kernels.devices import TorchDevice, cuda_available
 
 
 def krum_order(rows, f):
@@ -68,7 +68,7 @@ def test_rules_agree_with_their_oracles_across_blocks(name, clients, width, dtyp
 
 
 def test_a_gram_matrix_from_two_threads_gives_the_same_choice(monkeypatch):
-    monkeypatch.setattr("aggregators.rules.geometry._WORTH_TWO_THREADS", 0)
+    monkeypatch.setattr("aggregators.kernels.geometry._WORTH_TWO_THREADS", 0)
     rows = np.random.default_rng(0).normal(size=(7, 5))
     reply = aggregate("multi_krum", vectors([*rows, np.full(5, np.inf)]))
     np.testing.assert_allclose(reply["vector"], ORACLES["multi_krum"](rows, None))
@@ -79,7 +79,7 @@ def test_a_gram_matrix_from_two_threads_gives_the_same_choice(monkeypatch):
 @pytest.mark.parametrize("clients", [6, 70])
 @pytest.mark.parametrize("sizes", [(1,), (3, 0, 8, 1), (4, 4), (70_001, 2)])
 def test_a_median_from_two_threads_is_the_same_and_finds_bad_values_in_either_half(clients, sizes, monkeypatch):
-    monkeypatch.setattr("aggregators.rules.order._WORTH_TWO_THREADS", 0)
+    monkeypatch.setattr("aggregators.kernels.order._WORTH_TWO_THREADS", 0)
     rows = np.random.default_rng(0).normal(size=(clients, sum(sizes)))
     for place in (0, -1):
         rows[place, place] = np.nan
@@ -218,8 +218,8 @@ def test_a_forced_device_that_is_absent_is_an_error():
 
 
 def test_auto_takes_the_gpu_for_networks_only(monkeypatch):
-    monkeypatch.setattr("aggregators.dense.cuda_available", lambda: True)
-    monkeypatch.setattr("aggregators.dense.TorchDevice", lambda name: TorchDevice("cpu"))
+    monkeypatch.setattr("aggregators.dense.aggregator.cuda_available", lambda: True)
+    monkeypatch.setattr("aggregators.dense.aggregator.TorchDevice", lambda name: TorchDevice("cpu"))
     models = [
         {"state_dict": {"w": [1.0]}},
         {"delta": {"w": np.ones((2, 2))}},

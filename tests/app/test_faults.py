@@ -8,8 +8,8 @@ from platform_run import participant, runner_for
 
 import aggregators
 from clients import RunError
-from clients.families.linear import LogisticLearner
-from clients.plan import Plan
+from clients.learners.linear import LogisticLearner
+from clients.run.plan import Plan
 from us130_app.tool.app import ReadmissionTool
 
 # isort: split

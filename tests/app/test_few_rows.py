@@ -5,7 +5,7 @@ import re
 import pandas as pd
 import pytest
 
-from clients.clinic import Trained
+from clients.run.clinic import Trained
 from us130_app import load, partition, simulate
 from us130_app.tool import outputs
 

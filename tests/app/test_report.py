@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from clients.tables.cohort import Cohort
 from us130_app import simulate
-from us130_app.commands import Setting, compare
+from us130_app.cli.commands import Setting, compare
 from us130_app.report.analysis import Baselines, Scored, analyse
 from us130_app.report.answer import answer
 

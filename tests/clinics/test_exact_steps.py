@@ -11,11 +11,11 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
 from clients import COLUMN_NAMES
-from clients.families.base import Job
-from clients.families.catalogue import LEARNERS
-from clients.plan import Plan, fitting_aggregators
+from clients.learners.base import Job
+from clients.learners.catalogue import LEARNERS
+from clients.run.plan import Plan, fitting_aggregators
 from clients.tables.cohort import Cohort
-from us130_app.simulation.runner import federate
+from us130_app.runtime.runner import federate
 
 SIZES = np.array([40, 500, 80, 250, 130])
 COLUMNS, HIDDEN = len(COLUMN_NAMES), 3

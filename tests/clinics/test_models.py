@@ -13,7 +13,7 @@ from torch import nn
 import us130_app
 from aggregators.testing.mutations import mutated
 from clients import InputError, Model, oui
-from clients.families.catalogue import LEARNERS
+from clients.learners.catalogue import LEARNERS
 from clients.storage import write_atomically
 
 STORED = Path(__file__).with_name("format_1")

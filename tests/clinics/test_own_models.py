@@ -14,11 +14,11 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from clients import COLUMN_NAMES, InputError
-from clients.activations import oui
-from clients.families.network import OwnNetworkLearner
-from clients.plan import Plan
+from clients.learners.network import OwnNetworkLearner
+from clients.mods.fedoui import oui
+from clients.run.plan import Plan
 from us130_app import load, simulate
-from us130_app.simulation.runner import federate
+from us130_app.runtime.runner import federate
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:.*weight_norm. is deprecated"

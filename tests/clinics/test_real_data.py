@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
-from clients.plan import Plan
+from clients.run.plan import Plan
 from clients.tables.cohort import Cohort
 from us130_app import partition, simulate
-from us130_app.simulation.runner import federate
+from us130_app.runtime.runner import federate
 
 
 def figures(clinics, *arguments, **settings):

@@ -16,13 +16,13 @@ from sklearn.svm import LinearSVC
 
 import aggregators
 from clients import COLUMN_NAMES, InputError, RunError
-from clients.clusters import setup_payload
-from clients.families.base import Job
-from clients.families.catalogue import LEARNERS
-from clients.plan import Plan, fitting_aggregators
+from clients.learners.base import Job
+from clients.learners.catalogue import LEARNERS
+from clients.mods.fedcrf import setup_payload
+from clients.run.plan import Plan, fitting_aggregators
 from clients.tables.cohort import Cohort
 from us130_app import load, partition, simulate
-from us130_app.simulation.runner import federate
+from us130_app.runtime.runner import federate
 
 
 @pytest.fixture(scope="module")

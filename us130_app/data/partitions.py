@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from aggregators.errors import printable
-from aggregators.rules.devices import Array
+from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cohort import Cohort, held_out
 from us130_app.choices import PARTITIONS

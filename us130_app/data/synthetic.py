@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from aggregators.rules.devices import Array
+from aggregators.kernels.devices import Array
 from clients.tables.cohort import SYNTHETIC
 
 _ALL_DRUGS = """metformin repaglinide nateglinide chlorpropamide glimepiride acetohexamide glipizide glyburide

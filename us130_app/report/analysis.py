@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from aggregators.named.metrics import is_publishable
-from aggregators.rules.devices import Array
+from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
+from aggregators.sums.metrics import is_publishable
 from clients.evaluation import Ranking, evaluate
-from clients.families.exact import ExactLinear
+from clients.learners.exact import ExactLinear
 from clients.model import Model
 from clients.tables.cohort import Cohort
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from aggregators import pack, unpack
 from aggregators.errors import printable
+from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import is_packed
-from aggregators.rules.devices import Array
 from clients.errors import InputError
-from clients.families.base import Conduct
-from clients.families.descent import DescentLearner, Parameters
-from clients.plan import Plan
+from clients.learners.base import Conduct
+from clients.learners.descent import DescentLearner, Parameters
+from clients.run.plan import Plan
 from clients.tables.cohort import Cohort
-from clients.tables.vocabulary import FEATURES, Number
+from clients.us130.vocabulary import FEATURES, Number
 from us130_app.choices import ATTACKS
 from us130_app.simulation import informed
 

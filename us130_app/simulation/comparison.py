@@ -7,8 +7,8 @@ from typing import Any
 
 from aggregators.errors import printable
 from clients.errors import InputError, RunError
-from clients.families.catalogue import learner_for
-from clients.plan import Plan, fitting_aggregators
+from clients.learners.catalogue import learner_for
+from clients.run.plan import Plan, fitting_aggregators
 from clients.storage import json_text
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 from scipy.spatial.distance import pdist
 
-from aggregators.rules.devices import Array
+from aggregators.kernels.devices import Array
 
 
 def inner_product(honest: Array) -> Array:

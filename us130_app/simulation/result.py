@@ -12,15 +12,15 @@ import numpy as np
 import pandas as pd
 
 from clients.errors import InputError
-from clients.families.exact import ExactLinear
+from clients.learners.exact import ExactLinear
 from clients.model import MODEL_FILE, Model
-from clients.plan import Plan
+from clients.run.plan import Plan
 from clients.storage import csv_text, json_text
 from us130_app.data.partitions import Federation
 from us130_app.report import analysis
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
+from us130_app.runtime.runner import Run
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
-from us130_app.simulation.runner import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,18 +8,18 @@ import aggregators
 from aggregators import AggregationError, DenseAggregator
 from aggregators.payloads.limits import Limits
 from aggregators.sdk import AppAggregator
-from clients.clinic import Step
 from clients.errors import InputError
 from clients.evaluation import Ranking
-from clients.families.base import Predictor
-from clients.families.catalogue import learner_for
-from clients.plan import Plan
+from clients.learners.base import Predictor
+from clients.learners.catalogue import learner_for
+from clients.run.clinic import Step
+from clients.run.plan import Plan
 from clients.tables.cohort import Cohort
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
+from us130_app.runtime.runner import federate
 from us130_app.simulation.attacks import attackers_among, conducts
 from us130_app.simulation.result import Result
-from us130_app.simulation.runner import federate
 
 #: Told what is being done, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]

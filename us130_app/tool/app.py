@@ -12,16 +12,16 @@ from pydantic import TypeAdapter
 
 from aggregators.errors import printable
 from aggregators.sdk import AppAggregator, secure_count
-from clients.clinic import Clinic
 from clients.errors import InputError, RunError
 from clients.model import MODEL_FILE, Model
-from clients.plan import Plan, parse_options
+from clients.run.clinic import Clinic
+from clients.run.plan import Plan, parse_options
 from clients.tables.cohort import Cohort, held_out
 from clients.tables.encoder import Encoded, for_prediction, for_training
 from clients.tables.files import sources
 from clients.tables.table import Table, read_table
-from us130_app.app import ClinicApp
-from us130_app.simulation.runner import blank_app, federate
+from us130_app.runtime.app import ClinicApp
+from us130_app.runtime.runner import blank_app, federate
 from us130_app.tool import outputs
 from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput
 from us130_app.tool.monitor import Monitor

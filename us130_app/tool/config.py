@@ -8,8 +8,8 @@ import yaml
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from clients.families.catalogue import LEARNERS
-from us130_app.app import RunConfig
+from clients.learners.catalogue import LEARNERS
+from us130_app.runtime.app import RunConfig
 
 # isort: split
 from pyfedappwrap.learning.run_runfig import AppInputConfig, AppOutputConfig

@@ -7,13 +7,13 @@ from typing import Any
 from scipy.special import expit
 
 from aggregators.errors import printable
-from aggregators.rules import scores
-from aggregators.rules.devices import Array
+from aggregators.kernels import scores
+from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from clients import COLUMN_NAMES
-from clients.clinic import Step
 from clients.evaluation import evaluate
 from clients.model import Model
+from clients.run.clinic import Step
 from clients.tables.cohort import Cohort
 from us130_app.report.analysis import can_judge
 

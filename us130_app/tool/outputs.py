@@ -9,10 +9,10 @@ import pandas as pd
 from aggregators.errors import printable
 from aggregators.sdk import secure_count
 from clients import COLUMN_NAMES
-from clients.clinic import Trained
-from clients.families.exact import ExactLinear
-from clients.families.linear import Linear
+from clients.learners.exact import ExactLinear
+from clients.learners.linear import Linear
 from clients.model import Model
+from clients.run.clinic import Trained
 from clients.storage import csv_text, replace_files
 from clients.tables.cohort import Cohort
 from us130_app.report import analysis

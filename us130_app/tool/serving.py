@@ -4,13 +4,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from aggregators.coordinator import Coordinator
+from aggregators.coordinator.coordinator import Coordinator
 from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
 from aggregators.sdk import AppAggregator
-from clients.clinic import replay
 from clients.errors import InputError
-from clients.exchange import HANDSHAKE
+from clients.run.clinic import replay
+from clients.run.exchange import HANDSHAKE
 from us130_app.tool.app import ReadmissionTool, plan_from_terms
 
 # isort: split

@@ -1,0 +1,1 @@
+"""What the SDK sees of the aggregators."""

@@ -1,0 +1,66 @@
+"""SCAFFOLD's server half (Karimireddy et al. 2020): the control c, from the clients' controls c_k.
+
+Training comes to rest where c is zero, and there each c_k is that client's gradient. So c must combine
+the c_k as the step combines the updates, or the run would converge to the optimum of other weights.
+Weights may change from round to round, which is why the server keeps every client's control.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from aggregators.dense.weightings import Cap
+from aggregators.kernels.devices import Array
+from aggregators.kernels.mean import shares
+
+#: A client counts as gone once it has been away this many times as long as is usual in the run.
+_PATIENCE = 10
+
+#: A client's id, or for a client without one, a number that the server gave it.
+Sender = str | int
+
+
+@dataclass(frozen=True)
+class Control:
+    #: The sum of the client's accepted control deltas, as one flat array.
+    values: Array
+    n_samples: float
+    #: Its last weight before `max_weight`, in rows, so that weights of different rounds can be compared.
+    weighted_rows: float
+    rounds_absent: int = 0
+
+
+@dataclass(frozen=True)
+class Controls:
+    by_sender: dict[Sender, Control] = field(default_factory=dict)
+
+    def senders(self, ids: list[str | int | None], sizes: Array) -> list[Sender]:
+        """Who sent each payload. Without ids, clients can be told apart by their sizes only."""
+        found: list[Sender | None] = [None if name is None else str(name) for name in ids]
+        unclaimed = [sender for sender in self.by_sender if isinstance(sender, int)]
+        next_number = len(unclaimed)
+        for place, size in enumerate(sizes):
+            alike = (sender for sender in unclaimed if self.by_sender[sender].n_samples == size)
+            if found[place] is None and (sender := next(alike, None)) is not None:
+                found[place] = sender
+                unclaimed.remove(sender)
+        spare = iter([*unclaimed, *range(next_number, next_number + len(ids))])
+        return [next(spare) if sender is None else sender for sender in found]
+
+    def updated(self, senders: list[Sender], deltas: list[Array], sizes: Array, weights: Array) -> "Controls":
+        """After a round in which `senders` sent these control deltas, and had these weights."""
+        controls = {name: replace(old, rounds_absent=old.rounds_absent + 1) for name, old in self.by_sender.items()}
+        for sender, delta, size, weight in zip(senders, deltas, sizes, weights, strict=True):
+            values = controls[sender].values + delta if sender in controls else delta
+            controls[sender] = Control(values, float(size), float(weight * sizes.sum()))
+        return Controls(controls)
+
+    def weights(self, present: int, cap: Cap) -> dict[Sender, float]:
+        """Each client's weight in c when only `present` of them took part.
+
+        An absent client keeps its share, since its last control stands in for its gradient. A client
+        that has gone for good must lose it, or its stale control would pull on the model for ever.
+        """
+        patience = _PATIENCE * len(self.by_sender) / present
+        rows = {name: c.weighted_rows for name, c in self.by_sender.items() if c.rounds_absent <= patience}
+        return dict(zip(rows, cap.apply(shares(np.array(list(rows.values()))))[0], strict=True))

@@ -1,0 +1,92 @@
+"""The clients' tensors side by side, and the way from a flat result back to named tensors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from aggregators.kernels.columns import Columns
+from aggregators.kernels.devices import Array, Device
+from aggregators.payloads.codec import Form, Tensor, value_range
+
+K = TypeVar("K")
+T = TypeVar("T")
+_FORMS: list[Form] = ["list", "array", "packed"]
+
+
+def commonest(values: Iterable[T], tie_break: Callable[[T], Any]) -> T:
+    found = list(values)
+    distinct = set(found)
+    return found[0] if len(distinct) == 1 else max(distinct, key=lambda v: (found.count(v), tie_break(v)))
+
+
+def commonest_form(tensors: Iterable[Tensor]) -> Form:
+    return commonest((tensor.form for tensor in tensors), _FORMS.index)
+
+
+def pattern(tensors: list[Tensor]) -> Tensor:
+    """The shape, type and form that most of them have, without any values. Ties go to the wider type."""
+    shape = commonest([tensor.values.shape for tensor in tensors], lambda shape: (-sum(shape), shape))
+    dtype = commonest([tensor.dtype for tensor in tensors], lambda name: (value_range(name)[1], name))
+    return Tensor(np.ndarray(shape, bool, b"\0", strides=(0,) * len(shape)), dtype, commonest_form(tensors))
+
+
+def working_type(patterns: Iterable[Tensor]) -> str:
+    return "float64" if any(tensor.dtype == "float64" for tensor in patterns) else "float32"
+
+
+def split(flat: Array, patterns: Mapping[K, Tensor]) -> dict[K, Tensor]:
+    """Cut a flat result, which the caller must own, into tensors like the patterns."""
+    tensors, start = {}, 0
+    for key, like in patterns.items():
+        values = flat[start : start + like.values.size].reshape(like.values.shape)
+        if like.dtype.endswith("float16") and np.isfinite(values).all():
+            np.clip(values, *value_range(like.dtype), out=values)
+        tensors[key] = replace(like, values=values)
+        start += like.values.size
+    return tensors
+
+
+class Models(Generic[K]):
+    """Several clients' tensors of one layout."""
+
+    def __init__(self, models: list[dict[K, Tensor]]) -> None:
+        self.clients = len(models)
+        self.tensors = {key: [model[key] for model in models] for key in models[0]}
+        self.patterns = {key: pattern(tensors) for key, tensors in self.tensors.items()}
+        # Sorted, so that the order of a client's dict cannot change a sum or misplace the state.
+        self.floats = {
+            key: self.patterns[key] for key in sorted(self.patterns, key=str) if self.patterns[key].kind == "float"
+        }
+
+    def columns(self, device: Device, limit: float | None, dtype: str | None = None) -> Columns:
+        rows = [[tensor.values.reshape(-1) for tensor in self.tensors[key]] for key in self.floats]
+        return Columns(rows, self.clients, dtype or working_type(self.floats.values()), device, limit)
+
+    def counters(self, robust: bool) -> dict[K, Tensor]:
+        """Integer and bool tensors take the maximum; under a robust rule, the lower middle value."""
+        counters = {}
+        for key, like in self.patterns.items():
+            if like.kind != "float":
+                rows = [tensor.values.reshape(-1).astype(like.dtype) for tensor in self.tensors[key]]
+                chosen = np.sort(rows, axis=0)[(self.clients - 1) // 2 if robust else -1]
+                counters[key] = replace(like, values=chosen.reshape(like.values.shape).copy())
+        return counters
+
+    def integer_notes(self, robust: bool) -> list[str]:
+        """A counter is one number. More integers may be quantized weights, which users expect to be averaged."""
+        differing = [
+            str(key)
+            for key, (first, *others) in self.tensors.items()
+            if first.kind != "float"
+            and first.values.size > 1
+            and not all(np.array_equal(first.values, other.values) for other in others)
+        ]
+        if not differing:
+            return []
+        chosen = "lower middle value" if robust else "maximum"
+        return [
+            f"warning: integer and bool tensors take the {chosen}, and are not averaged: "
+            f"{', '.join(sorted(differing)[:5])}; send weights as floats"
+        ]

@@ -1,0 +1,94 @@
+"""The clients' models as the rows of one matrix that is never built."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from aggregators.kernels.devices import CPU, Array, Device, DeviceArray
+
+T = TypeVar("T")
+_MAX_BLOCK_BYTES = 8 << 20
+
+
+class SuspectValuesError(ArithmeticError):
+    """A block may hold NaN, infinity or a value past the limit. Find its sender, and start again."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Hands out the matrix a block of columns at a time, screening each block while it is in cache."""
+
+    #: For each tensor, one flat array a client.
+    tensors: list[list[Array]]
+    clients: int
+    dtype: str = "float64"
+    device: Device = CPU
+    #: None once the values are known to be good.
+    limit: float | None = None
+
+    @property
+    def spans(self) -> list[slice]:
+        """The columns of each tensor."""
+        ends = np.cumsum([0] + [rows[0].size for rows in self.tensors]).tolist()
+        return [slice(start, stop) for start, stop in pairwise(ends)]
+
+    @property
+    def width(self) -> int:
+        return sum(rows[0].size for rows in self.tensors)
+
+    def output(self) -> DeviceArray:
+        return self.device.empty((self.width,), self.dtype)
+
+    def trusted(self) -> "Columns":
+        """For a second pass over values that the first has screened."""
+        return replace(self, limit=None)
+
+    def of_clients(self, chosen: Array) -> "Columns":
+        return replace(self, tensors=[[rows[i] for i in chosen] for rows in self.tensors], clients=len(chosen))
+
+    def of_tensor(self, index: int) -> "Columns":
+        return replace(self, tensors=[self.tensors[index]])
+
+    def in_two_threads(self, work: "Callable[[slice, Columns], T]") -> list[T]:
+        """`work(span, half)` for the front half of the columns and for the back half, at once."""
+
+        @np.errstate(all="ignore")  # a new thread does not inherit this; bad values are caught by screening
+        def run(span: slice) -> T:
+            cuts = (slice(max(span.start - own.start, 0), max(span.stop - own.start, 0)) for own in self.spans)
+            half = [[row[cut] for row in rows] for rows, cut in zip(self.tensors, cuts, strict=True)]
+            return work(span, replace(self, tensors=half))
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(run, (slice(0, self.width // 2), slice(self.width // 2, self.width))))
+
+    def blocks(self, dtype: str | None = None, min_width: int = 2048) -> Iterator[tuple[slice, DeviceArray]]:
+        """Each block is scratch space: it may be overwritten, and the next one replaces it."""
+        dtype = dtype or self.dtype
+        column_bytes = self.clients * np.dtype(dtype).itemsize
+        room = max(self.device.block_bytes(), min(min_width * column_bytes, _MAX_BLOCK_BYTES))
+        total = self.width
+        # An odd number of cache lines a row, so that the rows do not compete for the same cache sets.
+        width = min(room // column_bytes // 32 * 32 + 16, total)
+        block = self.device.empty((self.clients, width), dtype)
+        done = filled = 0
+        for rows in self.tensors:
+            start, size = 0, rows[0].size
+            while start < size:
+                stop = min(start + width - filled, size)
+                self.device.fill(block, filled, [row[start:stop] for row in rows])
+                filled += stop - start
+                start = stop
+                if filled == width or done + filled == total:
+                    if self.limit is not None:
+                        self.screen(self.device.sum_of_squares(block[:, :filled]))
+                    yield slice(done, done + filled), block[:, :filled]
+                    done, filled = done + filled, 0
+
+    def screen(self, sum_of_squares: float) -> None:
+        # Halved, so that rounding can only raise a false alarm. NaN fails the comparison too.
+        if self.limit is not None and not sum_of_squares <= (self.limit / 2) ** 2:
+            raise SuspectValuesError

@@ -1,0 +1,98 @@
+"""CROWD: weights inverse to each client's error energy, read from its residuals over the rounds.
+
+A reconstruction of Kuruzov et al. 2026; docs/reweighting.md says which parts are ours.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from aggregators.kernels.columns import Columns
+from aggregators.kernels.devices import Array, Device, DeviceArray, to_host
+from aggregators.kernels.mean import shares
+
+MIN_ROUNDS = 3
+MIN_CLIENTS = 3
+_FLOOR = 0.3
+
+
+@dataclass(frozen=True)
+class Track:
+    """One client's residuals so far: their sum S, the sum Q of their squared norms, and their count k."""
+
+    total: DeviceArray = None
+    squares: float = 0.0
+    rounds: int = 0
+    size: float = 1.0
+
+    def realigned(self, sources: Array, count: int) -> "Track":
+        if self.total is None:
+            return self
+        total = to_host(self.total)
+        return replace(self, total=np.concatenate([np.append(total[:count], 0)[sources], total[count:]]))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    #: D, and the bias energy Tinv(D) before the floor.
+    residual_energy: Array
+    energy: Array
+    scores: Array
+    kappa: float
+
+
+def extend(tracks: list[Track], columns: Columns, sizes: Array, enrolled: int) -> list[Track]:
+    """Add this round's residuals: r = (g - mean g) * m/(m-1) * (n-1)/n."""
+    device, count = columns.device, columns.clients
+    scale = count / (count - 1) * (enrolled - 1) / enrolled
+    totals = [device.empty((columns.width,), "float64") for _ in tracks]
+    squares = device.put(np.array([track.squares for track in tracks]))
+    for span, block in columns.blocks("float64"):
+        residuals = block - block[0]  # so that equal updates leave exactly zero
+        residuals -= residuals.mean(0)
+        residuals *= scale
+        squares += device.xp.linalg.vecdot(residuals, residuals)
+        for total, track, residual in zip(totals, tracks, residuals, strict=True):
+            total[span] = residual if track.total is None else residual + device.put(track.total[span])
+    return [
+        Track(total, float(square), track.rounds + 1, float(size))
+        for total, square, track, size in zip(totals, to_host(squares), tracks, sizes, strict=True)
+    ]
+
+
+def _gram_of_means(tracks: list[Track], device: Device) -> Array:
+    gram = device.put(np.zeros((len(tracks), len(tracks))))
+    step = max(device.block_bytes() // (8 * len(tracks)), 1024)
+    for start in range(0, len(tracks[0].total), step):
+        block = device.xp.stack([device.put(track.total[start : start + step]) for track in tracks])
+        gram += block @ block.T
+    rounds = np.array([track.rounds for track in tracks], dtype=float)
+    means: Array = to_host(gram) / np.outer(rounds, rounds)
+    return means
+
+
+def invert(observed: Array) -> Array:
+    """Undo the share of everyone's error that subtracting the mean mixes into each residual."""
+    count = len(observed)
+    own: Array = count / (count - 2) * (observed - observed.sum() / (count * (count - 1)))
+    return own
+
+
+def estimate(tracks: list[Track], horizon: int, device: Device) -> Estimate | None:
+    """Needs three tracks of three rounds. None when the clients have never differed."""
+    gram = _gram_of_means(tracks, device)
+    rounds, squares, sizes = np.array([(t.rounds, t.squares, t.size) for t in tracks]).T
+    mean_squares = np.diag(gram)
+    if mean_squares.mean() < 1e-200:
+        return None
+    noise = np.maximum(squares - rounds * mean_squares, 0) / (rounds - 1)
+    residual_energy = mean_squares - noise / rounds
+    energy = invert(residual_energy)
+    floor = _FLOOR * mean_squares.mean() / len(tracks) * sizes.mean() / sizes
+    scores = 1 / (np.maximum(energy, floor) + np.maximum(invert(noise), 0) / horizon)
+
+    error = np.maximum(invert(mean_squares), floor)
+    trust = shares(1 / error)
+    standardize = (np.eye(len(tracks)) - trust) / np.sqrt(error)[:, None]
+    coherence = standardize @ gram @ standardize.T - np.eye(len(tracks)) + np.outer(trust**0.5, trust**0.5)
+    return Estimate(residual_energy, energy, scores, float(np.abs(np.linalg.eigvalsh(coherence)).max()))

@@ -1,0 +1,85 @@
+"""Rules on the order of each coordinate's values: the median and the trimmed mean."""
+
+from functools import cache
+
+from aggregators.kernels.columns import Columns
+from aggregators.kernels.devices import CPU, DeviceArray
+
+#: Past this many clients, sorting each column beats a network of whole-row comparisons.
+_MAX_NETWORK = 64
+_NETWORK_WIDTH = 65536
+#: Values from which a second thread pays.
+_WORTH_TWO_THREADS = 1.5e7
+
+
+@cache
+def selection_network(size: int, trim: int) -> list[tuple[int, int, bool, bool]]:
+    """Batcher's merge exchange, less every step that the sum of the middle wires does not need.
+
+    A step is (low wire, high wire, whether the minimum is needed, whether the maximum is).
+    """
+    pairs = []
+    top = stride = 1 << max(size - 1, 1).bit_length() - 1
+    while stride:
+        merge, phase, distance = top, 0, stride
+        while distance:
+            pairs += [(i, i + distance) for i in range(size - distance) if i & stride == phase]
+            merge, phase, distance = merge // 2, stride, merge - stride
+        stride //= 2
+    needed = set(range(trim, size - trim))
+    only_summed = set(needed)
+    steps = []
+    for low, high in reversed(pairs):
+        if {low, high} <= only_summed or not {low, high} & needed:
+            continue
+        steps.append((low, high, low in needed, high in needed))
+        needed |= {low, high}
+        only_summed -= {low, high}
+    return steps[::-1]
+
+
+def _middle_rows(block: DeviceArray, spare: DeviceArray, trim: int) -> list[DeviceArray]:
+    rows = list(block)
+    minimum, maximum = CPU.xp.minimum, CPU.xp.maximum
+    for low, high, keep_low, keep_high in selection_network(len(rows), trim):
+        first, second = rows[low], rows[high]
+        if keep_low:
+            rows[low] = minimum(first, second, out=spare)
+            spare = first
+        if keep_high:
+            maximum(first, second, out=second)
+    return rows[trim : len(rows) - trim]
+
+
+def trimmed_mean(columns: Columns, trim: int) -> DeviceArray:
+    """Drop `trim` values at each end of each coordinate, and average the rest.
+
+    1, 2, 6 and 100 with trim 1 give 4.
+    """
+    out = columns.output()
+    if columns.device is CPU and columns.clients * columns.width >= _WORTH_TWO_THREADS:
+        columns.in_two_threads(lambda span, half: _trim_into(out[span], half, trim))
+    else:
+        _trim_into(out, columns, trim)
+    return out
+
+
+def _trim_into(out: DeviceArray, columns: Columns, trim: int) -> None:
+    device, count = columns.device, columns.clients
+    use_network = device is CPU and count <= _MAX_NETWORK
+    spare = None
+    for span, block in columns.blocks(min_width=_NETWORK_WIDTH if use_network else 0):
+        total = out[span]
+        if use_network:
+            spare = device.empty(total.shape, columns.dtype) if spare is None else spare
+            first, *others = _middle_rows(block, spare[: len(total)], trim)
+            for row in others:
+                first += row
+        else:
+            first = device.sort(block)[trim : count - trim].sum(0)
+        device.xp.divide(first, count - 2 * trim, out=total)
+
+
+def median(columns: Columns) -> DeviceArray:
+    """The middle value of each coordinate; for an even count, the mean of the two middle ones."""
+    return trimmed_mean(columns, (columns.clients - 1) // 2)

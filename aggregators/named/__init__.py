@@ -1,1 +1,0 @@
-"""The aggregators that the registry offers, each a subclass of the one pipeline."""

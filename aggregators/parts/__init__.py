@@ -1,1 +1,0 @@
-"""The interchangeable parts of a dense round: weighting, rule and server optimizer."""

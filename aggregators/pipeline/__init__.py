@@ -1,0 +1,1 @@
+"""The one round that every aggregator runs."""

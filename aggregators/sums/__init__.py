@@ -1,0 +1,1 @@
+"""Aggregators that need only the sum of the clients' statistics."""

@@ -1,0 +1,202 @@
+"""A complete boosted model, grown one tree level an exchange from summed histograms."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from aggregators.errors import PayloadError
+from aggregators.kernels import boosting
+from aggregators.kernels.boosting import ROWS
+from aggregators.kernels.devices import Array
+from aggregators.kernels.mean import shares
+from aggregators.payloads.envelope import AnyValues, ClientId, Payload, Samples, Wholes
+from aggregators.payloads.fields import Count, NonNegative, Options, PositiveCount, Real
+from aggregators.pipeline.aggregator import Aggregator
+from aggregators.pipeline.round import Outcome, Round
+from aggregators.pipeline.settings import Settings
+from aggregators.pipeline.voting import Entry, agree, most
+from aggregators.sums.newton import SUMMED
+
+Share = Annotated[Real, Field(gt=0, le=1)]
+
+
+class BoostingOptions(Options):
+    exchanges: Annotated[Count, Field(ge=2)] = Field(500, description="to fit the model into, set-up included")
+    n_trees: PositiveCount | None = Field(None, description="stop early after so many trees")
+    max_depth: Annotated[PositiveCount, Field(le=10)] = Field(4, description="levels of a tree")
+    learning_rate: Share | None = Field(None, description="shrinkage; from the rows and exchanges if unset")
+    penalty: NonNegative = Field(100.0, alias="lambda", description="the L2 penalty on leaf values")
+    gamma: NonNegative = Field(0.0, description="the cost of a split")
+    min_child_weight: NonNegative = Field(1.0, description="the least summed Hessian in a leaf")
+    min_leaf_rows: Annotated[Count, Field(ge=boosting.MIN_LEAF_ROWS)] = Field(
+        20, description="the fewest rows in a leaf"
+    )
+    colsample: Share = Field(0.4, description="the share of features that each tree may use")
+    min_bin_rows: Count = Field(0, description="clients hold back bins with fewer rows")
+    seed: Count = Field(0, description="of the column sampling")
+
+    def shrinkage(self, rows: float) -> float:
+        """Unless it is set: more rows bear a longer path, and fewer trees must take longer steps."""
+        trees = min(self.n_trees or np.inf, (self.exchanges - 1) / self.max_depth)
+        return self.learning_rate or float(min(0.5, 12 * (rows / 80_000) ** 0.3 / trees))
+
+
+class BoostingPayload(Payload):
+    """Round 1 holds `bins`, `categorical` and `positives`; every later round holds `histograms`."""
+
+    client_id: ClientId
+    n_samples: Samples
+    bins: Wholes | None = None
+    categorical: AnyValues | None = None
+    positives: Count | None = None
+    histograms: Wholes | None = None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.histograms is not None:
+            return self
+        bins, categorical = self.bins, self.categorical
+        if bins is None or categorical is None or self.positives is None:
+            raise ValueError("bins, categorical and positives: send all three in round 1, and histograms after it")
+        if bins.ndim != 1 or not len(bins) or bins.min() < 2 or bins.max() > boosting.MAX_BINS:
+            raise ValueError(f"bins: must give each feature's number of bins, from 2 to {boosting.MAX_BINS}")
+        if categorical.shape != bins.shape or not np.isin(categorical, (0, 1)).all():
+            raise ValueError("categorical: must hold 0 or 1 for each feature")
+        if self.positives > self.n_samples:
+            raise ValueError("positives: must not exceed n_samples")
+        return self
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The tree being grown. Node i's children are 2i + 1 and 2i + 2."""
+
+    bins: Array
+    categorical: Array
+    shrinkage: float
+    trees: int = 0
+    features: Array = field(default_factory=lambda: np.zeros(0, int))
+    #: The nodes of this level, each with the value it takes if it is not split.
+    open: dict[int, float] = field(default_factory=dict)
+    #: The nodes whose histograms the clients send. The others are a parent's less a sibling's.
+    asked: list[int] = field(default_factory=list)
+    #: Kept by client, so that one who drops out is not subtracted from the others.
+    parents: dict[str, dict[int, Array]] = field(default_factory=dict)
+
+    def at_next_root(self, options: BoostingOptions) -> "Growth":
+        count = max(round(options.colsample * len(self.bins)), 1)
+        features = np.random.default_rng([options.seed, self.trees]).permutation(len(self.bins))[:count]
+        return replace(self, features=np.sort(features), open={0: 0.0}, asked=[0], parents={})
+
+    def level_of(self, payload: BoostingPayload) -> dict[int, Array]:
+        """One client's histograms of all open nodes."""
+        assert payload.histograms is not None
+        sent = dict(zip(self.asked, payload.histograms, strict=True))
+        parents = self.parents.get(str(payload.client_id), {})
+        return {
+            node: sent[node].copy() if node in sent else parents[(node - 1) // 2] - sent[node + (1 if node % 2 else -1)]
+            for node in self.open
+        }
+
+
+class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
+    """Gradient-boosted trees that equal the pooled ones. Broadcasts only splits and leaf values."""
+
+    name = "boosting_histogram"
+    schema = BoostingPayload
+    option_kinds = (BoostingOptions,)
+    needs_state = True
+
+    def starts_a_run(self, payloads: list[BoostingPayload]) -> bool:
+        return most(payload.histograms is None for payload in payloads)
+
+    def admit(self, payload: BoostingPayload, settings: Settings, state: Growth | None) -> None:
+        if state is None:
+            if payload.histograms is not None:
+                raise PayloadError("histograms: round 1 takes bins, categorical and positives instead")
+            return
+        if not state.open:
+            raise PayloadError("round: the model is complete; send round 1 to start a new run")
+        bins = state.bins[state.features]
+        shape = (len(state.asked), int(bins.sum()), 3)
+        if payload.histograms is None or payload.histograms.shape != shape:
+            raise PayloadError(f"histograms: must have shape {shape}, for the nodes and features that were asked for")
+        if len(state.asked) < len(state.open) and str(payload.client_id) not in state.parents:
+            raise PayloadError("histograms: this client missed a level of this tree; it rejoins with the next tree")
+        fewest, sent_rows = settings[BoostingOptions].min_bin_rows, payload.histograms[..., ROWS]
+        if np.any((sent_rows > 0) & (sent_rows < fewest)):
+            raise PayloadError(f"histograms: hold bins of under min_bin_rows={fewest} rows; send those as 0")
+        level = np.stack(list(state.level_of(payload).values()))
+        if level[..., ROWS].max() > payload.n_samples or not boosting.is_possible(level):
+            raise PayloadError("histograms: hold sums that no rows could give; check the gradients and their scale")
+        totals = np.add.reduceat(level, np.cumsum(bins) - bins, axis=1)
+        rows = totals[..., ROWS].sum(axis=0)
+        whole = fewest <= 1
+        if rows.max() > payload.n_samples or (
+            whole and (np.ptp(totals, axis=1).any() or (state.asked == [0] and rows[0] != payload.n_samples))
+        ):
+            raise PayloadError("histograms: every feature must add up to the same rows, and the root to n_samples")
+
+    def reconcile(self, entries: list[Entry[BoostingPayload]], state: Growth | None) -> None:
+        if state is None:
+            fields = ("bins", "categorical")
+            agree({e: {name: getattr(e.payload, name).tolist() for name in fields} for e in entries}, "bins")
+
+    def combine(self, this: Round[BoostingPayload]) -> Outcome:
+        options, first = this.settings[BoostingOptions], this.payloads[0]
+        fields: dict[str, Any] = {"splits": [], "leaves": []}
+        if this.state is None:
+            assert first.bins is not None
+            assert first.categorical is not None
+            rows, positives = this.sizes.sum(), sum(payload.positives or 0 for payload in this.payloads)
+            fields["base_score"] = np.log(max(positives, 0.5) / max(rows - positives, 0.5))
+            growth = Growth(first.bins.copy(), first.categorical == 1, options.shrinkage(rows))
+        else:
+            growth = _grow_level(this, fields)
+        fields["tree_done"] = this.state is not None and not growth.open
+        fields["done"] = not growth.open and (this.number >= options.exchanges or growth.trees == options.n_trees)
+        if not growth.open and not fields["done"]:
+            growth = growth.at_next_root(options)
+        fields["request"] = {"nodes": growth.asked, "features": growth.features}
+        return Outcome(fields, SUMMED, shares(this.sizes), growth, {"size_share": shares(this.sizes)})
+
+
+def _grow_level(this: Round[BoostingPayload], fields: dict[str, Any]) -> Growth:
+    """Split each open node or make it a leaf, and add both to `fields`."""
+    growth: Growth = this.state
+    options = this.settings[BoostingOptions]
+    levels = {name: growth.level_of(payload) for name, payload in zip(this.ids, this.payloads, strict=True)}
+    summed = sum(np.array(list(level.values()), dtype=np.float64) for level in levels.values())
+    bins = growth.bins[growth.features]
+    depth = (min(growth.open) + 1).bit_length()
+    last = depth >= options.max_depth or this.number >= options.exchanges
+    leaves, children, asked = {}, {}, []
+    for (node, value), histogram in zip(
+        growth.open.items(), boosting.by_feature(np.asarray(summed), bins), strict=True
+    ):
+        split = boosting.best_split(
+            histogram,
+            growth.categorical[growth.features],
+            options.penalty,
+            options.gamma,
+            options.min_child_weight,
+            options.min_leaf_rows,
+        )
+        if split is None:
+            sums = max(histogram.sum(axis=1), key=lambda sums: sums[ROWS])
+            unsplit_root = node == 0 and sums[ROWS] >= options.min_leaf_rows
+            leaves[node] = boosting.leaf_value(sums, options.penalty) if unsplit_root else value
+            continue
+        left_bins = split.left_bins[split.left_bins < bins[split.feature]]
+        fields["splits"].append({"node": node, "feature": growth.features[split.feature], "left_bins": left_bins})
+        left, right = 2 * node + 1, 2 * node + 2
+        children[left], children[right] = (boosting.leaf_value(s, options.penalty) for s in (split.left, split.right))
+        # Subtraction needs whole histograms, so it is off while clients hold bins back.
+        smaller = left if split.left[ROWS] <= split.right[ROWS] else right
+        asked += [smaller] if options.min_bin_rows <= 1 else [left, right]
+    if last:
+        leaves, children, asked = leaves | children, {}, []
+    fields["leaves"] = [{"node": node, "value": growth.shrinkage * value} for node, value in leaves.items()]
+    return replace(growth, trees=growth.trees + (not children), open=children, asked=asked, parents=levels)

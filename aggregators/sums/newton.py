@@ -1,0 +1,132 @@
+"""Exact logistic regression: Newton's method on the clients' summed statistics."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, PlainValidator, StrictBool, ValidationInfo, model_validator
+
+from aggregators.kernels.devices import Array
+from aggregators.kernels.mean import shares
+from aggregators.kernels.newton import is_possible_hessian, newton_step
+from aggregators.payloads.envelope import Bounded, Layout, Payload, Samples, decoder_of
+from aggregators.payloads.fields import NonNegative, Options
+from aggregators.pipeline.aggregator import Aggregator
+from aggregators.pipeline.round import Outcome, Round
+from aggregators.pipeline.voting import most
+
+SUMMED = "the clients' statistics are summed, so each counts by its rows"
+#: g' H^-1 g below this means that the step is under a millionth of a standard error.
+_CONVERGED = 1e-12
+#: Below this, and no longer falling, it is the rounding noise of the clients' sums.
+_NOISE = 1e-6
+
+
+def _doubles(value: Any, info: ValidationInfo) -> Array:
+    decoder = decoder_of(info)
+    tensor, bound = decoder.tensor(value), decoder.limits.max_magnitude
+    if tensor.kind != "integer" and tensor.dtype != "float64":
+        raise ValueError("must be float64, since narrower numbers hide collinear columns; sum in float64")
+    if max(tensor.values.shape, default=0) > (size := decoder.limits.max_hessian_size):
+        raise ValueError(f"has more than max_hessian_size={size} rows; use fewer features")
+    if not tensor.within(-bound, bound):
+        raise ValueError(f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; scale the features down")
+    return np.asarray(tensor.values, dtype=np.float64)
+
+
+class NewtonPayload(Payload):
+    """Sums over a client's rows, at the last reply's `coefficients`; at zero in round 1."""
+
+    n_samples: Samples
+    gradient: Annotated[Array, PlainValidator(_doubles)]
+    hessian: Annotated[Array, PlainValidator(_doubles)]
+    loss: Annotated[Bounded, Field(ge=0)]
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        size = self.gradient.size
+        if not size or self.gradient.shape != (size,) or self.hessian.shape != (size, size):
+            raise ValueError("gradient and hessian: must be a vector X'(y - p), and a square matrix of its size")
+        if not is_possible_hessian(self.hessian):
+            raise ValueError("hessian: must be symmetric and positive semi-definite, as X'WX is")
+        return self
+
+    def layout(self) -> Layout:
+        return {"gradient": f"of length {self.gradient.size}"}
+
+
+class NewtonOptions(Options):
+    l2: NonNegative = Field(0.0, description="the penalty l2/2 |b|^2 on the summed loss; scikit-learn's 1/C")
+    intercept: StrictBool = Field(True, description="column 0 is the intercept, and is not penalized")
+
+
+@dataclass(frozen=True)
+class Search:
+    """The best point so far, and the step from it that the clients are now trying."""
+
+    origin: Array
+    objective: float
+    step: Array
+    errors: Array
+    first_errors: Array
+    #: g' H^-1 g.
+    decrement: float
+    converged: bool
+    #: Losses can be compared only among the same clients.
+    cohort: list[tuple[str, float]]
+
+
+class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
+    """The pooled logistic regression, with standard errors, for any features."""
+
+    name = "logistic_newton"
+    schema = NewtonPayload
+    option_kinds = (NewtonOptions,)
+    needs_state = True
+
+    def starts_a_run(self, payloads: list[NewtonPayload]) -> bool:
+        """At zero, where a run starts, every row's loss is ln 2."""
+        return most(p.round is None and math.isclose(p.loss / p.n_samples, math.log(2), rel_tol=1e-6) for p in payloads)
+
+    def combine(self, this: Round[NewtonPayload]) -> Outcome:
+        options, payloads = this.settings[NewtonOptions], this.payloads
+        last: Search | None = this.state
+        point = last.origin + last.step if last else np.zeros_like(payloads[0].gradient)
+        penalty = np.full(len(point), options.l2)
+        if options.intercept:
+            penalty[0] = 0
+        objective = sum(payload.loss for payload in payloads) + float(penalty @ point**2) / 2
+        cohort = list(zip(this.ids, this.sizes.tolist(), strict=True))
+        notes = []
+        comparable = last if last and cohort == last.cohort else None
+        if comparable and objective > comparable.objective * (1 + _NOISE):
+            search = replace(comparable, step=comparable.step / 2)
+            notes.append("the loss rose, so the step was halved")
+        else:
+            gradient = sum(payload.gradient for payload in payloads) - penalty * point
+            step, errors = newton_step(gradient, sum(payload.hessian for payload in payloads) + np.diag(penalty))
+            decrement = float(gradient @ step)
+            stalled = comparable is not None and comparable.decrement / 2 < decrement < _NOISE
+            first_errors = np.where(last.first_errors > 0, last.first_errors, errors) if last else errors
+            search = Search(
+                point, objective, step, errors, first_errors, decrement, stalled or decrement < _CONVERGED, cohort
+            )
+            if comparable and np.any(comparable.errors[errors == 0]):
+                # Separation has worn a column's rows down to no weight. The last step still shows who runs off.
+                search = replace(comparable, converged=True)
+        dropped = np.flatnonzero(search.errors == 0)
+        # Under separation the step keeps its length, while everything else converges.
+        unsettled = np.flatnonzero(np.abs(search.step) > 1e-2 * search.first_errors)
+        if len(dropped):
+            notes.append(f"{len(dropped)} columns are empty or collinear with earlier ones, and were left out")
+        if len(unsettled) and (search.converged or this.number >= 10):
+            notes.append(f"{len(unsettled)} coefficients keep growing, which suggests separation; set l2 above 0")
+        fields = {
+            "coefficients": search.origin + search.step,
+            "standard_errors": [error or None for error in search.errors.tolist()],
+            "dropped": dropped,
+            "unsettled": unsettled,
+            "done": search.converged,
+        }
+        return Outcome(fields, SUMMED, shares(this.sizes), search, {"size_share": shares(this.sizes)}, notes)

@@ -1,0 +1,136 @@
+"""Exact logistic regression: the pooled fit, with standard errors."""
+
+from typing import Annotated, Any, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import BeforeValidator, Field, model_validator
+from scipy.special import expit, ndtri
+
+from aggregators import pack
+from aggregators.kernels.devices import Array
+from aggregators.payloads.envelope import Reals, Schema, Wholes
+from aggregators.payloads.fields import NonNegative, Real
+from aggregators.sdk import AppAggregator
+from clients.learners.base import Job, Learner, checked
+from clients.learners.linear import Linear
+from clients.tables.cohort import Cohort
+from clients.us130.vocabulary import COLUMN_NAMES
+
+_SIZE = 1 + len(COLUMN_NAMES)
+_ROWS_AT_ONCE = 4096
+#: l2 x SE^2 is the share by which the penalty shrinks a coefficient that is independent of the others.
+_NOTABLE_SHRINKAGE = 0.1
+
+
+def newton_statistics(features: Array, labels: Array, coefficients: Array) -> dict[str, Any]:
+    """The payload of `logistic_newton` for any features. `coefficients` starts with the intercept."""
+    size = len(coefficients)
+    gradient, hessian, loss = np.zeros(size), np.zeros((size, size)), 0.0
+    for start in range(0, len(labels), _ROWS_AT_ONCE):
+        outcomes = np.asarray(labels[start : start + _ROWS_AT_ONCE], dtype=np.float64)
+        rows = np.column_stack([np.ones(len(outcomes)), features[start : start + _ROWS_AT_ONCE]])
+        scores = rows @ coefficients
+        gradient += (outcomes - expit(scores)) @ rows
+        loss += float(np.logaddexp(0, np.where(outcomes, -scores, scores)).sum())
+        rows *= np.sqrt(expit(scores) * expit(-scores))[:, None]
+        hessian += rows.T @ rows
+    return {"n_samples": len(labels), "gradient": pack(gradient), "hessian": pack(hessian), "loss": loss}
+
+
+def _zero_for_null(value: Any) -> Any:
+    return [0.0 if item is None else item for item in value] if isinstance(value, list) else value
+
+
+class _Reply(Schema):
+    coefficients: Reals
+    standard_errors: Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_zero_for_null)]
+    unsettled: Wholes
+
+    @model_validator(mode="after")
+    def _fits_the_encoding(self) -> Self:
+        if self.coefficients.shape != (_SIZE,) or len(self.standard_errors) != _SIZE:
+            raise ValueError(f"coefficients and standard_errors: must be {_SIZE} numbers each")
+        return self
+
+
+class ExactLinear(Linear):
+    kind = "exact-linear"
+    #: The intercept's first. 0 for a column that was left out or has not settled.
+    standard_errors: Annotated[list[Annotated[Real, Field(ge=0)]], Field(min_length=_SIZE, max_length=_SIZE)]
+    unsettled: Wholes
+    l2: NonNegative
+
+    def odds_ratios(self) -> pd.DataFrame:
+        """With 95% Wald intervals. A column that cannot be estimated has a note in place of figures."""
+        errors = np.array(self.standard_errors[1:])
+        unsettled = np.isin(np.arange(1, _SIZE), self.unsettled)
+        # An empty column's error is exactly the penalty's, and says nothing of the data.
+        empty = (errors == 0) | np.isclose(errors**2 * self.l2, 1, rtol=1e-9, atol=0)
+        weights, errors = (np.where(empty | unsettled, np.nan, values) for values in (self.weights, errors))
+        margin = ndtri(0.975) * errors
+        with np.errstate(over="ignore"):
+            ratios = {
+                "odds_ratio": np.exp(weights),
+                "ci_low": np.exp(weights - margin),
+                "ci_high": np.exp(weights + margin),
+            }
+        notes = np.select(
+            [unsettled, empty, errors**2 * self.l2 > _NOTABLE_SHRINKAGE],
+            ["not settled: separation, or too few rounds", "no rows, or collinear", "shrunk by the penalty; see l2=0"],
+            "",
+        )
+        return pd.DataFrame(
+            {
+                "feature": COLUMN_NAMES,
+                **ratios,
+                "coefficient": weights,
+                "standard_error": errors,
+                "note": notes,
+            }
+        )
+
+    def caveat(self) -> str:
+        text = "The intervals are too narrow: they treat a patient's repeat encounters as independent."
+        shrunk = (
+            f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1, those of rare levels by more than their"
+            " intervals show; before quoting one, rerun with the option l2=0."
+        )
+        return text + shrunk * (self.l2 > 0)
+
+
+class ExactLearner(Learner):
+    """Logistic regression that equals the pooled fit, with odds ratios."""
+
+    name = "logistic-exact"
+    default_aggregator = "logistic_newton"
+    #: Its probabilities are the pooled fit's own.
+    calibration = {"fit": False}
+    default_rounds, min_rounds = 12, 8
+
+    def __init__(self, cohort: Cohort, job: Job) -> None:
+        super().__init__(cohort, job)
+        self.features = cohort.design()
+        self.last = checked(_Reply, {"coefficients": [0] * _SIZE, "standard_errors": [0] * _SIZE, "unsettled": []})
+        self.l2 = job.options.get("l2", 0.0)
+
+    @classmethod
+    def options_for(cls, aggregator: AppAggregator, rounds: int, seed: int) -> dict[str, Any]:
+        return {"l2": 30.0}
+
+    def payload(self) -> dict[str, Any]:
+        return newton_statistics(self.features, self.cohort.labels, self.last.coefficients)
+
+    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
+        self.last = checked(_Reply, reply)
+        self.l2 = reply["report"].get("options", {}).get("l2", self.l2)
+        unsettled = len(self.last.unsettled)
+        note = f"{unsettled} coefficients have not settled; run more rounds, or under separation set l2 above 0"
+        self.notes = [note] if unsettled else []
+
+    def predictor(self) -> ExactLinear:
+        coefficients = self.last.coefficients
+        return checked(
+            ExactLinear,
+            vars(self.last) | {"weights": coefficients[1:], "bias": coefficients[0], "l2": self.l2},
+        )

@@ -1,0 +1,264 @@
+"""Random forests: each clinic grows its own trees, and the federation joins them."""
+
+from functools import cached_property
+from numbers import Integral
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+from scipy.special import logit
+
+from aggregators import pack
+from aggregators.kernels.devices import Array
+from aggregators.payloads.envelope import Schema
+from aggregators.payloads.fields import Count, Fraction, Options, PositiveCount
+from aggregators.payloads.trees import LEAF, Tree
+from clients.errors import InputError
+from clients.learners.base import Job, Learner, Predictor, checked
+from clients.learners.folds import held_out_folds
+from clients.tables.cohort import Cohort
+from clients.us130.vocabulary import COLUMN_NAMES
+
+_TREES_IN_ALL = 200
+_PRIVATE_LEAF_ROWS = 20
+#: Larger samples cost much more time, and gain under 0.001 of AUROC on US-130.
+_MAX_ROWS_A_TREE = 30_000
+
+
+def export_forest(forest: Any) -> dict[str, Any]:
+    """A fitted scikit-learn forest, or one tree, as the `trees` and `n_features` of a `forest_union` payload."""
+    trees = getattr(forest, "estimators_", [forest])
+    if (
+        not hasattr(forest, "classes_")
+        or hasattr(forest, "estimator_weights_")
+        or not all(hasattr(t, "tree_") for t in trees)
+    ):
+        raise InputError(
+            "export_forest takes a fitted RandomForest, ExtraTrees or DecisionTree classifier; fit it first"
+        )
+    if hasattr(forest, "estimators_features_") or np.ndim(forest.classes_[0]) or len(forest.classes_) > 2:
+        raise InputError("export_forest takes a forest on all features with one binary label; fit it on 0 and 1")
+    classes = list(forest.classes_)
+    if len(classes) == 1 and classes[0] not in (0, 1):
+        raise InputError("export_forest cannot tell which outcome the forest's only class is; label it 0 or 1")
+
+    def export(tree: Any) -> Any:
+        counts = tree.value[:, 0]
+        probability = (
+            counts[:, -1] / counts.sum(axis=1) if len(classes) == 2 else np.full(len(counts), float(classes[0]))
+        )
+        return pack(
+            {
+                "left": tree.children_left.astype(np.int32),
+                "right": tree.children_right.astype(np.int32),
+                "feature": tree.feature.astype(np.int32),
+                "threshold": tree.threshold,
+                "probability": probability,
+            }
+        )
+
+    if not all(np.isfinite(tree.tree_.threshold).all() for tree in trees):
+        raise InputError("export_forest cannot export splits on missing values; impute them before fitting")
+    return {"trees": [export(tree.tree_) for tree in trees], "n_features": int(forest.n_features_in_)}
+
+
+def _walk(tree: dict[str, Array], features: Array) -> Array:
+    """The probability in the leaf that each row reaches.
+
+    All rows step down the tree together. A leaf is made its own child, so a row that has arrived stays
+    there, and it is enough to take the finished rows out after every fourth step.
+    """
+    leaf = tree["left"] == LEAF
+    own = np.arange(len(leaf))
+    children = np.stack([np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1).ravel()
+    column, threshold = np.where(leaf, 0, tree["feature"]).astype(np.intp), tree["threshold"]
+    flat, result = features.ravel(), np.empty(len(features))
+    rows, nodes = np.arange(len(features)), np.zeros(len(features), np.intp)
+    while len(rows):
+        starts = rows * features.shape[1]
+        for _ in range(4):
+            nodes = children.take(2 * nodes + (flat.take(starts + column.take(nodes)) > threshold.take(nodes)))
+        result[rows] = tree["probability"].take(nodes)
+        going = np.flatnonzero(~leaf.take(nodes))
+        rows, nodes = rows.take(going), nodes.take(going)
+    return result
+
+
+class Member(Schema):
+    tree: Tree
+    weight: Fraction
+
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        return self.tree.arrays()
+
+
+class Forest(Predictor):
+    kind = "forest"
+    forest: Annotated[list[Member], Field(min_length=1)]
+    n_features: PositiveCount
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if max(member.tree.features_used for member in self.forest) > self.n_features:
+            raise ValueError("forest: a feature must be below n_features")
+        if abs(sum(member.weight for member in self.forest) - 1) > 1e-6:
+            raise ValueError("forest: the weights must add up to 1")
+        return self
+
+    def probabilities(self, features: Array) -> Array:
+        features = np.ascontiguousarray(features, np.float32)  # as scikit-learn compares them
+        if features.shape[1:] != (self.n_features,) or not np.isfinite(features).all():
+            raise InputError(f"the forest needs {self.n_features} finite features a row; encode them as in training")
+        total = np.zeros(len(features))
+        for member in self.forest:
+            total += member.weight * _walk(member.arrays, features)
+        return total
+
+    def _scores(self, cohort: Cohort) -> Array:
+        return _log_odds(self.probabilities(cohort.design()))
+
+
+def _log_odds(probabilities: Array) -> Array:
+    scores: Array = logit(probabilities.clip(1e-6, 1 - 1e-6))
+    return scores
+
+
+def predict_forest(reply: dict[str, Any], features: Array) -> Array:
+    """Each row's probability under the forest in a `forest_union` reply."""
+    return checked(Forest, reply).probabilities(features)
+
+
+class ForestSettings(Options):
+    trees: Annotated[PositiveCount, Field(le=2000)] | None = Field(
+        None, description="at each clinic; 200 in all if unset"
+    )
+    min_leaf_rows: Annotated[Count, Field(ge=1)] = Field(_PRIVATE_LEAF_ROWS, description="the fewest rows in a leaf")
+    max_depth: Annotated[PositiveCount, Field(le=128)] = Field(24, description="levels of a tree")
+
+
+class ForestLearner(Learner):
+    """A forest of extremely randomized trees: the union of every clinic's trees."""
+
+    name = "forest"
+    default_aggregator = "forest_union"
+    settings_kind: ClassVar[type[Options]] = ForestSettings
+    #: Calibration gets scores from trees that have not seen the rows, so it may safely sharpen them.
+    calibration = {"max_slope": 5.0}
+    default_rounds = max_rounds = 1
+
+    def __init__(self, cohort: Cohort, job: Job) -> None:
+        super().__init__(cohort, job)
+        self.features = cohort.design()
+        self.fitted: Any = None
+
+    def estimator(self) -> Any:
+        from sklearn.ensemble import ExtraTreesClassifier
+
+        settings = self.job.settings
+        return ExtraTreesClassifier(
+            settings.trees or max(_TREES_IN_ALL // self.job.clinics, 4),
+            min_samples_leaf=settings.min_leaf_rows,
+            max_depth=settings.max_depth,
+            max_features=0.3,
+            criterion="entropy",
+            bootstrap=True,
+            max_samples=min(len(self.cohort), _MAX_ROWS_A_TREE),
+            n_jobs=-1 if self.job.clinics == 1 else 1,
+        )
+
+    def payload(self) -> dict[str, Any]:
+        forest = self.estimator()
+        forest.set_params(random_state=int(self.job.random().integers(2**31)))
+        self.fitted = forest.fit(self.features, self.cohort.labels)
+        self.own = export_forest(self.fitted)
+        trees = getattr(self.fitted, "estimators_", [self.fitted])
+        if min(tree.tree_.n_node_samples.min() for tree in trees) < _PRIVATE_LEAF_ROWS:
+            self.notes = [
+                f"leaves of under {_PRIVATE_LEAF_ROWS} rows show those patients' outcomes to every clinic; "
+                "raise client.min_leaf_rows, or your own forest's min_samples_leaf"
+            ]
+        # Every clinic sees the trees' exact weights, and could work out this clinic's size. So round the size.
+        return self.own | {"n_samples": int(float(f"{len(self.cohort):.2g}"))}
+
+    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
+        self.union = checked(Forest, reply)
+        if self.union.n_features != len(COLUMN_NAMES):
+            raise InputError(f"n_features: must be {len(COLUMN_NAMES)}")
+
+    def predictor(self) -> Forest:
+        return self.union
+
+    def _own_trees(self) -> dict[bytes, int]:
+        """Each own tree's index, by its fingerprint. The union does not say which clinic grew a tree."""
+        return {_fingerprint(checked(Tree, tree).arrays()): index for index, tree in enumerate(self.own["trees"])}
+
+    def training_scores(self) -> Array:
+        """Out of bag: each row is scored by the trees that have not seen it, or by all if there is none."""
+        bags, own = self.fitted.estimators_samples_, self._own_trees()
+        unseen_sum, unseen_weight, whole_forest = np.zeros((3, len(self.cohort)))
+        for member in self.union.forest:
+            weights = np.full(len(self.cohort), member.weight)
+            if (index := own.get(_fingerprint(member.arrays))) is not None:
+                weights[bags[index]] = 0
+            probabilities = _walk(member.arrays, self.features)
+            unseen_sum += weights * probabilities
+            unseen_weight += weights
+            whole_forest += member.weight * probabilities
+        return _log_odds(np.divide(unseen_sum, unseen_weight, out=whole_forest, where=unseen_weight > 0))
+
+
+def _fingerprint(tree: dict[str, Array]) -> bytes:
+    return tree["probability"].tobytes()
+
+
+class OwnForestLearner(ForestLearner):
+    """A team's own scikit-learn forest."""
+
+    name = "own-forest"
+    settings_kind = Options
+
+    @classmethod
+    def vet(cls, template: Any) -> None:
+        if not hasattr(template, "predict_proba"):
+            raise InputError(f"{type(template).__name__} is no classifier; use one such as RandomForestClassifier")
+
+    def estimator(self) -> Any:
+        from sklearn.base import clone
+
+        return clone(self.job.template)
+
+    def training_scores(self) -> Array:
+        """Out of bag if every row is missing from some own tree's bag, and otherwise cross-validated.
+
+        Leaving the own trees out would not do. A lone clinic has no others, and a large clinic's rows
+        would be scored by the small clinics' poor trees, which count for little in the real forest.
+        """
+        if self._every_row_is_out_of_some_bag():
+            return super().training_scores()
+        own, cross_validated = self._own_trees(), self._cross_validated()
+        total = np.zeros(len(self.cohort))
+        for member in self.union.forest:
+            is_own = _fingerprint(member.arrays) in own
+            total += member.weight * (cross_validated if is_own else _walk(member.arrays, self.features))
+        return _log_odds(total)
+
+    def _every_row_is_out_of_some_bag(self) -> bool:
+        if not getattr(self.fitted, "bootstrap", False):
+            return False
+        in_every_bag = np.ones(len(self.cohort), bool)
+        for bag in self.fitted.estimators_samples_:
+            in_every_bag &= np.bincount(bag, minlength=len(self.cohort)) > 0
+        return not in_every_bag.any()
+
+    def _cross_validated(self) -> Array:
+        """Each row's probability under a forest like this clinic's, grown without the row's patient."""
+        labels, random = self.cohort.labels, self.job.random()
+        probabilities = np.full(len(labels), labels.mean())
+        for held_out in held_out_folds(self.cohort, random):
+            forest = self.estimator().set_params(random_state=int(random.integers(2**31)))
+            if isinstance(bag_size := getattr(forest, "max_samples", None), Integral):
+                forest.set_params(max_samples=min(int(bag_size), int((~held_out).sum())))
+            forest.fit(self.features[~held_out], labels[~held_out])
+            probabilities[held_out] = forest.predict_proba(self.features[held_out]) @ (forest.classes_ == 1)
+        return probabilities

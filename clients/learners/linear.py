@@ -1,0 +1,257 @@
+"""Logistic regression and a linear SVM, trained by local gradient steps and averaged."""
+
+import threading
+from abc import abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+from scipy.special import expit
+
+from aggregators.dense.optimizers import Adagrad, Scaffold
+from aggregators.kernels.devices import Array
+from aggregators.payloads.envelope import Bounded, Reals
+from aggregators.payloads.fields import NonNegative, Options, Positive
+from aggregators.sdk import AppAggregator
+from clients.errors import InputError
+from clients.learners.base import Job, Predictor, checked
+from clients.learners.descent import DescentLearner, DescentSettings, Parameters, Steps, minus, plus, uses
+from clients.learners.folds import held_out_folds
+from clients.tables.cohort import Cohort
+from clients.us130.columns import DISCHARGE
+from clients.us130.vocabulary import COLUMN_NAMES, FEATURES, Category
+
+#: The counts and the discharge carry most of the signal; the other columns are many, and weak.
+_WEAK = np.array([isinstance(f, Category) and f.column != DISCHARGE for f in FEATURES for _ in f.names])
+_WEAK_HELP = "how much harder the penalty is on all but the counts and the discharge"
+#: The SVM's class weights, for about one readmission in nine. They are not taken from a clinic's own
+#: rows, so that all clinics minimize the same loss, even one that has a single class.
+_POSITIVE_WEIGHT, _NEGATIVE_WEIGHT = 4.5, 0.5625
+#: Simulated clinics are threads. Local steps are many tiny numpy calls, and switching threads at each
+#: costs more than the call, so the clinics take turns.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class Linear(Predictor):
+    kind = "linear"
+    weights: Reals
+    bias: Bounded
+
+    @model_validator(mode="after")
+    def _fits_the_encoding(self) -> Self:
+        if self.weights.shape != (len(COLUMN_NAMES),):
+            raise ValueError(f"weights: must be {len(COLUMN_NAMES)} numbers")
+        return self
+
+    def _scores(self, cohort: Cohort) -> Array:
+        scores: Array = cohort.design() @ self.weights + self.bias
+        return scores
+
+
+class LogisticSettings(DescentSettings):
+    steps: Steps = Field(60, description="local steps a round, at every clinic")
+    lr: Positive = Field(1.2, description="the first round's local step size")
+    l2: NonNegative = Field(10.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    weak_factor: NonNegative = Field(20.0, description=_WEAK_HELP)
+
+
+class SVMSettings(DescentSettings):
+    lr: Positive = Field(0.06, description="the first round's local step size")
+    l2: NonNegative = Field(800.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    weak_factor: NonNegative = Field(1.0, description=_WEAK_HELP)
+
+
+class LinearLearner(DescentLearner):
+    families: ClassVar[tuple[str, ...]] = ("delta", "gradient", "coef", "weights", "state_dict", "parameters", "vector")
+    initial_bias = 0.0
+
+    @staticmethod
+    @abstractmethod
+    def slopes(scores: Array, labels: Array) -> Array:
+        """The derivative of each row's loss by its score."""
+
+    def initial(self) -> Parameters:
+        return {"weights": np.zeros(len(COLUMN_NAMES)), "bias": np.array(self.initial_bias)}
+
+    @cached_property
+    def _decay(self) -> Any:
+        return self.decay(np.where(_WEAK, self.job.settings.weak_factor, 1))
+
+    def _gradient(self, weights: Array, bias: float, rows: Array | slice) -> tuple[Array, float]:
+        features = self.features[rows]
+        slopes = self.slopes(features @ weights.astype(np.float32) + bias, self.cohort.labels[rows])
+        return slopes.astype(np.float32) @ features / len(slopes) + self._decay * weights, float(slopes.mean())
+
+    def gradient(self) -> Parameters:
+        weights, bias = self._gradient(self.model["weights"], float(self.model["bias"]), slice(None))
+        return {"weights": weights, "bias": np.array(bias)}
+
+    def descend(self, rows: Array, lr: float, correction: Parameters) -> Parameters:
+        weights, bias = start, start_bias = self.model["weights"], float(self.model["bias"])
+        shift, bias_shift = correction.get("weights", 0.0), float(correction.get("bias", 0.0))
+        # A plain step on FedProx's term overshoots if mu is large. Dividing by 1 + pull, below, never does.
+        pull = lr * self.job.settings.prox_mu
+        with _ONE_AT_A_TIME:
+            for batch in rows:
+                gradient, bias_gradient = self._gradient(weights, bias, batch)
+                weights = (weights - lr * (gradient + shift) + pull * start) / (1 + pull)
+                bias = (bias - lr * (bias_gradient + bias_shift) + pull * start_bias) / (1 + pull)
+        return {"weights": weights, "bias": np.array(bias)}
+
+    def predictor(self) -> Linear:
+        return checked(Linear, self.model)
+
+
+class LogisticLearner(LinearLearner):
+    """Logistic regression, averaged."""
+
+    name = "logistic"
+    default_aggregator = "linear"
+    settings_kind: ClassVar[type[Options]] = LogisticSettings
+    initial_bias = -2.0
+    adaptive_lr, gradient_lr = 0.03, 2.0
+
+    @staticmethod
+    def slopes(scores: Array, labels: Array) -> Array:
+        slopes: Array = expit(scores) - labels
+        return slopes
+
+
+class SVMLearner(LinearLearner):
+    """A linear SVM with the squared hinge loss and balanced classes, averaged."""
+
+    name = "svm"
+    default_aggregator = "linear_svm"
+    settings_kind = SVMSettings
+    #: The squared hinge's score is about half the log-odds.
+    calibration = {"max_slope": 2.5}
+    adaptive_lr, gradient_lr = 0.01, 0.15
+
+    @staticmethod
+    def slopes(scores: Array, labels: Array) -> Array:
+        shortfall = np.maximum(1 - np.where(labels, scores, -scores), 0)
+        slopes: Array = shortfall * np.where(labels, -2 * _POSITIVE_WEIGHT, 2 * _NEGATIVE_WEIGHT)
+        return slopes
+
+
+@dataclass(frozen=True)
+class _LocalFit:
+    """One round's fit of a team's estimator."""
+
+    start: Parameters
+    result: Parameters
+    seed: int | None
+
+
+def _why_it_starts_afresh(estimator: Any) -> str | None:
+    parameters = estimator.get_params()
+    if "warm_start" not in parameters:
+        return "it has no warm_start"
+    if parameters.get("solver") == "liblinear":
+        return "the solver liblinear ignores warm_start"
+    return None if parameters["warm_start"] else "warm_start is off"
+
+
+def _distance(first: Parameters, second: Parameters) -> float:
+    return float(np.linalg.norm(first["weights"] - second["weights"]))
+
+
+class OwnLinearLearner(LogisticLearner):
+    """A team's own scikit-learn linear classifier, fitted afresh or warm-started each round."""
+
+    name = "own-linear"
+    families = tuple(family for family in LinearLearner.families if family != "gradient")
+    settings_kind = Options
+    #: A team's scores may be on any scale. Calibration gets cross-validated ones, so it may sharpen them.
+    calibration = {"max_slope": 10.0}
+    default_rounds = 1
+
+    def __init__(self, cohort: Cohort, job: Job) -> None:
+        super().__init__(cohort, job)
+        #: By exchange: this clinic's fit, and its weight in the global model that followed.
+        self._fits: dict[int, _LocalFit] = {}
+        self._shares: dict[int, float] = {}
+
+    @classmethod
+    def misfit(cls, aggregator: AppAggregator) -> str | None:
+        return "it needs our own local steps" if uses(aggregator, Scaffold) else super().misfit(aggregator)
+
+    def _fit(self, start: Parameters, rows: Array, seed: int | None) -> Parameters:
+        from sklearn.base import clone
+
+        estimator: Any = clone(self.job.template)
+        if seed is not None:
+            estimator.set_params(random_state=seed)
+        if getattr(estimator, "warm_start", False):
+            estimator.coef_, estimator.intercept_ = start["weights"][None].copy(), start["bias"][None].copy()
+        estimator.fit(self.features[rows].astype(np.float64), self.cohort.labels[rows])
+        if not hasattr(estimator, "coef_"):
+            raise InputError(
+                f"{type(estimator).__name__} has no coef_; give a linear model, a forest or a torch module"
+            )
+        return {"weights": np.ravel(estimator.coef_), "bias": np.reshape(estimator.intercept_, ())}
+
+    def _update(self, rows: Array) -> Parameters:
+        unseeded = self.job.template.get_params().get("random_state", 0) is None
+        seed = int(self.random.integers(2**31)) if unseeded else None
+        local = self._fit(self.model, rows, seed)
+        # A simulated attacker fits again on parts of its rows. The round's first fit is the one on all rows.
+        if self.exchanges not in self._fits:
+            self._fits[self.exchanges] = _LocalFit(self.model, local, seed)
+            if len(self._fits) == 2:
+                self._note_if_rounds_add_nothing(*self._fits.values())
+        return minus(local, self.model)
+
+    def _note_if_rounds_add_nothing(self, first: _LocalFit, second: _LocalFit) -> None:
+        cause = _why_it_starts_afresh(self.job.template)
+        if cause is None and _distance(second.result, first.result) < _distance(second.start, first.result) / 4:
+            cause = "it starts there, but runs on until it is back at the clinic's own optimum"
+        if cause:
+            self.notes.append(
+                f"{type(self.job.template).__name__} cannot continue from the global model ({cause}), so later "
+                "rounds repeat the first one's local fit; use one round, or a model with warm_start=True and "
+                "a small max_iter, such as LogisticRegression(warm_start=True, max_iter=5)"
+            )
+
+    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
+        if self.exchanges in self._fits:
+            self._shares[self.exchanges] = self._share_in(reply) if accepted else 0.0
+        super().receive(reply, accepted)
+
+    def _share_in(self, reply: dict[str, Any]) -> float:
+        """This clinic's weight by the round's report. Under a rule without weights, all count equally."""
+        for line in reply["report"]["clients"]:
+            if line["client_id"] == self.job.client_id and line["weight"] is not None:
+                return float(line["weight"])
+        return 1 / self.job.clinics
+
+    def training_scores(self) -> Array:
+        """Cross-validated: each row's score under the global model, had this clinic fitted without its patient.
+
+        A fit flatters its own rows, most of all at a small clinic on its own. Calibration on those
+        scores would undo the penalty that the team chose.
+        """
+        scores = super().training_scores()
+        if uses(self.job.aggregator, Adagrad):  # its model is no average of fits, so ours cannot be taken out
+            return scores
+        for held_out in held_out_folds(self.cohort, self.job.random()):
+            # scikit-learn refuses to fit if the fold leaves too few rows of a class. Those scores stay as they are.
+            with suppress(ValueError):
+                change = self._change_without(held_out)
+                scores[held_out] += self.features[held_out] @ change["weights"] + change["bias"]
+        return scores
+
+    def _change_without(self, held_out: Array) -> Parameters:
+        """How the global model would differ without these rows, if the other clinics' fits stayed the same."""
+        exchanges = list(self._shares)
+        if _why_it_starts_afresh(self.job.template):
+            exchanges = exchanges[-1:]  # earlier rounds have left no trace
+        change = {name: np.zeros_like(values) for name, values in self.model.items()}
+        for exchange in exchanges:
+            fit = self._fits[exchange]
+            refitted = self._fit(plus(fit.start, change), np.flatnonzero(~held_out), fit.seed)
+            change = {name: self._shares[exchange] * values for name, values in minus(refitted, fit.result).items()}
+        return change

@@ -1,0 +1,1 @@
+"""A clinic's way through a run."""

@@ -1,0 +1,1 @@
+"""The built-in task: readmission within 30 days, on US-130."""

@@ -1,0 +1,180 @@
+"""The `us130` command's arguments. The work, and its slow imports, are in `commands`."""
+
+import errno
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from us130_app.choices import ATTACKS, PARTITIONS
+
+app = typer.Typer(
+    help="Federated readmission models on US-130, through the FL-Net SDK. Not for clinical use.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+Data = Annotated[
+    str | None,
+    Option(
+        metavar="PATH|uci|synthetic",
+        help="A CSV, .xlsx or zip, or a folder with one file a clinic. 'uci' downloads the real data once. "
+        "[default: $US130_DATA, else that download, else synthetic]",
+    ),
+]
+TestData = Annotated[str | None, Option(metavar="PATH", help="Test on these rows, and train on all of --data.")]
+Clinics = Annotated[int | None, Option(min=1, help="Simulated clinics. [default: 5, or a folder's files]")]
+Partition = Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or a folder's files]")]
+Rounds = Annotated[int | None, Option(min=1, help="Training rounds. [default: the model's own]")]
+Seed = Annotated[int, Option(min=0, help="The same seed gives the same clinics and the same model.")]
+Options = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=VALUE", help="An option of the aggregator (trim=2) or the clients (client.lr=0.1). Repeatable."
+    ),
+]
+Attackers = Annotated[int | None, Option(min=0, help="Make the first N clinics faulty.")]
+Attack = Annotated[str | None, Option(help=f"Their fault: {', '.join(ATTACKS)}.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")
+]
+
+
+def _commands() -> Any:
+    import_module("aggregators")  # first: it makes importing the SDK safe beside a foreign .env
+    return import_module("us130_app.cli.commands")
+
+
+@app.command()
+def run(
+    model: Annotated[str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting.")] = "logistic",
+    aggregator: Annotated[
+        str | None, Option(metavar="NAME", help="See `us130 list`. [default: the model's own]")
+    ] = None,
+    option: Options = None,
+    prox_mu: Annotated[float | None, Option(help="FedProx: how hard clients are pulled to the global model.")] = None,
+    data: Data = None,
+    test_data: TestData = None,
+    clinics: Clinics = None,
+    partition: Partition = None,
+    rounds: Rounds = None,
+    seed: Seed = 0,
+    attackers: Attackers = None,
+    attack: Attack = None,
+    baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
+    out: Out = None,
+) -> None:
+    """Train one model: federated, pooled and at each clinic alone."""
+    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack)
+    options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
+    _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out)
+
+
+@app.command()
+def compare(
+    models: Annotated[list[str] | None, Option(metavar="A,B", help="Models to train. [default: all six]")] = None,
+    aggregators: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Each is tried on every model that it fits. [default: each model's own]"),
+    ] = None,
+    option: Options = None,
+    data: Data = None,
+    test_data: TestData = None,
+    clinics: Clinics = None,
+    partition: Partition = None,
+    rounds: Rounds = None,
+    seed: Seed = 0,
+    seeds: Annotated[
+        int, Option(min=1, metavar="N", help="Repeat with N seeds, from --seed on, to show the spread.")
+    ] = 1,
+    attackers: Attackers = None,
+    attack: Attack = None,
+    out: Out = None,
+) -> None:
+    """Is the global model better? Answers in one HTML report."""
+    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack)
+    _commands().compare(setting, models or [], aggregators or [], option or [], rounds, range(seed, seed + seeds), out)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Option(metavar="DIR", help="The folder that `run` wrote.")],
+    data: Annotated[str, Option(metavar="PATH", help="Encounters; they need no label.")],
+    out: Annotated[Path, Option(metavar="FILE.csv", help="Gets one row for each input row, in order.")],
+) -> None:
+    """Give each encounter its risk of readmission in 30 days."""
+    _commands().predict(model, data, out)
+
+
+@app.command()
+def split(
+    out: Annotated[Path, Option(metavar="DIR", help="Gets clinic_001.csv, clinic_002.csv, ...")],
+    data: Data = None,
+    clinics: Annotated[int, Option(min=1, help="Files to write.")] = 5,
+    partition: Annotated[str, Option(help=f"{', '.join(PARTITIONS)}.")] = "iid",
+    seed: Seed = 0,
+) -> None:
+    """Deal one table out to one CSV a clinic."""
+    _commands().split(data, clinics, partition, seed, out)
+
+
+@app.command("list")
+def list_(
+    name: Annotated[str | None, Argument(help="An aggregator or a model, to see its options.")] = None,
+) -> None:
+    """Show the models, aggregators, partitions and attacks."""
+    _commands().show(name)
+
+
+@app.command()
+def check(
+    target: Annotated[str, Argument(metavar="MODULE:FACTORY", help="A class or function that makes your aggregator.")],
+    examples: Annotated[int, Option(min=1, help="Random cases for each property.")] = 150,
+) -> None:
+    """Try to spoil an aggregator's rounds with bad payloads."""
+    raise typer.Exit(0 if _commands().check(target, examples) else 1)
+
+
+@app.command("new-tool")
+def new_tool(folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
+    """Write an FL-Net tool that the platform can build as it is."""
+    _commands().new_tool(folder)
+
+
+def _describe(error: OSError) -> str:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{cause}; free some space, or write to another disk"
+    if error.errno == errno.EBUSY:
+        return f"{cause}; try again, or choose another folder"
+    return f"{cause}; check the path and its permissions, and close the file in other programs"
+
+
+def main() -> None:
+    """Errors that the user can fix are one line: exit code 2 for bad input, 1 for a run that failed."""
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="us130", standalone_mode=False))
+    except Exception as error:
+        from us130_app.cli.terminal import say
+
+        kind = type(error).__name__
+        if hasattr(error, "format_message"):
+            message, code = f"{error.format_message()} See --help.", 2
+        elif kind in ("InputError", "RunError"):
+            message, code = str(error), 2 if kind == "InputError" else 1
+        elif isinstance(error, OSError):
+            message, code = _describe(error), 2
+        elif kind in ("ValidationError", "SettingsError") and "aggregators" not in sys.modules:
+            message, code = (
+                f"the FL-Net SDK cannot read a setting in .env or the environment; correct it: {error}",
+                2,
+            )
+        else:
+            raise
+        say(f"us130: {message}", stderr=True)
+        sys.exit(code)

@@ -1,0 +1,233 @@
+"""What each `us130` command does."""
+
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import aggregators
+from aggregators.errors import printable
+from aggregators.payloads.fields import Options
+from clients.errors import InputError
+from clients.learners.catalogue import LEARNERS
+from clients.learners.exact import ExactLinear
+from clients.model import Model
+from clients.run.plan import CLIENT, fitting_aggregators, parse_options
+from us130_app.choices import ATTACKS, PARTITIONS
+from us130_app.cli.terminal import progress, say, table
+from us130_app.data.dataset import load
+from us130_app.data.export import write_clinics, write_predictions
+from us130_app.data.partitions import Federation, partition
+from us130_app.report.answer import answer, title
+from us130_app.simulation.folder import choose_folder, require_writable
+from us130_app.simulation.result import SYNTHETIC_NOTICE, Result
+from us130_app.simulation.study import Study, make_plan, train_baselines
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The clinics that `run` and `compare` simulate."""
+
+    data: str | None
+    test_data: str | None
+    clinics: int | None
+    scheme: str | None
+    attackers: int | None
+    attack: str | None
+
+    def reader(self) -> Callable[[int], Federation]:
+        """Reads the files once, and gives the federation for any seed."""
+        dataset, test = load(self.data), load(self.test_data) if self.test_data else None
+        return lambda seed: partition(dataset, self.clinics, self.scheme, seed=seed, test=test)
+
+
+def _introduce(federation: Federation) -> None:
+    data = federation.describe()
+    whose = " of other patients" if federation.patients_apart else ""
+    say(
+        f"Data: {data['source']}; {data['train_rows']:,} training rows in {data['clinics']} clinics "
+        f"({data['partition']}), and {data['test_rows']:,} test rows{whose}.",
+        *(f"Left out {count:,} rows: {cause}." for cause, count in data["rows_left_out"].items()),
+        *(f"Left out a file. {item['cause']}" for item in data["unreadable"]),
+        *data["notes"],
+    )
+    if data["source"] == "synthetic":
+        say("For the real data set, add --data uci.")
+
+
+def _name_the_faulty(attack: str | None, clinics: Iterable[str]) -> None:
+    say(f"Faulty on purpose ({attack}): {', '.join(clinics)}. The local and pooled models have no fault.")
+
+
+def _show_drivers(result: Result) -> None:
+    if isinstance(predictor := result.model.predictor, ExactLinear):
+        from us130_app.report.plots import clearest_odds_ratios
+
+        columns = ("feature", "odds_ratio", "standard_error", "ci_low", "ci_high", "note")
+        lines = ([line[name] for name in columns] for line in clearest_odds_ratios(result.findings, 10))
+        table(["clearest effects (all: odds_ratios.csv)", "odds ratio", "SE (log)", "95% from", "to", ""], lines)
+        say(predictor.caveat())
+    elif result.findings["too_few_rows"]:
+        return
+    elif used := [line["feature"] for line in result.findings["importance"] if line["importance"]]:
+        say(f"Most important: {'; '.join(used[:4])}.")
+
+
+def run(
+    setting: Setting,
+    model: str,
+    aggregator: str | None,
+    options: list[str],
+    rounds: int | None,
+    seed: int,
+    baselines: bool,
+    out: Path | None,
+) -> None:
+    plan = make_plan(model, aggregator, parse_options(options), rounds, seed)
+    out = choose_folder(out, model, setting.data)
+    study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
+    _introduce(study.federation)
+    if study.attackers:
+        _name_the_faulty(study.attack, study.attackers)
+    with progress() as shown:
+        result = study.run(shown)
+        if baselines:
+            result = replace(result, baselines=train_baselines(study.federation, plan, shown))
+    report = result.save(out)
+    figures = result.table()
+    table([title(result.metrics), *figures.columns], figures.itertuples())
+    say(*result.remarks())
+    _show_drivers(result)
+    say(f"Model and figures: {out}", f"Report: {report}")
+
+
+def _names(values: list[str]) -> list[str]:
+    return list(dict.fromkeys(name for value in values for name in value.replace(",", " ").split()))
+
+
+def compare(
+    setting: Setting,
+    models: list[str],
+    chosen: list[str],
+    options: list[str],
+    rounds: int | None,
+    seeds: range,
+    out: Path | None,
+) -> None:
+    from us130_app.simulation import comparison
+
+    models, given = _names(models) or list(LEARNERS), parse_options(options)
+    plans = {seed: comparison.plans_for(models, _names(chosen), given, rounds, seed) for seed in seeds}
+    out = choose_folder(out, "compare", setting.data)
+    federation_for = setting.reader()
+    _introduce(federation_for(seeds[0]))
+    with progress() as shown:
+        findings, failures = comparison.compare(federation_for, plans, setting.attackers, setting.attack, shown)
+        shown("drawing the report", 0, 1)
+        report = comparison.save_comparison(findings, failures, out)
+        shown("drawing the report", 1, 1)
+    if attack := findings[0]["attack"]:
+        _name_the_faulty(attack["kind"], attack["clinics"])
+    versions = ("local_mean", "federated", "pooled")
+    lines = (
+        [title(found), *(found["compared"].get(version, {}).get("auroc") for version in versions)] for found in findings
+    )
+    table(["AUROC", "local (mean)", "federated", "pooled"], lines)
+    say(*(f"{question} {text}" for question, text in answer(findings).items()), *failures)
+    say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")
+
+
+def predict(folder: Path, data: str, out: Path) -> None:
+    if out.is_dir():
+        raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
+    model = Model.load(folder)
+    predictions, notes = write_predictions(model, data, out)
+    say(
+        *notes,
+        *["The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients."]
+        * model.synthetic,
+    )
+    flagged = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
+    say(f"{len(predictions):,} encounters, {flagged}: {out}")
+
+
+def split(data: str | None, clinics: int, scheme: str, seed: int, out: Path) -> None:
+    require_writable(out)
+    source, sizes, notes = write_clinics(data, clinics, scheme, seed, out)
+    say(*notes, f"Wrote {clinics} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
+
+
+def summary(kind: type) -> str:
+    return (kind.__doc__ or "").strip().partition("\n")[0]
+
+
+def option_lines(parts: Iterable[Options], prefix: str = "") -> list[list[object]]:
+    return [
+        [
+            prefix + (field.alias or name),
+            "unset" if getattr(part, name) is None else str(getattr(part, name)),
+            field.description,
+        ]
+        for part in parts
+        for name, field in part.model_fields.items()
+    ]
+
+
+def show(name: str | None) -> None:
+    if name in LEARNERS:
+        learner = LEARNERS[name]
+        say(summary(learner), f"Aggregators: {', '.join(fitting_aggregators(learner))}")
+        table(["option", "default", ""], option_lines([learner.settings_kind()], CLIENT))
+    elif name is not None:
+        try:
+            aggregator = aggregators.create(name)
+        except aggregators.AggregationError as error:
+            raise InputError(str(error)) from None
+        say(summary(type(aggregator)))
+        table(["option", "default", ""], option_lines(aggregator.settings_for({}).parts))
+    else:
+        fitting = {model: fitting_aggregators(learner) for model, learner in LEARNERS.items()}
+        table(
+            ["model", "default aggregator", ""],
+            ([m, kind.default_aggregator, summary(kind)] for m, kind in LEARNERS.items()),
+        )
+        lines = (
+            [
+                name,
+                ", ".join(m for m in LEARNERS if name in fitting[m]) or None,
+                summary(type(aggregators.create(name))),
+            ]
+            for name in aggregators.names()
+        )
+        table(["aggregator", "for --model", ""], lines)
+        table(["partition", ""], PARTITIONS.items())
+        table(["attack", ""], ATTACKS.items())
+        say("`us130 list NAME` shows the options of a model or an aggregator.")
+
+
+def check(target: str, examples: int) -> bool:
+    from aggregators.testing import check_aggregator
+    from aggregators.testing.properties import located
+
+    module, _, name = target.rpartition(":")
+    file = Path(module.removesuffix(".py"))
+    sys.path.insert(0, str(file.parent.absolute()))
+    try:
+        factory = pkgutil.resolve_name(f"{file.name}:{name}")
+    except Exception as error:  # importing runs the team's code
+        fix = "correct it, or write the target as module:factory, such as my_rule:MyAggregator"
+        raise InputError(f"{printable(target)}: {located(error)}; {fix}") from None
+    try:
+        verdict = check_aggregator(factory, examples=examples, raise_on_failure=False)
+    except aggregators.AggregationError as error:
+        raise InputError(f"{printable(target)}: {error}") from None
+    say(*str(verdict).splitlines())
+    return verdict.passed
+
+
+def new_tool(folder: Path) -> None:
+    from us130_app.tool.scaffold import write_tool
+
+    write_tool(folder)
+    say(f"Wrote an FL-Net tool to {folder}. Try it there with: TEST_MODE=true python -m main")

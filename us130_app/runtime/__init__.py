@@ -1,0 +1,1 @@
+"""The SDK's app and local runner, for both the simulator and the tool."""
