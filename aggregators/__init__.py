@@ -2,7 +2,7 @@
 
 from aggregators.dense.aggregator import DenseAggregator
 from aggregators.dense.fedcrf import FedCRFAggregator
-from aggregators.dense.optimizers import Adagrad, Adam, Yogi
+from aggregators.dense.optimizers import Adagrad, Adam, Optimizer, Yogi
 from aggregators.dense.presets import (
     CrowdAggregator,
     FedAdamDeltaAggregator,
@@ -13,18 +13,24 @@ from aggregators.dense.presets import (
     StateDictFedAvgAggregator,
     TrimmedMeanVectorAggregator,
 )
-from aggregators.dense.rules import ClippedMean, GeometricMedian, Krum, Mean, Median, MultiKrum, TrimmedMean
-from aggregators.dense.weightings import Crowd, FedOUI
+from aggregators.dense.rules import ClippedMean, GeometricMedian, Krum, Mean, Median, MultiKrum, Rule, TrimmedMean
+from aggregators.dense.weightings import Crowd, FedOUI, Weighting
 from aggregators.ensembles import ForestUnionAggregator
 from aggregators.errors import AggregationError
+from aggregators.payloads.envelope import Payload
+from aggregators.payloads.fields import Options
 from aggregators.payloads.packing import pack, unpack
+from aggregators.pipeline.aggregator import Aggregator
+from aggregators.pipeline.round import Outcome, Round
 from aggregators.registry import create, names, register_all
+from aggregators.sums.base import SumAggregator
 from aggregators.sums.boosting_split import BoostingSplitAggregator
 
 __all__ = [
     "Adagrad",
     "Adam",
     "AggregationError",
+    "Aggregator",
     "BoostingSplitAggregator",
     "ClippedMean",
     "Crowd",
@@ -43,9 +49,17 @@ __all__ = [
     "Median",
     "MedianVectorAggregator",
     "MultiKrum",
+    "Optimizer",
+    "Options",
+    "Outcome",
+    "Payload",
+    "Round",
+    "Rule",
     "StateDictFedAvgAggregator",
+    "SumAggregator",
     "TrimmedMean",
     "TrimmedMeanVectorAggregator",
+    "Weighting",
     "Yogi",
     "create",
     "names",

@@ -4,16 +4,16 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from aggregators.dense.stack import Models, commonest_form, split
-from aggregators.dense.weightings import BY_SIZE, Cap
+from aggregators.dense.stack import Stack, split
 from aggregators.kernels.devices import CPU
 from aggregators.kernels.mean import shares, weighted_sum
-from aggregators.payloads.codec import Tensor
+from aggregators.payloads.codec import Tensor, commonest_form
 from aggregators.payloads.envelope import Layout, Payload, Samples, Screened
 from aggregators.payloads.fields import Fraction, Options, PositiveCount
 from aggregators.payloads.trees import Trees
 from aggregators.pipeline.aggregator import Aggregator
-from aggregators.pipeline.round import Outcome, Round
+from aggregators.pipeline.round import BY_SIZE, Outcome, Round
+from aggregators.pipeline.settings import Cap
 
 
 class ForestPayload(Payload):
@@ -33,10 +33,20 @@ class ForestPayload(Payload):
 
 
 class ForestUnionAggregator(Aggregator[ForestPayload]):
-    """One forest of all clients' trees. A client's trees split its weight, so more of them buy nothing."""
+    """One forest of all clients' trees. A client's trees split its weight, so more of them buy nothing.
+
+    Args:
+        **options: `max_weight`, and those of every `Aggregator`.
+
+    >>> leaf = {"left": [-1], "right": [-1], "feature": [-2], "threshold": [0], "probability": [0.1]}
+    >>> payloads = [{"n_samples": 50, "n_features": 1, "trees": [leaf] * count} for count in (1, 2)]
+    >>> sorted(member["weight"] for member in ForestUnionAggregator().aggregate(payloads)["forest"])
+    [0.25, 0.25, 0.5]
+    """
 
     name = "forest_union"
     schema = ForestPayload
+    families = ("trees",)
     option_kinds = (Cap,)
 
     def combine(self, this: Round[ForestPayload]) -> Outcome:
@@ -91,7 +101,7 @@ class PredictionAverageAggregator(Aggregator[PredictionPayload]):
             values = sent.values >= voting.threshold if voting.method == "vote" else sent.values
             return Tensor(values, sent.dtype if sent.kind == "float" else "float64", sent.form)
 
-        models = Models([{"predictions": ballot(payload.predictions)} for payload in this.payloads])
+        models = Stack([{"predictions": ballot(payload.predictions)} for payload in this.payloads])
         mean = weighted_sum(models.columns(CPU, None), weights).clip(0, 1)
         return Outcome(
             split(mean, models.floats),

@@ -1,11 +1,11 @@
 """What a clinic runs. What is listed in `__all__` is public; the modules inside are not."""
 
-import aggregators  # noqa: F401  (imports the SDK safely, before any module here can)
 from clients.errors import InputError, RunError
 from clients.learners.exact import newton_statistics
 from clients.learners.forest import export_forest, predict_forest
 from clients.model import Model
 from clients.mods.fedoui import oui
+from clients.run.session import Session
 from clients.us130.vocabulary import COLUMN_NAMES
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "InputError",
     "Model",
     "RunError",
+    "Session",
     "export_forest",
     "newton_statistics",
     "oui",

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from aggregators import pack
 from aggregators.kernels.devices import Array
 from aggregators.kernels.scores import histograms
 from aggregators.sums.metrics import EVERYONE
@@ -61,7 +60,7 @@ def evaluate(probabilities: Array, labels: Array, threshold: float) -> dict[str,
 
 def score_histograms(scores: Array, labels: Array) -> dict[str, Any]:
     positives, negatives = (counts.astype(np.min_scalar_type(counts.max())) for counts in histograms(scores, labels))
-    return {"positives": pack(positives), "negatives": pack(negatives)}
+    return {"positives": positives, "negatives": negatives}
 
 
 def metrics_payload(probabilities: Array, cohort: Cohort, threshold: float) -> dict[str, Any]:

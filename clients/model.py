@@ -18,8 +18,9 @@ from aggregators.payloads.codec import Tensor
 from aggregators.payloads.envelope import Bounded, Name, Schema
 from aggregators.payloads.fields import Count, Fraction, Positive
 from clients.errors import InputError
-from clients.learners.base import Predictor, checked
+from clients.learners.base import Predictor
 from clients.learners.catalogue import PREDICTORS
+from clients.messages import checked
 from clients.mods.fedcrf import Centres
 from clients.storage import restore, write_atomically
 from clients.tables.cohort import Cohort

@@ -10,7 +10,7 @@ import pytest
 import aggregators
 from aggregators.payloads.limits import Limits
 from clients.learners.catalogue import LEARNERS
-from clients.run.plan import CLIENT
+from clients.run.options import CLIENT
 from us130_app.cli.commands import option_lines
 
 ROOT = Path(__file__).parents[1]

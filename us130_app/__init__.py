@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from us130_app.data.dataset import load
     from us130_app.data.partitions import partition
+    from us130_app.runtime.local import run_local
     from us130_app.simulation.study import simulate
     from us130_app.tool.serving import serve
 
-__all__ = ["load", "partition", "serve", "simulate"]
+__all__ = ["load", "partition", "run_local", "serve", "simulate"]
 _HOMES = {
     "load": "data.dataset",
     "partition": "data.partitions",
+    "run_local": "runtime.local",
     "simulate": "simulation.study",
     "serve": "tool.serving",
 }
@@ -22,5 +24,4 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `us130 --help` answers at once.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import_module("aggregators")  # it makes importing the SDK safe beside a foreign .env
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

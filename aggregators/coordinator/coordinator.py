@@ -1,107 +1,88 @@
-"""Aggregators as the SDK must see them: they never raise, and keep each run's state apart."""
+"""Aggregators as the SDK must see them: they never raise, and every reply can be sent."""
 
-import copy
 import logging
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
-from aggregators.errors import AggregationError, printable
+from aggregators.coordinator.routing import routed
+from aggregators.coordinator.runs import Run, Runs
+from aggregators.errors import AggregationError, located, printable
 from aggregators.payloads.replies import sendable
 from aggregators.pipeline.aggregator import Aggregator
-from aggregators.pipeline.report import for_broadcast
-from aggregators.pipeline.round import Context
-from aggregators.pipeline.trust import Trust
+from aggregators.pipeline.meta import CommunicationId, Meta
+from aggregators.pipeline.receipt import Receipt, Trust
+from aggregators.pipeline.report import blank_report, for_broadcast
 from aggregators.sdk import AppAggregator
-from aggregators.sums.calibration import CalibrationAggregator
 
 logger = logging.getLogger(__name__)
 
-#: A communication id that starts like this belongs to the run that the handshake named.
-_RUN = re.compile(r"run-([0-9a-f]{16})-")
-_MAX_RUNS = 8
-
-
-@dataclass
-class _Run:
-    aggregators: dict[str, AppAggregator] = field(default_factory=dict)
-    trust: Trust | None = None
-
 
 class Coordinator:
+    """Registers aggregators with the SDK, and stands between the two."""
+
     def __init__(
         self,
-        aggregators: Mapping[str, AppAggregator],
+        aggregators: Mapping[str, Aggregator[Any, Any]],
         on_reply: Callable[[dict[str, Any]], None] = lambda reply: None,
         save_model: Callable[[Any], str | None] = lambda aggregated: None,
     ) -> None:
         """`on_reply` sees each reply with its exact weights, before they are rounded for the clinics."""
-        for name, aggregator in aggregators.items():
-            if isinstance(aggregator, type) or not callable(getattr(aggregator, "aggregate", None)):
-                raise AggregationError(f"{printable(name)}: register an instance with an aggregate method")
         self._aggregators = dict(aggregators)
         self._on_reply, self.save_model = on_reply, save_model
-        self._unnamed_run = _Run(dict(aggregators))
-        self._runs: dict[str, _Run] = {}
+        self.runs = Runs(self._aggregators)
 
     def register(self, engine_or_runner: Any) -> None:
         for name in self._aggregators:
             engine_or_runner.register_aggregator(_Registered(self, name), name)
 
     def aggregate(self, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
-        context = Context.of(meta)
+        described = Meta.of(meta)
+        exchange = CommunicationId.parse(described.communication_id)
         try:
-            reply: dict[str, Any] = sendable(self._reply(self._run_of(context), name, data, n_clients, meta), name)
-        except Exception as error:  # raising here would leave every clinic waiting for its timeout
-            known = isinstance(error, AggregationError)
-            cause = printable(error if known else f"{name} raised {type(error).__name__}: {error}", 2000)
-            logger.log(logging.INFO if known else logging.ERROR, "round failed: %s", cause, exc_info=not known)
-            report = getattr(error, "report", None) if known else None
-            reply = context.envelope("failed", name, context.round) | {"error": cause}
-            reply["report"] = (report or _blank_report()) | {"error": cause}
+            if exchange.routed:
+                wanted, data = routed(data, self._aggregators)
+                if wanted is None:
+                    return described.envelope("idle", name, None)
+                name, described = wanted, replace(described, aggregator=wanted)
+            reply = self._reply(self.runs[exchange.run], name, data, n_clients, meta)
+            reply = described.envelope("ok", name, described.round) | {"report": blank_report()} | reply
+            reply = dict(sendable(reply | {"aggregator": described.aggregator or reply["aggregator"]}, name))
+            broadcast = reply | {"report": for_broadcast(reply["report"])}
+        except (Exception, SystemExit) as error:  # raising here would leave every clinic waiting for its timeout
+            reply = described.envelope("failed", name, described.round) | _failure(error, name)
+            broadcast = reply | {"report": for_broadcast(reply["report"])}
         self._on_reply(reply)
-        return reply | {"report": for_broadcast(reply["report"])}
+        return broadcast
 
-    def reset(self, name: str) -> None:
-        for run in (self._unnamed_run, *self._runs.values()):
-            if reset := getattr(run.aggregators.get(name), "reset", None):
-                reset()
-
-    def _run_of(self, context: Context) -> _Run:
-        match = _RUN.match(context.communication_id or "")
-        if match is None:
-            return self._unnamed_run
-        run = self._runs[match[1]] = self._runs.pop(match[1], _Run())
-        for stale in list(self._runs)[:-_MAX_RUNS]:
-            self._runs.pop(stale, None)
-        return run
-
-    def _reply(self, run: _Run, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
-        if name not in run.aggregators:
-            run.aggregators[name] = _for_a_new_run(self._aggregators[name])
-        aggregator = run.aggregators[name]
-        if not isinstance(aggregator, Aggregator):
-            reply = _foreign_reply(aggregator, name, data, meta)
-            run.trust = Trust(None, robust=True)  # it may be a defence, which calibration must not undo
-            return reply
-        if isinstance(aggregator, CalibrationAggregator):
-            aggregator.trust = self._trust_for_calibration(run)
+    def _reply(self, run: Run, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
+        aggregator = run.aggregator(name)
+        if aggregator.follows_training:
+            aggregator.trust = run.trust_for(name)
+        aggregator.receipt = None
         reply = aggregator.aggregate(data, n_clients, meta)
+        if not isinstance(reply, dict):
+            raise AggregationError(f"{name}.aggregate must return a dict, such as the one that it gets from super()")
+        receipt = aggregator.receipt or _unchecked_receipt(data)
         if aggregator.trains:
-            run.trust = aggregator.trust
-        return reply
+            run.trust = receipt.trust
+        return reply | {"receipt": receipt.for_broadcast()}
 
-    def _trust_for_calibration(self, run: _Run) -> Trust | None:
-        if run is self._unnamed_run:
-            # Without a token, the last training round may be another run's: keep its defence, but not its weights.
-            return Trust(None, robust=True) if run.trust and run.trust.robust else None
-        if run.trust is None:
-            raise AggregationError(
-                "calibration follows the run's training, but that state is lost: the coordinator was restarted, "
-                "or newer runs displaced this one; start the run again"
-            )
-        return run.trust
+
+def _unchecked_receipt(data: list[Any]) -> Receipt:
+    """For code that combined the payloads by itself. It may be a defence, which calibration must not undo."""
+    senders = [payload.get("client_id") for payload in data if isinstance(payload, dict) and not payload.get("abstain")]
+    return Receipt({printable(sender, 256): None for sender in senders}, {}, Trust(None, robust=True))
+
+
+def _failure(error: BaseException, name: str) -> dict[str, Any]:
+    if isinstance(error, AggregationError):
+        cause, report = printable(error, 2000), error.report
+        logger.info("round failed: %s", cause)
+    else:
+        cause, report = f"{name} raised {located(error)}", None
+        logger.error("round failed: %s", cause, exc_info=error)
+    return {"error": cause, "report": (report or blank_report()) | {"error": cause}}
 
 
 class _Registered(AppAggregator):
@@ -116,29 +97,4 @@ class _Registered(AppAggregator):
         return self._coordinator.save_model(aggregated)
 
     def reset(self) -> None:
-        self._coordinator.reset(self.name)
-
-
-def _for_a_new_run(registered: AppAggregator) -> AppAggregator:
-    if not isinstance(registered, Aggregator):
-        try:
-            return copy.deepcopy(registered)
-        except TypeError:  # it holds a lock or a file, so runs must share it
-            return registered
-    own = copy.copy(registered)
-    own.reset()
-    return own
-
-
-def _blank_report() -> dict[str, Any]:
-    return {"clients": [], "device": "cpu", "weighting": "unknown", "options": {}, "notes": []}
-
-
-def _foreign_reply(aggregator: AppAggregator, name: str, data: list[Any], meta: Any) -> dict[str, Any]:
-    """An aggregator from outside the pipeline validates nothing, but at least must not hang the run."""
-    taking_part = [payload for payload in data if not (isinstance(payload, dict) and payload.get("abstain"))]
-    result = aggregator.aggregate(taking_part, len(taking_part), meta)
-    if not isinstance(result, dict):
-        raise AggregationError(f"{name} must return a dict, such as {{'vector': [...]}}")
-    context = Context.of(meta)
-    return copy.deepcopy(result) | context.envelope("ok", name, context.round) | {"report": _blank_report()}
+        self._coordinator.runs.reset(self.name)

@@ -13,6 +13,7 @@ from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.sdk import secure_count
 
+HANDSHAKE = "handshake"
 Setting = Annotated[StrictStr, Field(max_length=1000), AfterValidator(lambda text: printable(text, 1000))]
 
 
@@ -33,7 +34,7 @@ class Greeting(Payload):
 class HandshakeAggregator(Aggregator[Greeting]):
     """Agrees on the plan of a run, so that even a clinic that disagrees knows where to abstain."""
 
-    name = "handshake"
+    name = HANDSHAKE
     schema = Greeting
     trains = False
 
@@ -46,13 +47,10 @@ class HandshakeAggregator(Aggregator[Greeting]):
             "run": hashlib.sha256(nonces.encode()).hexdigest()[:16],
             "clients": len(sizes),
             "synthetic": any(payload.synthetic for payload in this.payloads),
-            # It only scales penalties; the cap keeps one client from switching them off.
+            # Clients divide their penalties by this. One client's size is capped, or it could switch them off.
             "approximate_rows": secure_count(np.minimum(sizes, 10 * np.median(sizes)).sum()),
         }
         # The SDK runs as many exchanges as the coordinator was told to, whatever the majority thinks.
         counts = [p.exchanges for p in this.outvoted if p.coordinator and p.exchanges != first.exchanges]
-        return Outcome(
-            fields,
-            "none: this exchange is set-up",
-            details={"coordinator_exchanges": min(counts, default=None)},
-        )
+        mismatch = {"coordinator_exchanges": min(counts, default=None)}
+        return Outcome(fields, "none: this exchange is set-up", details=mismatch, control=mismatch)

@@ -1,33 +1,31 @@
-"""The round of every dense family: weigh, combine by a rule, step the server optimizer."""
+"""The aggregator of every dense family: which parts it has, and which payloads it takes."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import median_low
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from aggregators.dense.buffers import buffer_notes
-from aggregators.dense.families import FAMILIES, Bundle, DensePayload, Key, family_fields, restore
-from aggregators.dense.global_model import GlobalModel, check_fit, same_values
-from aggregators.dense.optimizers import Optimizer, Scaffold
-from aggregators.dense.rules import RULES, Rule, RuleFunction, rule_from
-from aggregators.dense.scaffold import Controls
-from aggregators.dense.stack import Models, pattern, split
-from aggregators.dense.weightings import Cap, Weighed, Weighting
-from aggregators.errors import AggregationError, PayloadError
-from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import CPU, Array, Device, TorchDevice, cuda_available, to_host
-from aggregators.kernels.mean import shares, weighted_sum
+from aggregators.dense.combining import Combination, DenseState, Parts
+from aggregators.dense.families import FAMILIES, Bundle, DensePayload, Key, family_fields
+from aggregators.dense.functions import FunctionRule, RuleFunction, rule_kind_for
+from aggregators.dense.global_model import check_fit, same_values
+from aggregators.dense.optimizers import Optimizer
+from aggregators.dense.rules import RULES, Mean, Rule
+from aggregators.dense.signals import Signals, declared_signals, read_signals
+from aggregators.dense.stack import Stack, pattern
+from aggregators.dense.weightings import Weighting
+from aggregators.errors import AggregationError, OptionError, PayloadError
+from aggregators.kernels.devices import CPU, Device, TorchDevice, cuda_available
 from aggregators.payloads.codec import Decoder, Tensor, value_range
 from aggregators.payloads.envelope import Layout, Payload
 from aggregators.payloads.fields import Options, validated
-from aggregators.payloads.replies import cut_off
 from aggregators.pipeline.aggregator import Aggregator
+from aggregators.pipeline.contract import Contract
 from aggregators.pipeline.round import Outcome, Round
-from aggregators.pipeline.settings import Settings
+from aggregators.pipeline.settings import Cap, Quorum, Settings
 from aggregators.pipeline.voting import Entry, majority, most, present
 
 
@@ -38,26 +36,37 @@ class DenseOptions(Options):
     )
 
 
-@dataclass(frozen=True)
-class DenseState:
-    weighting: Any = None
-    model: GlobalModel | None = None
-    #: Every coefficient that the run has seen, in the order of the state's columns.
-    names: tuple[str, ...] = ()
-    controls: Controls = field(default_factory=Controls)
-
-
-class DenseAggregator(Aggregator[DensePayload]):
+class DenseAggregator(Aggregator[DensePayload, DenseState]):
     """Any dense family, by any weighting, rule and server optimizer. By default, the weighted mean.
 
-    `rule` is a `Rule`, its name, or a function `(updates, weights) -> vector`. `layout` pins the
-    tensors' names and shapes by an example payload, and `base_state` an optimizer's first model.
+    Args:
+        rule: A `Rule`, its name, or a function `(updates, weights)` or `(updates, weights, context)` that
+            gives one value for each column of `updates`.
+        weighting: A `Weighting`, in place of the shares of `n_samples`.
+        optimizer: An `Optimizer`. With one, clients send updates and get the global model back.
+        signals: Payload fields of one finite number each, which the rule finds in `context.signals`. Our learners
+            know "loss" and "oui". For another, list a function `(rows, model) -> number`, which the clinics call.
+        rule_options: For a function: its options with their defaults, which it finds in `context.options`.
+        robust: For a function: whether it withstands liars, as it is taken to unless this is False.
+        layout: An example payload, which pins the tensors' names and shapes.
+        base_state: An optimizer's first model, which the clients then need not send.
+        **options: Options to pin, as for every `Aggregator`.
+
+    >>> def fair(updates, weights, context):
+    ...     weights = weights * context.signals["loss"] ** context.options["q"]
+    ...     context.explain(weights / weights.sum(), "by size, times loss to the power q")
+    ...     return weights @ updates / weights.sum()
+    >>> aggregator = DenseAggregator(rule=fair, signals=("loss",), rule_options={"q": 1.0}, robust=False)
+    >>> payloads = [{"n_samples": 5, "vector": [0], "loss": 1}, {"n_samples": 5, "vector": [4], "loss": 3}]
+    >>> aggregator.aggregate(payloads)["vector"]
+    [3.0]
     """
 
     name = "mean"
     schema = DensePayload
     families: tuple[str, ...] = tuple(FAMILIES)
-    fixed_rule: str | None = None
+    #: A preset sets the parts that it is named for.
+    rule_kind: type[Rule] | None = None
     weighting_kind: type[Weighting] = Weighting
     optimizer_kind: type[Optimizer] | None = None
 
@@ -67,70 +76,108 @@ class DenseAggregator(Aggregator[DensePayload]):
         rule: Rule | RuleFunction | str | None = None,
         weighting: Weighting | None = None,
         optimizer: Optimizer | None = None,
+        signals: Signals = (),
+        rule_options: Mapping[str, Any] | None = None,
+        robust: bool | None = None,
         layout: Mapping[str, Any] | None = None,
         base_state: Any = None,
         **options: Any,
     ) -> None:
-        options = {name: value for name, value in options.items() if value is not None}
-        self._rules = dict(RULES)
-        if rule is not None and not isinstance(rule, str):
-            if isinstance(rule, type) or not (isinstance(rule, Rule) or callable(rule)):
-                raise AggregationError("rule: give a name, an instance such as Krum(f=1), or a function")
-            own = rule if isinstance(rule, Rule) else rule_from(rule)
-            self._rules[own.name], options, rule = type(own), own.model_dump() | options, own.name
-        self._require_own_parts(rule, weighting, optimizer)
+        self._function = rule if callable(rule) and not isinstance(rule, type | Rule) else None
+        if self._function is None and (rule_options is not None or robust is not None):
+            raise AggregationError("rule_options and robust: describe a function; give it as rule, or leave them out")
+        self._check_parts(rule, weighting, optimizer)
+        if self._function is not None:
+            self.rule_kind = rule_kind_for(self._function, rule_options or {}, robust is not False)
+        elif isinstance(rule, Rule):
+            self.rule_kind = type(rule)
         if weighting is not None:
-            self.weighting_kind, options = type(weighting), weighting.model_dump() | options
+            self.weighting_kind = type(weighting)
         if optimizer is not None:
-            self.optimizer_kind, options = type(optimizer), optimizer.model_dump() | options
+            self.optimizer_kind = type(optimizer)
         if self.optimizer_kind is not None:
             self.families = (self.optimizer_kind.reads,)
-        self.needs_state = self.optimizer_kind is not None or self.weighting_kind.needs_state
-        super().__init__(rule=rule or self.fixed_rule, **options)
-        if base_state is not None and self.optimizer_kind is None:
-            raise AggregationError("base_state: only an aggregator with a server optimizer has one; leave it out")
-        base = validated(DensePayload, {"base_state": base_state}, Decoder(self.limits)).base_state
-        self._base = base and {k: Tensor(t.values.copy(), t.dtype, t.form) for k, t in base.items()}
+        self.needs_state = self.needs_state or self.optimizer_kind is not None or self.weighting_kind.needs_state
+        self.signals = declared_signals(signals, (*(self.rule_kind or Rule).signals, *self.weighting_kind.signals))
+        pinned: dict[str, Any] = {}
+        for part in (optimizer, weighting, rule):
+            pinned |= part.model_dump(by_alias=True) if isinstance(part, Options) else {}
+        pinned |= {name: value for name, value in options.items() if value is not None}
+        super().__init__(rule=self.rule_kind.name if self.rule_kind else rule, **pinned)
+        self._base = self._pinned_model(base_state)
         if layout is not None:
             family_fields(layout, self.families)
             example = validated(DensePayload, layout, Decoder(self.limits), within="layout")
             self.pinned_layout = self.layout(example, self.settings_for({}))
 
-    def _require_own_parts(self, rule: str | None, weighting: Weighting | None, optimizer: Optimizer | None) -> None:
-        """A preset's name tells every reader of a report what it does, so the part that it is named for must stay."""
-        replaced = {
-            "rule": self.fixed_rule is not None and rule not in (None, self.fixed_rule),
-            "weighting": self.weighting_kind not in (Weighting, type(weighting)) and weighting is not None,
-            "optimizer": self.optimizer_kind not in (None, type(optimizer)) and optimizer is not None,
+    @property
+    def label(self) -> str:
+        return str(self.pinned.get("rule", "mean")) if super().label == "mean" else super().label
+
+    def _check_parts(self, rule: object, weighting: object, optimizer: object) -> None:
+        if not (isinstance(rule, Rule | str | None) or self._function):
+            raise AggregationError("rule: give a name, an instance such as Krum(f=1), or a function")
+        if not isinstance(weighting, Weighting | None) or not isinstance(optimizer, Optimizer | None):
+            raise AggregationError("weighting and optimizer: give instances, such as Crowd() and Adam(lr=0.1)")
+        # A preset's name tells every reader of a report what it does, so the part that it is named for must stay.
+        named_for = {
+            "rule": (self.rule_kind, None if self.rule_kind and rule == self.rule_kind.name else rule),
+            "weighting": (None if self.weighting_kind is Weighting else self.weighting_kind, weighting),
+            "optimizer": (self.optimizer_kind, optimizer),
         }
-        for part, is_replaced in replaced.items():
-            if is_replaced:
+        for part, (kind, given) in named_for.items():
+            if kind is not None and given is not None and type(given) is not kind:
                 raise AggregationError(
                     f"{part}: {self.name} is named for its own; leave it out, or use DenseAggregator({part}=...)"
                 )
 
+    def _pinned_model(self, base_state: Any) -> Bundle | None:
+        if base_state is not None and self.optimizer_kind is None:
+            raise AggregationError("base_state: only an aggregator with a server optimizer has one; leave it out")
+        base = validated(DensePayload, {"base_state": base_state}, Decoder(self.limits)).base_state
+        return base and {name: Tensor(t.values.copy(), t.dtype, t.form) for name, t in base.items()}
+
     def parts(self, options: Mapping[str, Any]) -> Iterable[type[Options]]:
+        rules = RULES | ({self.rule_kind.name: self.rule_kind} if self.rule_kind else {})
         name = options.get("rule", "mean")
-        if not isinstance(name, str) or name not in self._rules:
-            raise PayloadError(f"options.rule: must be one of {', '.join(self._rules)}")
-        rule = self._rules[name]
-        if self.weighting_kind is not Weighting and name in ("median", "trimmed_mean", "krum"):
-            raise PayloadError(f"options.rule: {name} has no use for the weights of {self.name}; choose another")
-        return DenseOptions, Cap, rule, self.weighting_kind, *filter(None, [self.optimizer_kind])
+        if not isinstance(name, str) or name not in rules:
+            raise OptionError("rule", f"must be one of {', '.join(rules)}")
+        if self.weighting_kind is not Weighting and rules[name].ignores_weights:
+            raise OptionError(
+                "rule", f"{name} has no use for the weights of {self.weighting_kind.name}; choose another"
+            )
+        return DenseOptions, Cap, rules[name], self.weighting_kind, *filter(None, [self.optimizer_kind])
+
+    def _parts_for(self, settings: Settings) -> Parts:
+        rule = settings[Rule]
+        if isinstance(rule, FunctionRule) and self._function:
+            rule = rule.calling(self._function)
+        optimizer = settings[Optimizer] if self.optimizer_kind else None
+        return Parts(settings[Weighting], rule, optimizer, self._base, self.limits.max_magnitude)
+
+    def contract(self, wishes: Mapping[str, Any]) -> Contract:
+        contract, settings = super().contract(wishes), self.settings_for(wishes)
+        parts = self._parts_for(settings)
+        plain_mean = type(parts.rule) is Mean and type(parts.weighting) is Weighting and settings[Cap].max_weight == 1
+        return replace(
+            contract,
+            fields=("base_state", *parts.optimizer.requires) if parts.optimizer else (),
+            signals=dict(self.signals),
+            methods=tuple(part.name for part in (parts.rule, parts.weighting, parts.optimizer) if part),
+            summable=plain_mean,
+        )
 
     def read(self, raw: Mapping[Any, Any], decoder: Decoder) -> tuple[DensePayload, Collection[str]]:
         optimizer = self.optimizer_kind
         required = [*family_fields(raw, self.families), *self.weighting_kind.requires]
         required += optimizer.requires if optimizer else ()
-        if missing := [name for name in required if name not in raw]:
-            raise PayloadError(f"{missing[0]}: is missing; add it")
+        if missing := [name for name in (*required, *self.signals) if name not in raw]:
+            raise PayloadError("is missing; add it", missing[0])
         known = [*Payload.model_fields, *required, *(["base_state"] if optimizer else [])]
-        payload = validated(self.schema, {name: raw[name] for name in known if name in raw}, decoder)
-        if payload.control_delta:
-            check_fit(payload.control_delta, "control_delta", payload.delta or {}, "delta")
-            if any(tensor.kind != "float" for tensor in payload.control_delta.values()):
-                raise PayloadError("control_delta: must hold floats only; leave the counters out")
-        return payload, known
+        fields = {name: raw[name] for name in known if name in raw}
+        if self.signals:
+            fields["signals"] = read_signals(raw, self.signals, decoder.limits)
+        return validated(self.schema, fields, decoder), [*known, *self.signals]
 
     def layout(self, payload: DensePayload, settings: Settings) -> Layout:
         layout = payload.layout()
@@ -138,27 +185,20 @@ class DenseAggregator(Aggregator[DensePayload]):
             layout |= {Key("coef", name): "present" for name in payload.coef}
         return layout | {Key("control_delta", name): "present" for name in payload.control_delta or ()}
 
-    def _weighs(self, settings: Settings) -> bool:
-        return settings[Rule].uses_weights or self.weighting_kind is not Weighting
-
-    def _update(self, payload: DensePayload) -> Bundle:
-        return {key.name: tensor for key, tensor in payload.tensors.items()}
-
-    def admit(self, payload: DensePayload, settings: Settings, state: Any) -> None:
-        if payload.n_samples is None and self._weighs(settings):
-            raise PayloadError("n_samples: is missing; add the number of training rows")
-        settings[Weighting].admit(payload, state and state.weighting, self.limits)
-        if state and payload.control_delta and payload.client_id is not None:
-            known = state.controls.by_sender
-            if len(known) >= self.limits.max_clients and str(payload.client_id) not in known:
-                raise PayloadError(
-                    f"client_id: max_clients={self.limits.max_clients} ids are enrolled; use a known one"
-                )
-        if self.optimizer_kind and not (state and state.model):
+    def admit(self, payload: DensePayload, settings: Settings, state: DenseState | None) -> None:
+        state, weighting = state or DenseState(), settings[Weighting]
+        if payload.n_samples is None and (settings[Rule].uses_weights or self.weighting_kind is not Weighting):
+            raise PayloadError("is missing; add the number of training rows", "n_samples")
+        weighting.admit(payload, state.weighting or {}, self.limits)
+        if self.optimizer_kind is None:
+            return
+        settings[Optimizer].admit(payload, state.optimizer, self.limits)
+        if state.model is None:
+            update = {key.name: tensor for key, tensor in payload.tensors.items()}
             for base in filter(None, (payload.base_state, self._base)):
-                check_fit(self._update(payload), self.optimizer_kind.reads, base, "base_state")
+                check_fit(update, self.optimizer_kind.reads, base, "base_state")
 
-    def reconcile(self, entries: list[Entry[DensePayload]], state: Any) -> None:
+    def reconcile(self, entries: list[Entry[DensePayload]], state: DenseState | None) -> None:
         _set_aside_overflows(entries)
         _set_aside_floods_of_names(present(entries), self.limits.max_extra_coefficients)
         bases = {entry: entry.payload.base_state for entry in present(entries) if entry.payload.base_state}
@@ -173,11 +213,11 @@ class DenseAggregator(Aggregator[DensePayload]):
             if base is not agreed and not same_values(base, agreed):
                 entry.outvoted = "base_state: differs from the round's; start every client from the same model"
 
-    def quorum(self, settings: Settings) -> tuple[int, str]:
-        return settings[Rule].quorum()
+    def quorum(self, settings: Settings) -> Quorum:
+        return Quorum(*settings[Rule].quorum())
 
-    def relaxed_quorum(self, settings: Settings, usable: int) -> tuple[int, str]:
-        return settings[Rule].relaxed(usable).quorum()[0], "fix the payloads"
+    def relaxed_quorum(self, settings: Settings, usable: int) -> Quorum:
+        return Quorum(settings[Rule].relaxed(usable).quorum()[0])
 
     def starts_a_run(self, payloads: list[DensePayload]) -> bool:
         """`base_state` gives the model, which is all the state of an optimizer without moments or controls.
@@ -191,19 +231,20 @@ class DenseAggregator(Aggregator[DensePayload]):
             return any(bases)
         return most(bases) and not (optimizer.moments or optimizer.requires or self.weighting_kind.needs_state)
 
-    def combine(self, this: Round[DensePayload]) -> Outcome:
+    def combine(self, this: Round[DensePayload, DenseState]) -> Outcome[DenseState]:
+        parts = self._parts_for(this.settings)
         names = sorted({name for payload in this.payloads for name in payload.coef or ()})
-        state = self._with_names(this.state or DenseState(), names, this.settings[Weighting])
-        models = Models([payload.aligned(state.names) for payload in this.payloads])
-        device = self._device_for(models)
+        state = self._with_names(this.state or DenseState(), names, parts)
+        stack = Stack([payload.aligned(state.names) for payload in this.payloads])
+        device = self._device_for(stack)
         try:
-            outcome = self._combine_on(device, this, models, state)
+            outcome = Combination(this, parts, stack, state, device).outcome()
         except RuntimeError as error:
             if not device.ran_out_of_memory(error):
                 raise
-            outcome = None  # leave the handler first: its traceback holds on to the device's memory
+            outcome = None  # the error's traceback holds on to the device's memory, so leave the handler first
         if outcome is None:
-            outcome = self._combine_on(CPU, this, models, state)
+            outcome = Combination(this, parts, stack, state, CPU).outcome()
             outcome.notes.append(f"{device.name} ran out of memory, so this round ran on the CPU")
         if names:
             combined = dict(zip(state.names, outcome.fields["coef"].values.tolist(), strict=True))
@@ -213,7 +254,7 @@ class DenseAggregator(Aggregator[DensePayload]):
                     entry.note(f"lacks {len(lacking)} coefficients, counted as 0: {', '.join(lacking[:5])}")
         return outcome
 
-    def _with_names(self, state: DenseState, names: list[str], weighting: Weighting) -> DenseState:
+    def _with_names(self, state: DenseState, names: list[str], parts: Parts) -> DenseState:
         """The state with a column for each of this round's coefficients, which are a model's first columns.
 
         A name may come back, so absent ones are kept. But a client could send new names in every round,
@@ -227,86 +268,23 @@ class DenseAggregator(Aggregator[DensePayload]):
             return state
         places = {name: place for place, name in enumerate(state.names)}
         sources = np.array([places.get(name, -1) for name in columns])
-        return replace(state, weighting=weighting.realigned(state.weighting, sources, len(places)), names=columns)
+        return replace(
+            state,
+            weighting=state.weighting and parts.weighting.realigned(state.weighting, sources, len(places)),
+            rule=state.rule and parts.rule.realigned(state.rule, sources, len(places)),
+            names=columns,
+        )
 
-    def _device_for(self, models: Models[Key]) -> Device:
+    def _device_for(self, stack: Stack[Key]) -> Device:
         if isinstance(self.device, Device):
             return self.device
         neural = any(
             key.field == "state_dict" or sum(size > 1 for size in like.values.shape) > 1
-            for key, like in models.floats.items()
+            for key, like in stack.floats.items()
             if key.field not in ("vector", "weights", "bias", "intercept")
         )
         wanted = self.device == "cuda" or (self.device == "auto" and neural and cuda_available())
         return TorchDevice("cuda") if wanted else CPU
-
-    def _combine_on(self, device: Device, this: Round[DensePayload], models: Models[Key], state: DenseState) -> Outcome:
-        asked, model, bound = this.settings[Rule], state.model, self.limits.max_magnitude
-        rule = asked.relaxed(models.clients)
-        notes: list[str] = []
-        if self.optimizer_kind and model is None:
-            model = self._first_model(this, models, notes)
-        columns = models.columns(device, None if this.screened else bound, model.dtype if model else None)
-        usual = shares(this.sizes) if self._weighs(this.settings) else np.full(models.clients, 1 / models.clients)
-        weighed = Weighed(usual, "")
-        if self._weighs(this.settings):
-            weighed = this.settings[Weighting].weigh(this, columns, state.weighting)
-            weighed = replace(weighed, signals={"size_share": usual} | weighed.signals)
-            usual = this.settings[Cap].apply(usual)[0]
-        weights, cap_notes = this.settings[Cap].apply(weighed.weights) if weighed.explanation else (usual, [])
-        combined = rule.combine(columns, weights)
-        counters, fields, controls = models.counters(rule.robust), {}, state.controls
-        if model is None:
-            values = to_host(combined.values)
-            was_cut = cut_off(values, bound)
-            fields = _as_fields(models.patterns | split(values, models.floats) | counters)
-        else:
-            counted = {key.name: tensor for key, tensor in counters.items()}
-            model = model.stepped(this.settings[Optimizer], combined.values, counted, columns, bound)
-            values = np.array(to_host(model.flat))
-            if was_cut := cut_off(values, bound):
-                model = replace(model, flat=values.copy())
-            tensors = model.reply(values, {key.name: like for key, like in models.patterns.items()})
-            fields["state_dict"] = restore(tensors)
-            if any(tensor.dtype == "float16" and not tensor.within(-65500, 65500) for tensor in tensors.values()):
-                notes.append("warning: the model was cut off at the largest float16; send float32")
-            if isinstance(this.settings[Optimizer], Scaffold):
-                controls, fields["control"] = _control(
-                    this, controls, rule, weighed.weights, weights, model.dtype, bound
-                )
-        if was_cut:
-            notes.append(f"warning: the model was cut off at max_magnitude={bound:g}; check for a diverging client")
-        if rule.tolerated(models.clients) < asked.tolerated(models.clients):
-            notes.append(
-                f"warning: only {models.clients} clients were usable, so {rule.name} withstands "
-                f"{rule.tolerated(models.clients)} attackers among them, not {asked.tolerated(models.clients)}"
-            )
-        elif rule.robust and rule.tolerated(models.clients) == 0:
-            notes.append(
-                f"warning: with {models.clients} clients and these options, {rule.name} withstands no attacker"
-            )
-        remembers = model is not None or weighed.state is not None
-        return Outcome(
-            fields,
-            "; ".join(filter(None, [weighed.explanation, combined.explanation])),
-            combined.weights,
-            DenseState(weighed.state, model, state.names, controls) if remembers else None,
-            weighed.signals | combined.signals,
-            cap_notes + notes + models.integer_notes(rule.robust) + combined.notes,
-            weighed.details | {"device": device.name, "robust": rule.robust},
-            trust=weights,
-            usual_weights=usual,
-            robust=rule.robust,
-        )
-
-    def _first_model(self, this: Round[DensePayload], models: Models[Key], notes: list[str]) -> GlobalModel:
-        optimizer, moved = this.settings[Optimizer], [key.name for key in models.floats]
-        if this.number > 1:
-            notes.append(f"warning: round {this.number} found no earlier state, and starts afresh from base_state")
-        if optimizer.buffers or not (optimizer.adds_update_as_it_is or optimizer.reads == "gradient"):
-            notes += buffer_notes(moved, optimizer.buffers)
-        bases = [self._base] if self._base else [p.base_state for p in this.payloads if p.base_state]
-        return GlobalModel.start(bases, moved)
 
 
 def _set_aside_floods_of_names(entries: list[Entry[DensePayload]], allowance: int) -> None:
@@ -322,7 +300,7 @@ def _set_aside_floods_of_names(entries: list[Entry[DensePayload]], allowance: in
 
 
 def _set_aside_overflows(entries: list[Entry[DensePayload]]) -> None:
-    """One client's float64 must not overflow the float16 of everyone's reply."""
+    """The reply has the majority's float type, so one client's float64 could overflow everyone's float16."""
     sent = [entry.payload.tensors for entry in entries]
     if len({tensor.dtype for model in sent for tensor in model.values()}) == 1:
         return
@@ -332,39 +310,3 @@ def _set_aside_overflows(entries: list[Entry[DensePayload]]) -> None:
         for entry, tensor in zip(entries, tensors, strict=True):
             if tensor.dtype != dtype and not tensor.within(*value_range(dtype)):
                 entry.outvoted = f"{key}: does not fit the round's {dtype}; use the same type as the others"
-
-
-def _control(
-    this: Round[DensePayload], controls: Controls, rule: Rule, uncapped: Array, weights: Array, dtype: str, bound: float
-) -> tuple[Controls, Any]:
-    """The clients' controls after this round, and the server's."""
-    sent = Models([payload.control_delta or {} for payload in this.payloads])
-    senders = controls.senders([entry.client_id for entry in this.entries], this.sizes)
-    deltas = [
-        np.concatenate([sent.tensors[name][place].values.ravel() for name in sent.floats], dtype=dtype)
-        for place in range(sent.clients)
-    ]
-    controls = controls.updated(senders, deltas, this.sizes, uncapped)
-
-    def columns(names: Iterable[Any]) -> Columns:
-        rows = [controls.by_sender[name].values for name in names]
-        return Columns([rows], len(rows), dtype)
-
-    if rule.robust:  # a liar could leave stale controls under many ids, so only those present count
-        control = rule.combine(columns(senders), weights).values
-    else:
-        shares_by_sender = controls.weights(len(senders), this.settings[Cap])
-        relative = np.array(list(shares_by_sender.values())) / max(shares_by_sender.values())
-        control = weighted_sum(columns(shares_by_sender), relative)
-        control /= relative.sum()
-    known = len(controls.by_sender)
-    control *= known / max(this.settings[Scaffold].enrolled or 0, known)  # a client not yet seen has the control 0
-    cut_off(control, bound)
-    return controls, restore(split(control, sent.floats))
-
-
-def _as_fields(tensors: dict[Key, Tensor]) -> dict[str, Any]:
-    bundles: dict[str, Bundle] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        bundles[key.field][key.name] = tensor
-    return {name: restore(bundle) for name, bundle in bundles.items()}

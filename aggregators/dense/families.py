@@ -10,7 +10,6 @@ from pydantic import BeforeValidator, PlainValidator, ValidationInfo
 from aggregators.errors import PayloadError
 from aggregators.payloads.codec import Decoder, Tensor, is_array, is_packed, is_series, series_as_dict
 from aggregators.payloads.envelope import Bounded, Layout, Payload, decoder_of, named
-from aggregators.payloads.fields import Fraction
 
 FAMILIES = {
     "vector": ("vector",),
@@ -100,7 +99,7 @@ Coefficients = Annotated[dict[str, Bounded], named("numbers"), BeforeValidator(_
 class DensePayload(Payload):
     """Holds the fields of one family, and those that the aggregator's parts ask for."""
 
-    oui: Fraction | None = None
+    signals: dict[str, float] = {}
     vector: Single | None = None
     parameters: AnyStructure | None = None
     coef: Coefficients | None = None

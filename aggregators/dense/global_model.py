@@ -8,11 +8,11 @@ import numpy as np
 from aggregators.dense.buffers import is_buffer, is_variance
 from aggregators.dense.families import Bundle, Key
 from aggregators.dense.optimizers import Moments, Optimizer
-from aggregators.dense.stack import Models, commonest_form, split, working_type
-from aggregators.errors import PayloadError
+from aggregators.dense.stack import Stack, split, working_type
+from aggregators.errors import AggregationError, PayloadError, defined_at
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array, DeviceArray
-from aggregators.payloads.codec import Tensor, value_range
+from aggregators.payloads.codec import Tensor, commonest_form, value_range
 
 
 def check_fit(part: Bundle, field: str, whole: Bundle, whole_field: str) -> None:
@@ -42,7 +42,7 @@ class GlobalModel:
     @classmethod
     def start(cls, bases: list[Bundle], moved: list[Any]) -> "GlobalModel":
         """From the equal `base_state`s that the clients sent; nothing of them is kept."""
-        patterns = Models(bases).patterns
+        patterns = Stack(bases).patterns
         dtype = working_type(patterns[name] for name in moved)
         flat = np.concatenate([np.zeros(0), *(bases[0][name].values.ravel() for name in moved)], dtype=dtype)
         still = {
@@ -67,7 +67,13 @@ class GlobalModel:
         for start in range(0, len(flat), width):
             span = slice(start, start + width)
             previous = tuple(device.put(moment[span]) for moment in self.moments) or (0 * update[span],) * len(moments)
-            change, current = optimizer.step(device.xp, update[span], previous, self.steps + 1)
+            stepped = optimizer.step(device.xp, update[span], previous, self.steps + 1)
+            if not (isinstance(stepped, tuple) and len(stepped) == 2 and len(stepped[1]) == len(moments)):
+                raise AggregationError(
+                    f"the optimizer {optimizer.name}{defined_at(type(optimizer).step)} must return the change and a "
+                    f"tuple of its {len(moments)} moments; the class attribute moments sets their number"
+                )
+            change, current = stepped
             flat[span] = device.put(self.flat[span]) + change
             for moment, values in zip(moments, current, strict=True):
                 moment[span] = values

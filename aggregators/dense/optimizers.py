@@ -1,12 +1,20 @@
 """Server optimizers: how the combined update moves the global model."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictStr
 
+from aggregators.dense.families import DensePayload
+from aggregators.dense.parts import Part
+from aggregators.dense.rules import Rule
+from aggregators.errors import AggregationError
 from aggregators.kernels import optimizers
-from aggregators.kernels.devices import DeviceArray
-from aggregators.payloads.fields import Options, Positive, PositiveCount, Real
+from aggregators.kernels.devices import Array, DeviceArray
+from aggregators.payloads.fields import Positive, Real
+from aggregators.payloads.limits import Limits
+from aggregators.pipeline.round import Round
+from aggregators.pipeline.settings import Cap
 
 Decay = Annotated[Real, Field(ge=0, lt=1)]
 Moments = tuple[DeviceArray, ...]
@@ -20,9 +28,40 @@ def _as_text(value: Any) -> Any:
 Patterns = Annotated[StrictStr, Field(max_length=10_000), BeforeValidator(_as_text)]
 
 
-class Optimizer(Options):
+@dataclass(frozen=True)
+class Step:
+    """The round that has just moved the model, for an optimizer that sends more than the model."""
+
+    round: Round[DensePayload]
+    rule: Rule
+    #: The clients' weights, to which `cap` is still to be applied.
+    weights: Array
+    cap: Cap
+    dtype: str
+    #: No value of the reply may be larger.
+    bound: float
+
+
+class Optimizer(Part):
+    """How the combined update moves the global model. A subclass writes `step`, and its fields are its options.
+
+    Args:
+        buffers: Tensors to average and never step, beyond those that are named like running statistics:
+            names, positions or patterns, with commas between them.
+
+    >>> from aggregators import DenseAggregator
+    >>> class SignStep(Optimizer):
+    ...     lr: float = 0.5
+    ...     def step(self, xp, update, moments, count):
+    ...         return self.lr * xp.sign(update), ()
+    >>> payload = {"n_samples": 1, "delta": {"weight": [3, -7]}, "base_state": {"weight": [0, 0]}}
+    >>> DenseAggregator(optimizer=SignStep()).aggregate([payload])["state_dict"]
+    {'weight': [0.5, -0.5]}
+    """
+
     #: The payload field that holds the update.
     reads: ClassVar[str] = "delta"
+    #: Further payload fields that it needs.
     requires: ClassVar[tuple[str, ...]] = ()
     #: How many arrays of the model's size it remembers.
     moments: ClassVar[int] = 0
@@ -34,13 +73,25 @@ class Optimizer(Options):
         return False
 
     def step(self, xp: Any, update: DeviceArray, moments: Moments, count: int) -> tuple[DeviceArray, Moments]:
-        """The change of the model in the `count`th step, and the new moments."""
-        raise NotImplementedError
+        """The change of the model in the `count`th step, and the new moments. They start at 0.
+
+        It is called for one block of the model at a time, so it must treat each number by itself.
+        `xp` is numpy or torch, whichever the arrays belong to.
+        """
+        raise AggregationError(f"the optimizer {self.name} needs a method step(self, xp, update, moments, count)")
+
+    def admit(self, payload: DensePayload, kept: Any, limits: Limits) -> None:
+        """Raise `PayloadError` for a payload that it cannot use. `kept` is what `after_step` last returned."""
+
+    def after_step(self, step: Step, kept: Any) -> tuple[dict[str, Any], Any]:
+        """Further fields of the reply, and what to keep for the next round."""
+        return {}, None
 
 
 class AddDelta(Optimizer):
     """theta += lr D."""
 
+    name = "add_delta"
     lr: Positive = Field(1.0, description="the server's step size")
 
     @property
@@ -51,16 +102,10 @@ class AddDelta(Optimizer):
         return self.lr * update, ()
 
 
-class Scaffold(AddDelta):
-    """theta += lr D, and c = sum_k p_k c_k, with the weights of the updates."""
-
-    requires = ("control_delta",)
-    enrolled: PositiveCount | None = Field(None, description="clients in the run; those seen so far if unset")
-
-
 class GradientStep(Optimizer):
     """theta -= lr G."""
 
+    name = "gradient_step"
     reads = "gradient"
     lr: Positive = Field(0.1, description="the server's step size")
 
@@ -69,8 +114,20 @@ class GradientStep(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """m = b1 m + (1 - b1) D; v += D^2; theta += lr m / (sqrt(v) + tau)."""
+    """FedAdagrad (Reddi et al. 2021): m = b1 m + (1 - b1) D; v += D^2; theta += lr m / (sqrt(v) + tau).
 
+    Args:
+        lr: The server's step size.
+        beta1: The decay of the momentum m.
+        tau: Added to the denominator; a larger one makes the step less adaptive.
+
+    >>> from aggregators import DenseAggregator
+    >>> payload = {"n_samples": 1, "delta": [5], "base_state": [0]}
+    >>> round(DenseAggregator(optimizer=Adagrad(lr=0.1, beta1=0)).aggregate([payload])["state_dict"][0], 6)
+    0.1
+    """
+
+    name = "adagrad"
     moments = 2
     lr: Positive = Field(0.01, description="the server's step size")
     beta1: Decay = Field(0.9, description="decay of the momentum")
@@ -90,8 +147,20 @@ class Adagrad(Optimizer):
 
 
 class Adam(Adagrad):
-    """As Adagrad, with v = b2 v + (1 - b2) D^2."""
+    """FedAdam: as Adagrad, with v = b2 v + (1 - b2) D^2.
 
+    Args:
+        lr, beta1, tau: As for `Adagrad`.
+        beta2: The decay of the variance v.
+        bias_correction: Divide m and v by 1 - beta^t, as torch's Adam does and the paper's does not.
+
+    >>> from aggregators import DenseAggregator
+    >>> payload = {"n_samples": 1, "delta": [1], "base_state": [0]}
+    >>> round(DenseAggregator(optimizer=Adam(lr=0.1, tau=1e-3)).aggregate([payload])["state_dict"][0], 6)
+    0.09901
+    """
+
+    name = "adam"
     beta2: Decay = Field(0.99, description="decay of the variance")
     bias_correction: StrictBool = Field(False, description="divide m and v by 1 - beta^t")
 
@@ -106,7 +175,15 @@ class Adam(Adagrad):
 
 
 class Yogi(Adam):
-    """As Adam, with v -= (1 - b2) D^2 sign(v - D^2)."""
+    """FedYogi: as Adam, and with its arguments, but v -= (1 - b2) D^2 sign(v - D^2).
+
+    >>> from aggregators import DenseAggregator
+    >>> payload = {"n_samples": 1, "delta": [1], "base_state": [0]}
+    >>> round(DenseAggregator(optimizer=Yogi(lr=0.1, tau=1e-3)).aggregate([payload])["state_dict"][0], 6)
+    0.09901
+    """
+
+    name = "yogi"
 
     def variance(self, xp: Any, previous: DeviceArray, squared: DeviceArray) -> DeviceArray:
         return optimizers.yogi_variance(xp, previous, squared, self.beta2)

@@ -3,7 +3,9 @@
 from typing import Any
 
 from aggregators.dense.aggregator import DenseAggregator
-from aggregators.dense.optimizers import Adagrad, Adam, AddDelta, GradientStep, Scaffold, Yogi
+from aggregators.dense.optimizers import Adagrad, Adam, AddDelta, GradientStep, Yogi
+from aggregators.dense.rules import ClippedMean, GeometricMedian, Krum, Median, MultiKrum, TrimmedMean
+from aggregators.dense.scaffold import Scaffold
 from aggregators.dense.weightings import Crowd, FedOUI
 
 
@@ -14,21 +16,45 @@ class DefaultAggregator(DenseAggregator):
 
 
 class LinearCoefficientAggregator(DenseAggregator):
-    """The weighted mean of named coefficients."""
+    """The weighted mean of named coefficients.
+
+    Args:
+        **options: Those of `DenseAggregator`.
+
+    >>> payloads = [{"n_samples": n, "coef": {"age": age}, "intercept": 0} for n, age in ((1, 0), (3, 4))]
+    >>> LinearCoefficientAggregator().aggregate(payloads)["coef"]
+    {'age': 3.0}
+    """
 
     name = "linear"
     families = ("coef",)
 
 
 class LinearSVMAggregator(DenseAggregator):
-    """The weighted mean of a linear SVM's weights and bias."""
+    """The weighted mean of a linear SVM's weights and bias.
+
+    Args:
+        **options: Those of `DenseAggregator`.
+
+    >>> payloads = [{"n_samples": n, "weights": [1, 2], "bias": bias} for n, bias in ((1, 0), (3, 4))]
+    >>> LinearSVMAggregator().aggregate(payloads)["bias"]
+    3.0
+    """
 
     name = "linear_svm"
     families = ("weights",)
 
 
 class StateDictFedAvgAggregator(DenseAggregator):
-    """FedAvg: the weighted mean of a state dict, tensor by tensor."""
+    """FedAvg: the weighted mean of a state dict, tensor by tensor.
+
+    Args:
+        **options: Those of `DenseAggregator`.
+
+    >>> payloads = [{"n_samples": n, "state_dict": {"weight": [value]}} for n, value in ((1, 0), (3, 4))]
+    >>> StateDictFedAvgAggregator().aggregate(payloads)["state_dict"]
+    {'weight': [3.0]}
+    """
 
     name = "fedavg"
     families = ("state_dict",)
@@ -42,7 +68,19 @@ class FedAvgDeltaAggregator(DenseAggregator):
 
 
 class FedAdamDeltaAggregator(DenseAggregator):
-    """Takes an Adam step along the mean update."""
+    """Takes an Adam step along the mean update.
+
+    Args:
+        lr: The server's step size. If None, it is 0.01, unless the clients agree on another value.
+        beta1: The decay of the momentum; likewise 0.9.
+        beta2: The decay of the variance; likewise 0.99.
+        tau: Added to the denominator; likewise 1e-8.
+        **options: Those of `DenseAggregator`.
+
+    >>> payload = {"n_samples": 1, "delta": {"weight": 1}, "base_state": {"weight": 0}}
+    >>> round(FedAdamDeltaAggregator(lr=0.1).aggregate([payload])["state_dict"]["weight"], 6)
+    0.1
+    """
 
     name = "fedadam"
     optimizer_kind = Adam
@@ -55,7 +93,6 @@ class FedAdamDeltaAggregator(DenseAggregator):
         tau: float | None = None,
         **options: Any,
     ) -> None:
-        """What is left as None is 0.01, 0.9, 0.99 and 1e-8, unless the clients agree on another value."""
         super().__init__(lr=lr, beta1=beta1, beta2=beta2, tau=tau, **options)
 
 
@@ -88,54 +125,90 @@ class GradientStepAggregator(DenseAggregator):
 
 
 class MedianVectorAggregator(DenseAggregator):
-    """The median of each coordinate."""
+    """The median of each coordinate.
 
-    name = fixed_rule = "median"
+    Args:
+        **options: Those of `DenseAggregator`.
+
+    >>> MedianVectorAggregator().aggregate([{"vector": [value]} for value in (1, 2, 100)])["vector"]
+    [2.0]
+    """
+
+    name = "median"
+    rule_kind = Median
 
 
 class TrimmedMeanVectorAggregator(DenseAggregator):
-    """The mean of each coordinate without its extremes. Needs 2 trim + 1 clients."""
+    """The mean of each coordinate without its extremes. Needs 2 trim + 1 clients.
 
-    name = fixed_rule = "trimmed_mean"
+    Args:
+        trim: How many values are dropped at each end. If None, it is 1, unless the clients agree on another number.
+        **options: `trim_fraction`, and those of `DenseAggregator`.
+
+    >>> TrimmedMeanVectorAggregator(trim=1).aggregate([{"vector": [value]} for value in (1, 2, 6, 100)])["vector"]
+    [4.0]
+    """
+
+    name = "trimmed_mean"
+    rule_kind = TrimmedMean
 
     def __init__(self, trim: int | None = None, **options: Any) -> None:
-        """None trims 1, unless the clients agree on another number."""
         super().__init__(trim=trim, **options)
 
 
 class GeometricMedianAggregator(DenseAggregator):
     """The point with the least summed distance to the clients."""
 
-    name = fixed_rule = "geometric_median"
+    name = "geometric_median"
+    rule_kind = GeometricMedian
 
 
 class KrumAggregator(DenseAggregator):
     """The one client closest to its neighbours. Needs 2f + 3 clients."""
 
-    name = fixed_rule = "krum"
+    name = "krum"
+    rule_kind = Krum
 
 
 class MultiKrumAggregator(DenseAggregator):
     """The mean of the n - f clients closest to their neighbours. Needs 2f + 3 clients."""
 
-    name = fixed_rule = "multi_krum"
+    name = "multi_krum"
+    rule_kind = MultiKrum
 
 
 class ClippedMeanAggregator(DenseAggregator):
     """The mean of updates that are each scaled to at most the median norm."""
 
-    name = fixed_rule = "clipped_mean"
+    name = "clipped_mean"
+    rule_kind = ClippedMean
 
 
 class FedOUIAggregator(DenseAggregator):
-    """Weighs down networks whose activations are unlike the others'."""
+    """Weighs down networks whose activations are unlike the others'.
+
+    Args:
+        **options: Those of `DenseAggregator`.
+
+    >>> payloads = [{"n_samples": 1, "vector": [0], "oui": oui} for oui in (0.6, 0.62, 0.58, 0.3)]
+    >>> round(FedOUIAggregator().aggregate(payloads)["report"]["clients"][3]["weight"], 2)
+    0.07
+    """
 
     name = "fedoui"
     weighting_kind = FedOUI
 
 
 class CrowdAggregator(DenseAggregator):
-    """Weighs down clients whose updates keep leaning one way."""
+    """Weighs down clients whose updates keep leaning one way.
+
+    Args:
+        **options: `horizon` and `guard`, as for `Crowd`, and those of `DenseAggregator`.
+
+    >>> payloads = [{"client_id": name, "n_samples": 1, "vector": [1]} for name in "abc"]
+    >>> CrowdAggregator(horizon=20).aggregate(payloads)["report"]["fallback"]
+    'fewer than 3 clients have taken part in 3 rounds, or none of those is here'
+    """
 
     name = "crowd"
     weighting_kind = Crowd

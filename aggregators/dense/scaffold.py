@@ -6,12 +6,25 @@ Weights may change from round to round, which is why the server keeps every clie
 """
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from pydantic import Field
 
-from aggregators.dense.weightings import Cap
+from aggregators.dense.context import Context
+from aggregators.dense.families import DensePayload, restore
+from aggregators.dense.global_model import check_fit
+from aggregators.dense.optimizers import AddDelta, Step
+from aggregators.dense.stack import Stack, split
+from aggregators.dense.weightings import require_room
+from aggregators.errors import PayloadError
+from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array
-from aggregators.kernels.mean import shares
+from aggregators.kernels.mean import shares, weighted_sum
+from aggregators.payloads.fields import PositiveCount
+from aggregators.payloads.limits import Limits
+from aggregators.payloads.replies import cut_off
+from aggregators.pipeline.settings import Cap
 
 #: A client counts as gone once it has been away this many times as long as is usual in the run.
 _PATIENCE = 10
@@ -64,3 +77,49 @@ class Controls:
         patience = _PATIENCE * len(self.by_sender) / present
         rows = {name: c.weighted_rows for name, c in self.by_sender.items() if c.rounds_absent <= patience}
         return dict(zip(rows, cap.apply(shares(np.array(list(rows.values()))))[0], strict=True))
+
+    def columns(self, senders: list[Sender], dtype: str) -> Columns:
+        return Columns([[self.by_sender[sender].values for sender in senders]], len(senders), dtype)
+
+
+class Scaffold(AddDelta):
+    """theta += lr D, and c = sum_k p_k c_k, with the weights of the updates."""
+
+    name = "scaffold"
+    requires = ("control_delta",)
+    enrolled: PositiveCount | None = Field(None, description="clients in the run; those seen so far if unset")
+
+    def admit(self, payload: DensePayload, kept: Controls | None, limits: Limits) -> None:
+        deltas = payload.control_delta or {}
+        check_fit(deltas, "control_delta", payload.delta or {}, "delta")
+        if any(tensor.kind != "float" for tensor in deltas.values()):
+            raise PayloadError("must hold floats only; leave the counters out", "control_delta")
+        require_room(kept.by_sender if kept else {}, payload, limits)
+
+    def after_step(self, step: Step, kept: Controls | None) -> tuple[dict[str, Any], Controls]:
+        this, controls = step.round, kept or Controls()
+        sent = Stack([payload.control_delta or {} for payload in this.payloads])
+        senders = controls.senders([entry.client_id for entry in this.entries], this.sizes)
+        deltas = [
+            np.concatenate([sent.tensors[name][place].values.ravel() for name in sent.floats], dtype=step.dtype)
+            for place in range(sent.clients)
+        ]
+        controls = controls.updated(senders, deltas, this.sizes, step.weights)
+        control = _combined(controls, senders, step)
+        known = len(controls.by_sender)
+        control *= known / max(self.enrolled or 0, known)  # a client that has not been seen yet has the control 0
+        cut_off(control, step.bound)
+        return {"control": restore(split(control, sent.floats))}, controls
+
+
+def _combined(controls: Controls, senders: list[Sender], step: Step) -> Array:
+    if step.rule.robust:  # a liar could leave stale controls under many ids, so only those present count
+        columns = controls.columns(senders, step.dtype)
+        context = Context(step.round, columns, f"the rule {step.rule.name}", None)
+        robust: Array = step.rule.combine_in_blocks(columns, step.cap.apply(step.weights)[0], context)
+        return robust
+    weights = controls.weights(len(senders), step.cap)
+    relative = np.array(list(weights.values())) / max(weights.values())
+    mean: Array = weighted_sum(controls.columns(list(weights), step.dtype), relative)
+    mean /= relative.sum()
+    return mean

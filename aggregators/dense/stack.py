@@ -1,28 +1,16 @@
 """The clients' tensors side by side, and the way from a flat result back to named tensors."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array, Device
-from aggregators.payloads.codec import Form, Tensor, value_range
+from aggregators.payloads.codec import Tensor, commonest, commonest_form, value_range
 
 K = TypeVar("K")
-T = TypeVar("T")
-_FORMS: list[Form] = ["list", "array", "packed"]
-
-
-def commonest(values: Iterable[T], tie_break: Callable[[T], Any]) -> T:
-    found = list(values)
-    distinct = set(found)
-    return found[0] if len(distinct) == 1 else max(distinct, key=lambda v: (found.count(v), tie_break(v)))
-
-
-def commonest_form(tensors: Iterable[Tensor]) -> Form:
-    return commonest((tensor.form for tensor in tensors), _FORMS.index)
 
 
 def pattern(tensors: list[Tensor]) -> Tensor:
@@ -48,7 +36,7 @@ def split(flat: Array, patterns: Mapping[K, Tensor]) -> dict[K, Tensor]:
     return tensors
 
 
-class Models(Generic[K]):
+class Stack(Generic[K]):
     """Several clients' tensors of one layout."""
 
     def __init__(self, models: list[dict[K, Tensor]]) -> None:

@@ -43,6 +43,13 @@ class Columns:
     def output(self) -> DeviceArray:
         return self.device.empty((self.width,), self.dtype)
 
+    def matrix(self) -> Array:
+        """All of it at once, in float64 on the host, with one row a client."""
+        matrix = np.empty((self.clients, self.width))
+        for span, block in replace(self, device=CPU).blocks("float64"):
+            matrix[:, span] = block
+        return matrix
+
     def trusted(self) -> "Columns":
         """For a second pass over values that the first has screened."""
         return replace(self, limit=None)
@@ -89,6 +96,7 @@ class Columns:
                     done, filled = done + filled, 0
 
     def screen(self, sum_of_squares: float) -> None:
-        # Halved, so that rounding can only raise a false alarm. NaN fails the comparison too.
+        # No value exceeds the root of the sum of squares. The sum is rounded, so it is held to half the limit:
+        # then rounding can raise a false alarm, but cannot hide a bad value. NaN fails the comparison too.
         if self.limit is not None and not sum_of_squares <= (self.limit / 2) ** 2:
             raise SuspectValuesError

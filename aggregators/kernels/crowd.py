@@ -4,6 +4,7 @@ A reconstruction of Kuruzov et al. 2026; docs/reweighting.md says which parts ar
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,10 @@ class Track:
     squares: float = 0.0
     rounds: int = 0
     size: float = 1.0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Track":
+        """A track is replaced and never changed, so a copy of the state need not copy its model-sized array."""
+        return self
 
     def realigned(self, sources: Array, count: int) -> "Track":
         if self.total is None:

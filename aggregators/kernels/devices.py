@@ -21,6 +21,9 @@ class Device:
     name = "cpu"
     xp: Any = np
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Device":
+        return self
+
     def ran_out_of_memory(self, error: RuntimeError) -> bool:
         """Whether the CPU may succeed where this error stopped the device."""
         return False

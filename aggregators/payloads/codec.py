@@ -2,11 +2,11 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pybase64
@@ -15,7 +15,9 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.fields import whole
 from aggregators.payloads.limits import Limits
 
+T = TypeVar("T")
 Form = Literal["list", "array", "packed"]
+_FORMS: list[Form] = ["list", "array", "packed"]
 
 #: Marks a packed tensor; its value is the version of the format.
 PACKED = "__packed__"
@@ -60,6 +62,16 @@ class Tensor:
         """Whether every value lies in the range; NaN does not."""
         values = self.values
         return values.size == 0 or (low <= values.min().item() and values.max().item() <= high)
+
+
+def commonest(values: Iterable[T], tie_break: Callable[[T], Any]) -> T:
+    found = list(values)
+    distinct = set(found)
+    return found[0] if len(distinct) == 1 else max(distinct, key=lambda v: (found.count(v), tie_break(v)))
+
+
+def commonest_form(tensors: Iterable[Tensor]) -> Form:
+    return commonest((tensor.form for tensor in tensors), _FORMS.index)
 
 
 def value_range(dtype: str) -> tuple[float, float]:

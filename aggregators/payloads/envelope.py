@@ -1,11 +1,20 @@
 """The fields that any payload may carry, and the field types that schemas are built from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PlainValidator,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Decoder, Tensor
@@ -92,6 +101,42 @@ def named(what: str, most: int | None = None) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def _numbers(value: Any, info: ValidationInfo) -> Array:
+    """A fresh array, which a team's code may keep or change. Integers and bools keep their kind."""
+    tensor = _screened(value, info)
+    return np.array(tensor.values, {"float": np.float64, "integer": np.int64, "bool": bool}[tensor.kind])
+
+
+def _named_numbers(value: Any, info: ValidationInfo) -> dict[str, Array]:
+    arrays = {}
+    for name, item in decoder_of(info).named(value, "arrays").items():
+        try:
+            arrays[name] = _numbers(item, info)
+        except ValueError as error:
+            raise ValueError(f"{name!r} {error}") from None
+    return arrays
+
+
+#: How the fields of a team's payload are read, by their plain annotations.
+_READERS: dict[Any, Callable[[Any, ValidationInfo], Any]] = {
+    np.ndarray: _numbers,
+    dict[str, np.ndarray]: _named_numbers,
+    float: _bounded,
+    int: lambda value, info: whole(_bounded(value, info)),
+}
+
+
+@cache
+def _plain_fields(schema: type[BaseModel]) -> dict[str, Callable[[Any, ValidationInfo], Any]]:
+    """The fields that have no validator of their own, each with its reader."""
+    return {
+        name: _samples if name == "n_samples" else reader
+        for name, field in schema.model_fields.items()
+        for kind, reader in _READERS.items()
+        if field.annotation in (kind, kind | None) and not any(hasattr(check, "func") for check in field.metadata)
+    }
+
+
 ClientId = Annotated[str | int, PlainValidator(lambda value, info: client_id(value, decoder_of(info)))]
 Name = Annotated[str, PlainValidator(lambda value, info: decoder_of(info).name(value))]
 Samples = Annotated[int, PlainValidator(_samples)]
@@ -112,13 +157,48 @@ class Schema(BaseModel):
 
 
 class Payload(Schema):
+    """What one client sends in a round: a pydantic model. A subclass adds the fields of its method.
+
+    A field typed `np.ndarray` takes lists, arrays and packed tensors, and `dict[str, np.ndarray]` takes them by
+    name. Their shapes must be the majority's. They, `float` and `int` must be finite and within the limits.
+    Declare `n_samples: int` to require it.
+
+    >>> class Moments(Payload):
+    ...     n_samples: int
+    ...     means: np.ndarray
+    >>> list(Moments.model_fields)
+    ['client_id', 'round', 'n_samples', 'options', 'means']
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
     client_id: ClientId | None = None
     round: PositiveCount | None = None
     n_samples: Samples | None = None
     options: Annotated[dict[str, Any], PlainValidator(_options)] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_plain_fields(cls, raw: Any, info: ValidationInfo) -> Any:
+        read = {}
+        for name, reader in _plain_fields(cls).items():
+            try:
+                if raw.get(name) is not None:
+                    read[name] = reader(raw[name], info)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return {**raw, **read} if read else raw
+
     def layout(self) -> Layout:
-        return {}
+        """What this payload must have in common with the majority: by default, the shapes of its arrays."""
+        layout: Layout = {}
+        for name in _plain_fields(type(self)):
+            value = getattr(self, name)
+            arrays = (
+                {f"{name}[{key!r}]": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+            )
+            layout |= {key: f"of shape {item.shape}" for key, item in arrays.items() if isinstance(item, np.ndarray)}
+        return layout
 
     def screen(self, decoder: Decoder) -> None:
         """Check the values that validation left for the combining pass to check."""

@@ -1,6 +1,7 @@
 """Strict scalar types, and the base class of every set of options."""
 
 import math
+import re
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -40,9 +41,18 @@ NonNegative = Annotated[Real, Field(ge=0, le=1e12)]
 
 
 class Options(BaseModel):
-    """Settings of one part of a round. Its fields are the aggregator's options."""
+    """Settings of one part of a round: a pydantic model whose fields are options of the aggregator.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+    List a subclass in an aggregator's `option_kinds`, and read it as `this.settings[MyOptions]`.
+    Every field needs a default.
+
+    >>> class Shrinking(Options):
+    ...     factor: float = 0.5
+    >>> Shrinking(factor=0.1)
+    Shrinking(factor=0.1)
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, allow_inf_nan=False)
 
 
 def validated(schema: type[Model], raw: Any, context: Any = None, within: str = "") -> Model:
@@ -52,7 +62,7 @@ def validated(schema: type[Model], raw: Any, context: Any = None, within: str = 
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         where = ".".join(printable(step, 60) for step in (within, *first["loc"]) if step != "")
-        cause = first["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
+        cause = re.sub("^Input should", "must", first["msg"].removeprefix("Value error, "))
         if first["type"] == "missing":
             cause = "is missing; add it"
-        raise PayloadError(f"{where}: {cause}" if where else cause) from None
+        raise PayloadError(cause, where) from None

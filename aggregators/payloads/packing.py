@@ -16,7 +16,7 @@ _NESTED_FIELDS = (
     "options", "report", "coef", "state_dict", "parameters", "delta", "gradient", "control_delta", "base_state", "sums",
 )  # fmt: skip
 #: These hold settings and text, and no tensors.
-_LEFT_ALONE = ("options", "report")
+_LEFT_ALONE = ("options", "report", "receipt")
 _MAX_DEPTH = 16
 
 Convert = Callable[[Tensor], Any]
@@ -39,8 +39,11 @@ def _is_message(fields: Mapping[Any, Any]) -> bool:
 
 
 class _Converter:
-    def __init__(self, convert: Convert) -> None:
-        self._convert, self._decoder = convert, Decoder(Limits(max_tensors=10_000_000))
+    def __init__(self, convert: Convert, keeps: Callable[[Any], bool] = lambda tensor: False) -> None:
+        """`keeps` says which tensors of a message are left as they are."""
+        self._convert, self._keeps = convert, keeps
+        # A reply may join many payloads, as a forest does, so it may hold more than one of them.
+        self._decoder = Decoder(Limits(max_tensors=10_000_000))
 
     def __call__(self, value: Any) -> Any:
         if not _is_dict(value):
@@ -62,28 +65,40 @@ class _Converter:
             raise PayloadError(f"{printable(name)}: {error}") from None
 
     def field(self, name: Any, value: Any, depth: int) -> Any:
-        """Tensors are converted wherever they lie. Single numbers, text and lists of whole numbers stay."""
+        """Tensors are converted wherever they lie. Single numbers and text stay as they are."""
         if depth > _MAX_DEPTH:
             raise PayloadError(f"{printable(name)}: is nested more than {_MAX_DEPTH} deep; flatten it")
         if name == "coef" and is_series(value):
             value = series_as_dict(value)
         if _is_tensor(value):
-            return self.tensor(name, value)
+            return value if self._keeps(value) else self.tensor(name, value)
         if _is_dict(value):
             return {key: self.field(key, item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            if _holds_floats(value):
-                return self.tensor(name, value)
+            kinds = _kinds_in(value)
+            if kinds and kinds <= {float, int} and not self._keeps(value):
+                # Lists are read as float64, but indices and counts should come back as integers.
+                converted = self.tensor(name, value)
+                is_whole = kinds == {int} and isinstance(converted, np.ndarray)
+                return converted.astype(np.int64) if is_whole else converted
             return [self.field(name, item, depth + 1) for item in value]
         return value.item() if isinstance(value, np.generic) else value
 
 
-def _holds_floats(rows: Any) -> bool:
+def _kinds_in(rows: Any) -> set[type]:
+    """The types in the first innermost list."""
     for _ in range(_MAX_DEPTH):
         if rows and isinstance(rows[0], list | tuple):
             rows = rows[0]
-    kinds = set(map(type, rows))
-    return float in kinds and kinds <= {float, int}
+    return set(map(type, rows))
+
+
+def _packed(tensor: Tensor) -> Any:
+    return encode(Tensor(tensor.values, tensor.dtype, "packed"))
+
+
+def _array(tensor: Tensor) -> Any:
+    return np.array(tensor.values)
 
 
 def pack(tensors: Any) -> Any:
@@ -98,7 +113,7 @@ def pack(tensors: Any) -> Any:
     >>> pack({"n_samples": 10, "vector": np.ones(2)})["n_samples"]
     10
     """
-    return _Converter(lambda tensor: encode(Tensor(tensor.values, tensor.dtype, "packed")))(tensors)
+    return _Converter(_packed, keeps=is_packed)(tensors)
 
 
 def unpack(packed: Any) -> Any:
@@ -110,4 +125,13 @@ def unpack(packed: Any) -> Any:
     >>> unpack({"status": "ok", "vector": pack(np.ones(2))})
     {'status': 'ok', 'vector': array([1., 1.])}
     """
-    return _Converter(lambda tensor: np.array(tensor.values))(packed)
+    return _Converter(_array)(packed)
+
+
+def unpacked_tensors(payload: Any) -> Any:
+    """A payload with arrays in place of its packed tensors, and everything else as it was sent."""
+    return (
+        _Converter(_array, keeps=lambda tensor: not is_packed(tensor)).message(payload)
+        if _is_dict(payload)
+        else payload
+    )

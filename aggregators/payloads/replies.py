@@ -52,7 +52,7 @@ def cut_off(values: Array, bound: float) -> bool:
 
 
 def sendable(value: Any, where: str) -> Any:
-    """A reply in the types that the SDK can send. Any other would hang the run, so it is an error here."""
+    """A message in the types that the SDK can send. Any other would hang the run, so it is an error here."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
@@ -75,13 +75,13 @@ def sendable(value: Any, where: str) -> Any:
             return array
     found = "NaN or infinity" if isinstance(value, float) or is_array(value) else f"a {type(value).__name__}"
     raise AggregationError(
-        f"the reply cannot be sent as JSON: {printable(where)} holds {found}; use finite numbers, arrays and text"
+        f"{printable(where)} holds {found}, which cannot be sent as JSON; use finite numbers, arrays and text"
     )
 
 
 def _sendable_key(key: Any, where: str) -> Any:
     if isinstance(key, tuple):
-        raise AggregationError(f"the reply cannot be sent as JSON: {printable(where)} has a tuple as a key; use text")
+        raise AggregationError(f"{printable(where)} has a tuple as a key, which cannot be sent as JSON; use text")
     return sendable(key, where)
 
 

@@ -3,73 +3,71 @@
 validate -> agree -> order -> check the quorum -> combine -> check -> commit -> reply
 """
 
+import copy
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cache
-from statistics import median_low
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 
-from aggregators.errors import AggregationError, PayloadError, printable
+from aggregators.errors import AggregationError, OptionError
 from aggregators.kernels.columns import SuspectValuesError
 from aggregators.kernels.devices import Device, cuda_available
 from aggregators.payloads.codec import Decoder
-from aggregators.payloads.envelope import Layout, client_id
+from aggregators.payloads.envelope import Layout, Payload
 from aggregators.payloads.fields import Options, validated
 from aggregators.payloads.limits import Limits
 from aggregators.payloads.replies import plain, require_finite
-from aggregators.pipeline.report import build_report, common_reasons
-from aggregators.pipeline.round import Context, Outcome, Round
-from aggregators.pipeline.settings import RoundOptions, Settings, build_settings
-from aggregators.pipeline.trust import Trust
-from aggregators.pipeline.voting import (
-    Entry,
-    P,
-    agree,
-    by_content,
-    count_senders,
-    drop_repeats,
-    in_conflict,
-    objection,
-    present,
-)
+from aggregators.pipeline.admission import Admission, Memory, validate
+from aggregators.pipeline.contract import Contract
+from aggregators.pipeline.meta import Meta
+from aggregators.pipeline.receipt import Receipt, Trust
+from aggregators.pipeline.report import build_report
+from aggregators.pipeline.round import Outcome, Round, S, check_outcome
+from aggregators.pipeline.settings import Quorum, RoundOptions, Settings, build_settings
+from aggregators.pipeline.voting import Entry, P, drop_repeats
 from aggregators.sdk import AppAggregator
 
-
-@dataclass(frozen=True)
-class Memory:
-    """All that an aggregator keeps from one round to the next."""
-
-    round: int
-    options: dict[str, Any]
-    layout: Layout | None
-    state: Any
+#: No payload may set these options.
+COORDINATORS_OPTIONS = frozenset({"device", *Limits.model_fields})
 
 
-@dataclass(frozen=True)
-class Ballot:
-    """What one payload votes for."""
+class Aggregator(AppAggregator, Generic[P, S]):
+    """The base of every aggregator. A subclass names its `schema` and writes `combine`.
 
-    round: int
-    settings: Settings
-    layout: Layout
+    It inherits the rules of a round: bad payloads are set aside one by one, the others are put in a fixed
+    order, the result is checked, and state changes only if the round succeeds.
 
+    Args:
+        device: "auto", "cpu" or "cuda", for aggregators that can use a GPU.
+        **options: Options and limits to pin. A majority of the clients may set the options that are not pinned.
 
-class Aggregator(AppAggregator, Generic[P]):
-    """A subclass names its `schema` and `option_kinds`, and writes `combine`.
-
-    Options given to the constructor are pinned; clients may set the others by majority.
+    >>> from aggregators import Outcome, Payload
+    >>> class Ages(Payload):
+    ...     oldest: float
+    >>> class Oldest(Aggregator):
+    ...     schema = Ages
+    ...     def combine(self, this):
+    ...         return Outcome({"oldest": max(payload.oldest for payload in this.payloads)})
+    >>> Oldest().aggregate([{"oldest": 88}, {"oldest": 97}, {"oldest": "many"}])["oldest"]
+    97.0
     """
 
     name: ClassVar[str] = "custom"
-    schema: type[P]
+    #: The `Payload` subclass that each payload is validated by.
+    schema: type[P] = Payload  # type: ignore[assignment]
+    #: The `Options` subclasses whose fields are its options.
     option_kinds: tuple[type[Options], ...] = ()
+    #: For its contract: the shapes of payload that it takes. By default, the fields of its schema.
+    families: tuple[str, ...] = ()
+    #: For its contract: the exchanges before the first training round.
+    setup: tuple[str, ...] = ()
+    #: Whether a round after the first depends on the state that the earlier ones left.
+    needs_state = False
     #: Whether its weights say how far the run trusts each client.
     trains = True
-    #: Whether a round after the first depends on what the earlier ones left.
-    needs_state = False
+    #: Whether it needs to know that. If so, the coordinator sets `trust` before each round.
+    follows_training = False
 
     def __init__(self, *, device: str | Device = "auto", **options: Any) -> None:
         if not isinstance(device, Device) and device not in ("auto", "cpu", "cuda"):
@@ -82,13 +80,51 @@ class Aggregator(AppAggregator, Generic[P]):
         self.pinned = {name: value for name, value in options.items() if value is not None}
         self.pinned_layout: Layout | None = None
         self.settings_for({})
-        self._memory: Memory | None = None
-        #: How far the last round trusted each client.
+        self._forget()
+
+    def __repr__(self) -> str:
+        pinned = self.pinned | self.coordinators_options
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in pinned.items())})"
+
+    @property
+    def label(self) -> str:
+        """What to call it in a report, when it was not given a name."""
+        return self.name if type(self).__module__.startswith("aggregators.") else type(self).__name__
+
+    def _forget(self) -> None:
+        self._memory: Memory[S] | None = None
+        self._saw_the_start = False
+        #: Of the last round that succeeded.
+        self.receipt: Receipt | None = None
         self.trust: Trust | None = None
 
     def reset(self) -> None:
         """Forget the run so far."""
-        self._memory = self.trust = None
+        self._forget()
+
+    def for_a_new_run(self) -> Self:
+        """A copy that shares nothing with this one, so that no run changes another or the original."""
+        try:
+            own = copy.deepcopy(self, {id(self._memory): None})
+        except TypeError:  # it holds a lock or a file, which the runs must share
+            own = copy.copy(self)
+        own.reset()
+        return own
+
+    # What clients may ask before a run.
+
+    def contract(self, wishes: Mapping[str, Any]) -> Contract:
+        """What clients must send if they ask for the options `wishes`. Raises if those cannot be had."""
+        self.check_options(wishes)
+        families = self.families or tuple(name for name in self.schema.model_fields if name not in Payload.model_fields)
+        options = self.settings_for(wishes).values
+        return Contract(options, frozenset(self.pinned), families, setup=self.setup, methods=(self.name,))
+
+    @property
+    def coordinators_options(self) -> dict[str, Any]:
+        """The device and the limits, where they differ from the defaults."""
+        device = {} if self.device == "auto" else {"device": getattr(self.device, "name", self.device)}
+        return device | self.limits.model_dump(exclude_defaults=True)
 
     def settings_for(self, options: Mapping[str, Any]) -> Settings:
         """The settings of a round whose clients ask for `options`."""
@@ -97,21 +133,33 @@ class Aggregator(AppAggregator, Generic[P]):
     def _build(self, options: Mapping[str, Any]) -> Settings:
         return build_settings((RoundOptions, *self.parts(options)), options)
 
-    def shortfall(self, settings: Settings, enrolled: int, usable: int) -> tuple[int, str] | None:
-        """If `usable` clients of `enrolled` are too few for a round: how many it needs, and what else would help.
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Raise `OptionError` unless a payload may carry these options."""
+        if reserved := sorted(options.keys() & COORDINATORS_OPTIONS):
+            raise OptionError(reserved[0], "only the coordinator can set this; leave it out")
+        try:
+            self._build({**self.pinned, **options})
+        except OptionError:
+            if self._memory is None:
+                raise
+            self._build({**self._memory.options, **options})  # they may belong to a rule chosen in round 1
 
-        One bad client must not fail a round. So where the enrolled clients are enough for a rule,
-        the rule is relaxed to fit the usable ones.
+    def missed_quorum(self, settings: Settings, enrolled: int, usable: int) -> Quorum | None:
+        """The quorum that is missed if `usable` of `enrolled` clients take part, if any.
+
+        One bad client must not fail a round. So where the enrolled clients are enough for a method,
+        the method is relaxed to fit the usable ones.
         """
-        needed, fix = self.quorum(settings)
-        if enrolled >= needed:
-            needed, fix = self.relaxed_quorum(settings, usable)
-        needed, fix = max((needed, fix), (settings[RoundOptions].min_clients, "lower min_clients"))
-        return (needed, fix) if usable < needed else None
+        quorum = self.quorum(settings)
+        if enrolled >= quorum.clients:
+            quorum = self.relaxed_quorum(settings, usable)
+        quorum = max(quorum, Quorum(settings[RoundOptions].min_clients, "lower min_clients"))
+        return quorum if usable < quorum.clients else None
 
     # What subclasses may refine.
 
     def parts(self, options: Mapping[str, Any]) -> Iterable[type[Options]]:
+        """The kinds of option that apply, which may depend on the `options` that are asked for."""
         return self.option_kinds
 
     def read(self, raw: Mapping[Any, Any], decoder: Decoder) -> tuple[P, Collection[str]]:
@@ -119,19 +167,20 @@ class Aggregator(AppAggregator, Generic[P]):
         return validated(self.schema, raw, decoder), self.schema.model_fields
 
     def layout(self, payload: P, settings: Settings) -> Layout:
+        """What a payload must have in common with the majority, such as its arrays' shapes."""
         return payload.layout()
 
-    def admit(self, payload: P, settings: Settings, state: Any) -> None:
+    def admit(self, payload: P, settings: Settings, state: S | None) -> None:
         """Raise `PayloadError` if a valid payload does not fit these settings or the run's state."""
 
-    def reconcile(self, entries: list[Entry[P]], state: Any) -> None:
+    def reconcile(self, entries: list[Entry[P]], state: S | None) -> None:
         """Set aside payloads that do not fit the others in more than their layout."""
 
-    def quorum(self, settings: Settings) -> tuple[int, str]:
-        """How many clients the method needs, and what to do about fewer."""
-        return 1, "fix the payloads"
+    def quorum(self, settings: Settings) -> Quorum:
+        """How many clients the method needs."""
+        return Quorum()
 
-    def relaxed_quorum(self, settings: Settings, usable: int) -> tuple[int, str]:
+    def relaxed_quorum(self, settings: Settings, usable: int) -> Quorum:
         """The same, once the method has given up as much strength as it must for `usable` clients."""
         return self.quorum(settings)
 
@@ -140,184 +189,57 @@ class Aggregator(AppAggregator, Generic[P]):
         return False
 
     @abstractmethod
-    def combine(self, this: Round[P]) -> Outcome:
-        """Pure: reads the round, and returns the result with any new state."""
+    def combine(self, this: Round[P, S]) -> Outcome[S]:
+        """The result of a round, with any new state. It may be called twice, so it must change nothing."""
 
     # The pipeline.
 
     def aggregate(self, data: list[Any], n_clients: int | None = None, meta: Any = None) -> dict[str, Any]:
-        """Combine one round's payloads, or raise `AggregationError` and change nothing."""
-        context = Context.of(meta)
+        """Combine one round's payloads, or raise `AggregationError` and change nothing.
+
+        Args:
+            data: The payloads, in any order.
+            n_clients: Not used; the SDK passes it.
+            meta: The SDK's description of the exchange, the tutorial's, or None.
+        """
+        described = Meta.of(meta)
         entries: list[Entry[P]] = []
         try:
             if not isinstance(data, list | tuple) or not 0 < len(data) <= self.limits.max_clients:
                 raise AggregationError(f"a round needs a list of 1 to max_clients={self.limits.max_clients} payloads")
             with np.errstate(all="ignore"):  # bad numbers are caught by checks, not by warnings
-                entries = [self._validate(raw) for raw in data]
+                entries = [validate(self, raw) for raw in data]
                 drop_repeats(entries)
-                this, outcome = self._settle(entries, context)
-                require_finite([outcome.fields, outcome.weights, outcome.signals, outcome.details], "result")
+                this, outcome = self._combine_the_valid(Admission(self, self._memory, entries, described.round))
+                check_outcome(outcome, len(this.entries), f"{type(self).__name__}.combine")
+                require_finite([outcome.fields, outcome.signals, outcome.details], "result")
                 require_finite(outcome.state, "new state")
         except AggregationError as error:
             error.report = build_report(entries, [], Outcome({}, "none: the round failed"), {})
             raise
-        reply: dict[str, Any] = plain(outcome.fields) | context.envelope("ok", self.name, this.number)
+        reply: dict[str, Any] = plain(outcome.fields) | described.envelope("ok", self.name, this.number)
         reply["report"] = build_report(entries, this.entries, outcome, this.settings.values)
-        if self.trains:
-            self.trust = Trust.after(this, outcome)
+        self._commit(this, outcome)
+        return reply
+
+    def _combine_the_valid(self, admission: Admission[P, S]) -> tuple[Round[P, S], Outcome[S]]:
+        """Combine the valid payloads, just as if the others had never come.
+
+        Most rounds are clean, so the first try reads each tensor only once, and checks it as it goes. At the
+        first sign of trouble all values are checked, and the votes are taken again without the faulty.
+        """
+        try:
+            this = admission.vote(screened=False, saw_the_start=self._saw_the_start)
+            return this, self.combine(this)
+        except (SuspectValuesError, AggregationError):
+            admission.screen()
+        this = admission.vote(screened=True, saw_the_start=self._saw_the_start)
+        return this, self.combine(this)
+
+    def _commit(self, this: Round[P, S], outcome: Outcome[S]) -> None:
+        self.receipt, self._saw_the_start = Receipt.after(this, outcome), not this.state_is_lost
         if outcome.state is not None:
             layout = self.layout(this.payloads[0], this.settings)
             self._memory = Memory(this.number, this.settings.values, layout or None, outcome.state)
-        return reply
-
-    def _validate(self, raw: Any) -> Entry[P]:
-        entry: Entry[P] = Entry()
-        if not isinstance(raw, Mapping):
-            entry.fault = "payload: must be a dict of field names to values"
-            return entry
-        decoder = Decoder(self.limits)
-        raw = {name: value for name, value in raw.items() if value is not None}
-        try:
-            entry.client_id = client_id(raw["client_id"], decoder) if "client_id" in raw else None
-        except ValueError as error:
-            entry.fault = f"client_id: {error}"
-            return entry
-        if (abstain := raw.pop("abstain", False)) is not False:
-            entry.fault = f"abstained: {printable(abstain, 400) if isinstance(abstain, str) else 'no reason given'}"
-            entry.excused = True
-            return entry
-        try:
-            entry.payload, known = self.read(raw, decoder)
-            if entry.payload.options:
-                self.check_options(entry.payload.options)
-        except PayloadError as error:
-            entry.fault = str(error)
-            return entry
-        if unknown := [printable(name, 40) for name in raw if name not in known]:
-            entry.note(f"unknown fields were ignored: {', '.join(sorted(unknown)[:10])}")
-        return entry
-
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        """Raise `PayloadError` unless a payload may carry these options."""
-        if reserved := sorted(options.keys() & {"device", *Limits.model_fields}):
-            raise PayloadError(f"options.{reserved[0]}: only the coordinator can set this; leave it out")
-        try:
-            self._build({**self.pinned, **options})
-        except PayloadError:
-            if self._memory is None:
-                raise
-            self._build({**self._memory.options, **options})  # they may belong to a rule chosen in round 1
-
-    def _ballots(self, entries: list[Entry[P]], context: Context) -> dict[Entry[P], Ballot]:
-        """Hold each payload to the round and options that it votes for, so that a misfit has no vote."""
-        kept = self._memory
-        implied = context.round or (kept.round + 1 if kept else 1)
-        usual = cache(lambda fresh: self.settings_for(kept.options if kept and not fresh else {}))
-        self._require_state([entry.payload for entry in present(entries)], implied)
-        ballots = {}
-        for entry in present(entries):
-            payload, number = entry.payload, entry.payload.round or implied
-            memory = kept if number > 1 else None
-            try:
-                settings = self.settings_for(payload.options) if payload.options and not memory else usual(not memory)
-                layout = self.layout(payload, settings)
-                if not memory or number > memory.round:  # a past round is refused for being past
-                    self.admit(payload, settings, memory.state if memory else None)
-                    fixed = self.pinned_layout or (memory.layout if memory else None)
-                    if fixed and layout and layout != fixed:
-                        raise PayloadError(objection(layout, fixed, "layout"))
-                ballots[entry] = Ballot(number, settings, layout)
-            except PayloadError as error:
-                entry.fault = str(error)
-        return ballots
-
-    def _require_state(self, payloads: list[P], implied_round: int) -> None:
-        """Going on without the earlier rounds' state would give a wrong result, so the round must fail."""
-        if not self.needs_state or self._memory is not None:
-            return
-        later = [payload for payload in payloads if (payload.round or implied_round) > 1]
-        if 2 * len(later) > len(payloads) and not self.starts_a_run(later):
-            raise AggregationError(
-                f"{self.name} got round {median_low(payload.round or implied_round for payload in later)}, but the "
-                "state of the earlier rounds is lost: the coordinator was restarted, newer runs displaced this one, "
-                "or round 1 failed; start again from round 1"
-            )
-
-    def _settle(self, entries: list[Entry[P]], context: Context) -> tuple[Round[P], Outcome]:
-        """Combine the valid payloads, just as if the others had never come.
-
-        A clean round reads each tensor once, checking it as it goes. At the first sign of trouble
-        all values are checked, and the votes are taken again without the faulty.
-        """
-        ballots = self._ballots(entries, context)
-        try:
-            this = self._convene(entries, ballots, screened=False)
-            return this, self.combine(this)
-        except (SuspectValuesError, AggregationError):
-            for entry in entries:
-                try:
-                    if entry.fault is None:
-                        entry.payload.screen(Decoder(self.limits))
-                except PayloadError as error:
-                    entry.fault = str(error)
-        this = self._convene(entries, ballots, screened=True)
-        return this, self.combine(this)
-
-    def _convene(self, entries: list[Entry[P]], ballots: dict[Entry[P], Ballot], screened: bool) -> Round[P]:
-        for entry in entries:
-            entry.outvoted = None
-        number = self._agree_on_round(entries, ballots)
-        self._require_state([entry.payload for entry in present(entries)], number)
-        state = self._memory.state if self._memory and number > 1 else None
-        settings = _agree_on_options({entry: ballots[entry].settings for entry in self._someone(entries)})
-        agree({entry: ballots[entry].layout for entry in present(entries)}, "layout")
-        self.reconcile(present(entries), state)
-        if not screened and any(entry.outvoted for entry in entries):
-            raise SuspectValuesError  # a payload with bad values must not have swayed a vote
-        self._check_quorum(entries, settings)
-        outvoted = [entry.payload for entry in entries if entry.outvoted]
-        return Round(number, by_content(present(entries)), settings, state, screened, outvoted)
-
-    @staticmethod
-    def _someone(entries: list[Entry[P]]) -> list[Entry[P]]:
-        if remaining := present(entries):
-            return remaining
-        raise AggregationError(f"no usable payload: {common_reasons(entries)}")
-
-    def _agree_on_round(self, entries: list[Entry[P]], ballots: dict[Entry[P], Ballot]) -> int:
-        rounds = {entry: {"round": ballots[entry].round} for entry in self._someone(entries)}
-        # A sender of several payloads has no vote, but a replay of its old one must not cost it the round.
-        doubles = set(in_conflict(entries))
-        voters = {entry: ballot for entry, ballot in rounds.items() if entry not in doubles} or rounds
-        # A replay can never count, so it may lose the vote or win it, but must not tie it.
-        over = range(2, self._memory.round + 1 if self._memory else 0)
-        fresh = {entry: ballot for entry, ballot in voters.items() if ballot["round"] not in over}
-        voters = fresh if 2 * len(fresh) >= len(voters) else voters
-        number: int = agree(rounds, "round", agree(voters, "round"))["round"]
-        for entry in in_conflict(entries):
-            entry.outvoted = "client_id: came with different payloads; give each client its own id"
-        if number in over:
-            raise AggregationError(f"round {number} is over; send round {over.stop}, or round 1 to start a new run")
-        return number
-
-    def _check_quorum(self, entries: list[Entry[P]], settings: Settings) -> None:
-        invalid = [entry for entry in entries if entry.reason and not entry.excused]
-        if invalid and settings[RoundOptions].on_invalid == "fail":
-            raise AggregationError(f"on_invalid is 'fail', and a payload is invalid: {common_reasons(invalid)}")
-        count = len(self._someone(entries))
-        if shortfall := self.shortfall(settings, count_senders(entries), count):
-            (needed, fix), reasons = shortfall, common_reasons(entries)
-            raise AggregationError(
-                f"{self.name} needs at least {needed} clients, but has {count}; add clients or {fix}"
-                + (f". Set aside: {reasons}" if reasons else "")
-            )
-
-
-def _agree_on_options(wishes: dict[Entry[P], Settings]) -> Settings:
-    agree({entry: {f"options.{k}": v for k, v in wish.values.items()} for entry, wish in wishes.items()}, "options")
-    winners = present(list(wishes))
-    settings = wishes[winners[0]]
-    for entry in winners:
-        if overruled := sorted(k for k, v in entry.payload.options.items() if settings.values.get(k) != v):
-            entry.note(f"options fixed by the coordinator or the run's first round: {', '.join(overruled)}")
-    return settings
+        elif this.number == 1:
+            self._memory = None

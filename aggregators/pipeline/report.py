@@ -32,6 +32,11 @@ def build_report(
     return whole
 
 
+def blank_report() -> dict[str, Any]:
+    """For a round that gave no account of itself."""
+    return build_report([], [], Outcome({}, "unknown"), {})
+
+
 def common_reasons(entries: list[Entry[Any]]) -> str:
     counts = Counter(entry.reason for entry in entries if entry.reason is not None)
     commonest = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:3]
@@ -39,7 +44,7 @@ def common_reasons(entries: list[Entry[Any]]) -> str:
 
 
 def for_broadcast(report: dict[str, Any]) -> dict[str, Any]:
-    """Exact shares would let any clinic work out every other's row count from its own."""
+    """Exact weights would let a clinic work out every other's row count from its own, so they are rounded."""
 
     def blurred(value: Any) -> Any:
         return round(value, 2) if isinstance(value, float) else value

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cmp_to_key, partial
 from itertools import groupby
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from aggregators.errors import AggregationError, printable
 from aggregators.payloads.content import compare
 from aggregators.payloads.envelope import Payload
 
-P = TypeVar("P", bound=Payload)
+P = TypeVar("P", bound=Payload, default=Any)
 Choice = TypeVar("Choice")
 
 
@@ -35,7 +37,7 @@ class Entry(Generic[P]):
         return self.fault or self.outvoted
 
     def note(self, text: str) -> None:
-        """Once, although a round may be convened twice."""
+        """Add a note for the report. The votes may be taken twice, so a repeat is dropped."""
         if text not in self.notes:
             self.notes.append(text)
 
@@ -75,7 +77,8 @@ def by_content(entries: list[Entry[P]]) -> list[Entry[P]]:
 def drop_repeats(entries: list[Entry[P]]) -> None:
     for group in _by_sender(entries):
         for _, alike in groupby(by_content(group), _content()):
-            # The copy that counts has a say in the reply's form, so arrival must not choose it.
+            # Copies may travel in different forms, and the one that counts has a say in the reply's form.
+            # So choose it by its form, and not by its arrival.
             for entry in sorted(alike, key=_content(forms=True))[1:]:
                 entry.fault, entry.excused = "client_id: a repeat of the same payload; counted once", True
 
@@ -85,11 +88,11 @@ def in_conflict(entries: list[Entry[P]]) -> list[Entry[P]]:
     return [entry for group in _by_sender(entries) if len(group) > 1 for entry in group]
 
 
-def difference(mine: Mapping[Any, Any], agreed: Mapping[Any, Any]) -> str:
-    """The first thing in which two descriptions differ."""
+def difference(mine: Mapping[Any, Any], agreed: Mapping[Any, Any], whose: str = "but the round's is") -> str:
+    """The first thing in which two descriptions differ. `whose` introduces the second."""
     name = min((key for key in {*mine, *agreed} if mine.get(key, ...) != agreed.get(key, ...)), key=str)
     found, wanted = (printable(side.get(name, "absent"), 80) for side in (mine, agreed))
-    return f"{printable(name)}: is {found}, but the round's is {wanted}"
+    return f"{printable(name)}: is {found}, {whose} {wanted}"
 
 
 def objection(mine: Mapping[Any, Any], agreed: Mapping[Any, Any], subject: str) -> str:
@@ -124,7 +127,7 @@ def majority(
         lead += 1 if ballot is leader or same(ballot, leader) else -1
     rivals = [ballot for ballot in ballots if ballot is not leader and not same(ballot, leader)]
     if 2 * len(rivals) >= len(ballots):
-        example = contrast(rivals[0], leader).replace("but the round's is", "and for another")
+        example = contrast(rivals[0], leader)
         raise AggregationError(
             f"no majority of the {len(ballots)} payloads agrees on {subject} ({example}); "
             "give every client the same settings"
@@ -138,7 +141,8 @@ def agree(
     reference: Mapping[Any, Any] | None = None,
 ) -> Mapping[Any, Any]:
     """Set aside whoever differs from the reference; without one, from the majority."""
-    agreed = majority(list(ballots.values()), subject, difference) if reference is None else reference
+    contrast = partial(difference, whose="and for another")
+    agreed = majority(list(ballots.values()), subject, contrast) if reference is None else reference
     for entry, ballot in ballots.items():
         if ballot != agreed:
             entry.outvoted = objection(ballot, agreed, subject)

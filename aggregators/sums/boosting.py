@@ -10,14 +10,12 @@ from aggregators.errors import PayloadError
 from aggregators.kernels import boosting
 from aggregators.kernels.boosting import ROWS
 from aggregators.kernels.devices import Array
-from aggregators.kernels.mean import shares
 from aggregators.payloads.envelope import AnyValues, ClientId, Payload, Samples, Wholes
 from aggregators.payloads.fields import Count, NonNegative, Options, PositiveCount, Real
-from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.settings import Settings
 from aggregators.pipeline.voting import Entry, agree, most
-from aggregators.sums.newton import SUMMED
+from aggregators.sums.base import SumAggregator, Sums, Total
 
 Share = Annotated[Real, Field(gt=0, le=1)]
 
@@ -38,7 +36,10 @@ class BoostingOptions(Options):
     seed: Count = Field(0, description="of the column sampling")
 
     def shrinkage(self, rows: float) -> float:
-        """Unless it is set: more rows bear a longer path, and fewer trees must take longer steps."""
+        """`learning_rate`, or else a default.
+
+        The trees' summed shrinkage should grow slowly with the rows, so each of fewer trees takes a longer step.
+        """
         trees = min(self.n_trees or np.inf, (self.exchanges - 1) / self.max_depth)
         return self.learning_rate or float(min(0.5, 12 * (rows / 80_000) ** 0.3 / trees))
 
@@ -75,14 +76,14 @@ class Growth:
 
     bins: Array
     categorical: Array
-    shrinkage: float
+    shrinkage: float = 0.0
     trees: int = 0
     features: Array = field(default_factory=lambda: np.zeros(0, int))
     #: The nodes of this level, each with the value it takes if it is not split.
     open: dict[int, float] = field(default_factory=dict)
     #: The nodes whose histograms the clients send. The others are a parent's less a sibling's.
     asked: list[int] = field(default_factory=list)
-    #: Kept by client, so that one who drops out is not subtracted from the others.
+    #: The last level's histograms. A client may drop out between levels, so they are kept by client, and not summed.
     parents: dict[str, dict[int, Array]] = field(default_factory=dict)
 
     def at_next_root(self, options: BoostingOptions) -> "Growth":
@@ -101,11 +102,13 @@ class Growth:
         }
 
 
-class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
+class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
     """Gradient-boosted trees that equal the pooled ones. Broadcasts only splits and leaf values."""
 
     name = "boosting_histogram"
     schema = BoostingPayload
+    families = ("histograms",)
+    setup = ("bins",)
     option_kinds = (BoostingOptions,)
     needs_state = True
 
@@ -119,8 +122,7 @@ class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
             return
         if not state.open:
             raise PayloadError("round: the model is complete; send round 1 to start a new run")
-        bins = state.bins[state.features]
-        shape = (len(state.asked), int(bins.sum()), 3)
+        shape = (len(state.asked), int(state.bins[state.features].sum()), 3)
         if payload.histograms is None or payload.histograms.shape != shape:
             raise PayloadError(f"histograms: must have shape {shape}, for the nodes and features that were asked for")
         if len(state.asked) < len(state.open) and str(payload.client_id) not in state.parents:
@@ -128,15 +130,25 @@ class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
         fewest, sent_rows = settings[BoostingOptions].min_bin_rows, payload.histograms[..., ROWS]
         if np.any((sent_rows > 0) & (sent_rows < fewest)):
             raise PayloadError(f"histograms: hold bins of under min_bin_rows={fewest} rows; send those as 0")
-        level = np.stack(list(state.level_of(payload).values()))
-        if level[..., ROWS].max() > payload.n_samples or not boosting.is_possible(level):
+        super().admit(payload, settings, state)
+
+    def sums(self, payload: BoostingPayload, state: Growth | None) -> dict[str, Array]:
+        if state is None or payload.histograms is None:
+            return {"positives": np.array(payload.positives)}
+        # Many clients' sums could overflow int64. float64 is exact up to 500 million rows.
+        return {"level": np.array(list(state.level_of(payload).values()), dtype=np.float64)}
+
+    def check(self, sums: Sums, state: Growth | None) -> None:
+        if state is None:
+            return
+        level, bins = sums["level"], state.bins[state.features]
+        if level[..., ROWS].max() > sums.n_samples or not boosting.is_possible(level):
             raise PayloadError("histograms: hold sums that no rows could give; check the gradients and their scale")
         totals = np.add.reduceat(level, np.cumsum(bins) - bins, axis=1)
         rows = totals[..., ROWS].sum(axis=0)
-        whole = fewest <= 1
-        if rows.max() > payload.n_samples or (
-            whole and (np.ptp(totals, axis=1).any() or (state.asked == [0] and rows[0] != payload.n_samples))
-        ):
+        uneven = np.ptp(totals, axis=1).any() or (state.asked == [0] and rows[0] != sums.n_samples)
+        holds_bins_back = sums.settings[BoostingOptions].min_bin_rows > 1
+        if rows.max() > sums.n_samples or (uneven and not holds_bins_back):
             raise PayloadError("histograms: every feature must add up to the same rows, and the root to n_samples")
 
     def reconcile(self, entries: list[Entry[BoostingPayload]], state: Growth | None) -> None:
@@ -144,38 +156,43 @@ class BoostingHistogramAggregator(Aggregator[BoostingPayload]):
             fields = ("bins", "categorical")
             agree({e: {name: getattr(e.payload, name).tolist() for name in fields} for e in entries}, "bins")
 
-    def combine(self, this: Round[BoostingPayload]) -> Outcome:
-        options, first = this.settings[BoostingOptions], this.payloads[0]
-        fields: dict[str, Any] = {"splits": [], "leaves": []}
-        if this.state is None:
+    def combine(self, this: Round[BoostingPayload, Growth]) -> Outcome[Growth]:
+        first, growth = this.payloads[0], this.state
+        if growth is None:
             assert first.bins is not None
-            assert first.categorical is not None
-            rows, positives = this.sizes.sum(), sum(payload.positives or 0 for payload in this.payloads)
+            growth = Growth(first.bins.copy(), np.asarray(first.categorical) == 1)
+        outcome = super().combine(replace(this, state=growth))
+        if this.state and outcome.state and outcome.state.asked != [0]:
+            levels = {name: growth.level_of(payload) for name, payload in zip(this.ids, this.payloads, strict=True)}
+            outcome.state = replace(outcome.state, parents=levels)
+        return outcome
+
+    def finalize(self, total: Total, state: Growth | None) -> Outcome[Growth]:
+        assert state is not None
+        options = total.settings[BoostingOptions]
+        fields: dict[str, Any] = {"splits": [], "leaves": []}
+        if "positives" in total:
+            rows, positives = total.n_samples, int(total["positives"])
             fields["base_score"] = np.log(max(positives, 0.5) / max(rows - positives, 0.5))
-            growth = Growth(first.bins.copy(), first.categorical == 1, options.shrinkage(rows))
+            growth = replace(state, shrinkage=options.shrinkage(rows))
         else:
-            growth = _grow_level(this, fields)
-        fields["tree_done"] = this.state is not None and not growth.open
-        fields["done"] = not growth.open and (this.number >= options.exchanges or growth.trees == options.n_trees)
+            growth = _grow_level(total, state, fields)
+        fields["tree_done"] = "level" in total and not growth.open
+        fields["done"] = not growth.open and (total.round >= options.exchanges or growth.trees == options.n_trees)
         if not growth.open and not fields["done"]:
             growth = growth.at_next_root(options)
         fields["request"] = {"nodes": growth.asked, "features": growth.features}
-        return Outcome(fields, SUMMED, shares(this.sizes), growth, {"size_share": shares(this.sizes)})
+        return Outcome(fields, state=growth)
 
 
-def _grow_level(this: Round[BoostingPayload], fields: dict[str, Any]) -> Growth:
+def _grow_level(total: Total, growth: Growth, fields: dict[str, Any]) -> Growth:
     """Split each open node or make it a leaf, and add both to `fields`."""
-    growth: Growth = this.state
-    options = this.settings[BoostingOptions]
-    levels = {name: growth.level_of(payload) for name, payload in zip(this.ids, this.payloads, strict=True)}
-    summed = sum(np.array(list(level.values()), dtype=np.float64) for level in levels.values())
+    options = total.settings[BoostingOptions]
     bins = growth.bins[growth.features]
     depth = (min(growth.open) + 1).bit_length()
-    last = depth >= options.max_depth or this.number >= options.exchanges
+    last = depth >= options.max_depth or total.round >= options.exchanges
     leaves, children, asked = {}, {}, []
-    for (node, value), histogram in zip(
-        growth.open.items(), boosting.by_feature(np.asarray(summed), bins), strict=True
-    ):
+    for (node, value), histogram in zip(growth.open.items(), boosting.by_feature(total["level"], bins), strict=True):
         split = boosting.best_split(
             histogram,
             growth.categorical[growth.features],
@@ -199,4 +216,4 @@ def _grow_level(this: Round[BoostingPayload], fields: dict[str, Any]) -> Growth:
     if last:
         leaves, children, asked = leaves | children, {}, []
     fields["leaves"] = [{"node": node, "value": growth.shrinkage * value} for node, value in leaves.items()]
-    return replace(growth, trees=growth.trees + (not children), open=children, asked=asked, parents=levels)
+    return replace(growth, trees=growth.trees + (not children), open=children, asked=asked)

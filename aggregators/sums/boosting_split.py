@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, StrictBool
 
-from aggregators.errors import PayloadError
 from aggregators.kernels.boosting import split_gain
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Layout, Payload, Schema, named
 from aggregators.payloads.fields import NonNegative, Options
-from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.settings import Settings
+from aggregators.sums.base import SumAggregator, Sums, Total
 
 
 class Candidate(Schema):
@@ -24,9 +23,6 @@ class Candidate(Schema):
 
 class SplitPayload(Payload):
     candidates: Annotated[dict[str, Candidate], named("statistics")]
-
-    def table(self) -> Array:
-        return np.array([list(vars(candidate).values()) for candidate in self.candidates.values()])
 
 
 class SplitOptions(Options):
@@ -42,15 +38,24 @@ def _by_feature_and_bin(name: str) -> tuple[str, float, str]:
     return feature, int(bin_name) if bin_name.isdecimal() and len(bin_name) < 16 else np.inf, name
 
 
-class BoostingSplitAggregator(Aggregator[SplitPayload]):
-    """The candidate with the highest gain. Of equal gains, the first by feature name and bin wins."""
+class BoostingSplitAggregator(SumAggregator[SplitPayload, None]):
+    """The candidate with the highest gain. Of equal gains, the first by feature name and bin wins.
+
+    Args:
+        lambda_: The option `lambda`, the L2 penalty on leaf values. Its own name is a keyword in Python.
+        **options: `gamma`, `min_child_weight`, `check_totals` and `align`, and those of every `Aggregator`.
+
+    >>> candidates = {"age:3": {"g_left": -2, "h_left": 3, "g_right": 2, "h_right": 3}}
+    >>> reply = BoostingSplitAggregator(lambda_=1).aggregate([{"candidates": candidates}])
+    >>> reply["best_split"], reply["gain"]
+    ('age:3', 1.0)
+    """
 
     name = "boosting_split"
     schema = SplitPayload
     option_kinds = (SplitOptions,)
 
     def __init__(self, lambda_: float | None = None, **options: Any) -> None:
-        """`lambda_` spells the option `lambda`, which is a keyword in Python."""
         options.setdefault("lambda", lambda_)
         super().__init__(**options)
 
@@ -58,21 +63,25 @@ class BoostingSplitAggregator(Aggregator[SplitPayload]):
         strict = settings[SplitOptions].align == "strict"
         return {f"candidates[{name!r}]": "present" for name in payload.candidates if strict}
 
-    def admit(self, payload: SplitPayload, settings: Settings, state: Any) -> None:
-        if settings[SplitOptions].check_totals:
-            table = payload.table()
-            if np.ptp(table[:, :2] + table[:, 2:], axis=0).max() > 1e-6 * max(np.abs(table).max(), 1):
-                raise PayloadError("candidates: left plus right differs between them; compute all on the same rows")
+    def sums(self, payload: SplitPayload, state: None) -> dict[str, Array]:
+        return {name: np.array(list(vars(candidate).values())) for name, candidate in payload.candidates.items()}
 
-    def combine(self, this: Round[SplitPayload]) -> Outcome:
-        options = this.settings[SplitOptions]
-        names = sorted({name for payload in this.payloads for name in payload.candidates}, key=_by_feature_and_bin)
-        places = {name: place for place, name in enumerate(names)}
-        totals = np.zeros((len(names), 4))
+    def check(self, sums: Sums, state: None) -> None:
+        if sums.settings[SplitOptions].check_totals:
+            table = np.array(list(sums.values()))
+            if np.ptp(table[:, :2] + table[:, 2:], axis=0).max() > 1e-6 * max(np.abs(table).max(), 1):
+                raise ValueError("candidates: left plus right differs between them; compute all on the same rows")
+
+    def combine(self, this: Round[SplitPayload, None]) -> Outcome[None]:
+        offered = len({name for payload in this.payloads for name in payload.candidates})
         for entry in this.entries:
-            totals[[places[name] for name in entry.payload.candidates]] += entry.payload.table()
-            if lacking := len(names) - len(entry.payload.candidates):
+            if lacking := offered - len(entry.payload.candidates):
                 entry.note(f"lacks {lacking} candidates, counted as 0")
+        return super().combine(this)
+
+    def finalize(self, total: Total, state: None) -> Outcome[None]:
+        options, names = total.settings[SplitOptions], sorted(total, key=_by_feature_and_bin)
+        totals = np.array([total[name] for name in names])
         g_left, h_left, g_right, h_right = totals.T
         gains = split_gain(g_left, h_left, g_right, h_right, options.penalty) - options.gamma
         allowed = np.isfinite(gains) & (np.minimum(h_left, h_right) >= options.min_child_weight)

@@ -6,7 +6,6 @@ import numpy as np
 from pydantic import Field, StrictBool, model_validator
 from scipy.special import expit
 
-from aggregators.dense.weightings import BY_SIZE
 from aggregators.errors import AggregationError
 from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
@@ -14,13 +13,13 @@ from aggregators.kernels.liars import credibility
 from aggregators.kernels.mean import shares
 from aggregators.payloads.envelope import Payload, Samples, Schema, Wholes
 from aggregators.payloads.fields import Options, Real
-from aggregators.pipeline.aggregator import Aggregator
-from aggregators.pipeline.round import Outcome, Round
-from aggregators.pipeline.trust import Trust
+from aggregators.pipeline.receipt import Trust
+from aggregators.pipeline.round import BY_SIZE, Outcome, Round
+from aggregators.sums.base import SumAggregator, Total
 
 
 class ScoreHistograms(Schema):
-    """How many rows of each outcome fall in each of the fixed bins of `rules.scores`."""
+    """How many rows of each outcome fall in each of the fixed bins of `kernels.scores`."""
 
     positives: Wholes
     negatives: Wholes
@@ -54,20 +53,24 @@ class CalibrationOptions(Options):
     )
 
 
-class CalibrationAggregator(Aggregator[CalibrationPayload]):
+class CalibrationAggregator(SumAggregator[CalibrationPayload, None]):
     """Platt scaling and the threshold of best F1, from histograms of training scores."""
 
     name = "calibration"
     schema = CalibrationPayload
     option_kinds = (CalibrationOptions,)
     trains = False
+    follows_training = True
 
-    def combine(self, this: Round[CalibrationPayload]) -> Outcome:
-        options, sizes = this.settings[CalibrationOptions], this.sizes
-        distributions = np.array([(p.positives, p.negatives) for p in this.payloads]) / sizes[:, None, None]
+    def sums(self, payload: CalibrationPayload, state: None) -> dict[str, Array]:
+        return {"positives": payload.positives, "negatives": payload.negatives}
+
+    def combine(self, this: Round[CalibrationPayload, None]) -> Outcome[None]:
+        """The clinics count as training trusted them, so their histograms are scaled before they are added."""
         weights, why = _trusted_weights(this, self.trust)
-        signals, notes = {}, []
+        sizes, signals, notes = this.sizes, {}, []
         if self.trust and self.trust.robust and (trusted := weights > 0).sum() >= 3:
+            distributions = np.array([(p.positives, p.negatives) for p in this.payloads]) / sizes[:, None, None]
             # A liar picks its own size: a large one would give it all the weight, and a small one soften the fit.
             typical_size = float(np.median(sizes[trusted]))
             sizes = np.maximum(sizes, typical_size)
@@ -79,13 +82,17 @@ class CalibrationAggregator(Aggregator[CalibrationPayload]):
                 notes.append(f"left out of calibration, as far from the other clients: {', '.join(suspects[:20])}")
         weights = shares(weights)
         effective_rows = 1 / (weights**2 / sizes).sum()
-        positives, negatives = np.tensordot(weights, distributions, 1) * effective_rows
+        outcome = self.finalize(self.add_up(this, weights * effective_rows / this.sizes), None)
+        return Outcome(outcome.fields, why, weights, signals=signals, notes=notes + outcome.notes)
+
+    def finalize(self, total: Total, state: None) -> Outcome[None]:
+        options, positives, negatives = total.settings[CalibrationOptions], total["positives"], total["negatives"]
         slope, intercept = scores.platt(positives, negatives, options.max_slope) if options.fit else (1.0, 0.0)
         threshold = expit(slope * scores.best_cut(positives, negatives) + intercept) if positives.any() else 0.5
+        outcome: Outcome[None] = Outcome({"slope": slope, "intercept": intercept, "threshold": threshold})
         if slope == scores.MIN_SLOPE:
-            notes.append("warning: higher scores do not mean higher risk on the training rows")
-        fields = {"slope": slope, "intercept": intercept, "threshold": threshold}
-        return Outcome(fields, why, weights, signals=signals, notes=notes)
+            outcome.notes.append("warning: higher scores do not mean higher risk on the training rows")
+        return outcome
 
 
 def _trusted_weights(this: Round[CalibrationPayload], trust: Trust | None) -> tuple[Array, str]:

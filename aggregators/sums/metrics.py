@@ -1,6 +1,5 @@
 """Evaluation without pooling: global figures from the clinics' score histograms."""
 
-from collections import defaultdict
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -9,14 +8,11 @@ from scipy.special import expit
 
 from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
-from aggregators.kernels.mean import shares
 from aggregators.payloads.envelope import Bounded, Payload, Samples, named
 from aggregators.payloads.fields import Count
-from aggregators.pipeline.aggregator import Aggregator
-from aggregators.pipeline.round import Outcome, Round
 from aggregators.sdk import secure_count
+from aggregators.sums.base import SumAggregator, Total
 from aggregators.sums.calibration import ScoreHistograms
-from aggregators.sums.newton import SUMMED
 
 EVERYONE = "all"
 MIN_EVENTS = 10
@@ -66,8 +62,7 @@ def _calibration_curve(positives: Array, negatives: Array) -> list[dict[str, flo
     ]
 
 
-def _figures(groups: list[Group]) -> dict[str, Any]:
-    total: dict[str, Any] = {name: sum(getattr(group, name) for group in groups) for name in Group.model_fields}
+def _figures(total: dict[str, Any]) -> dict[str, Any]:
     positives, negatives = total["positives"].astype(float), total["negatives"].astype(float)
     events, others = int(positives.sum()), int(negatives.sum())
     rows, caught, false_alarms = events + others, total["true_positives"], total["false_positives"]
@@ -93,17 +88,17 @@ def _figures(groups: list[Group]) -> dict[str, Any]:
     }
 
 
-class MetricsAggregator(Aggregator[MetricsPayload]):
+class MetricsAggregator(SumAggregator[MetricsPayload, None]):
     """Global AUROC, AUPRC, Brier, calibration and confusion matrix, overall and by group."""
 
     name = "metrics"
     schema = MetricsPayload
     trains = False
 
-    def combine(self, this: Round[MetricsPayload]) -> Outcome:
-        groups = defaultdict(list)
-        for payload in this.payloads:
-            for name, group in payload.groups.items():
-                groups[name].append(group)
-        figures = {name: _figures(groups[name]) for name in sorted(groups)}
-        return Outcome({"overall": figures.pop(EVERYONE), "groups": figures}, SUMMED, shares(this.sizes))
+    def sums(self, payload: MetricsPayload, state: None) -> dict[tuple[str, str], Array]:
+        return {(name, field): value for name, group in payload.groups.items() for field, value in group}
+
+    def finalize(self, total: Total, state: None) -> dict[str, Any]:
+        names = sorted({name for name, _ in total})
+        figures = {name: _figures({field: total[name, field] for field in Group.model_fields}) for name in names}
+        return {"overall": figures.pop(EVERYONE), "groups": figures}

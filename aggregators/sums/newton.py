@@ -8,15 +8,13 @@ import numpy as np
 from pydantic import Field, PlainValidator, StrictBool, ValidationInfo, model_validator
 
 from aggregators.kernels.devices import Array
-from aggregators.kernels.mean import shares
 from aggregators.kernels.newton import is_possible_hessian, newton_step
 from aggregators.payloads.envelope import Bounded, Layout, Payload, Samples, decoder_of
 from aggregators.payloads.fields import NonNegative, Options
-from aggregators.pipeline.aggregator import Aggregator
-from aggregators.pipeline.round import Outcome, Round
+from aggregators.pipeline.round import Outcome
 from aggregators.pipeline.voting import most
+from aggregators.sums.base import SumAggregator, Sums, Total
 
-SUMMED = "the clients' statistics are summed, so each counts by its rows"
 #: g' H^-1 g below this means that the step is under a millionth of a standard error.
 _CONVERGED = 1e-12
 #: Below this, and no longer falling, it is the rounding noise of the clients' sums.
@@ -44,12 +42,10 @@ class NewtonPayload(Payload):
     loss: Annotated[Bounded, Field(ge=0)]
 
     @model_validator(mode="after")
-    def _is_possible(self) -> Self:
+    def _shapes_fit(self) -> Self:
         size = self.gradient.size
         if not size or self.gradient.shape != (size,) or self.hessian.shape != (size, size):
             raise ValueError("gradient and hessian: must be a vector X'(y - p), and a square matrix of its size")
-        if not is_possible_hessian(self.hessian):
-            raise ValueError("hessian: must be symmetric and positive semi-definite, as X'WX is")
         return self
 
     def layout(self) -> Layout:
@@ -77,11 +73,12 @@ class Search:
     cohort: list[tuple[str, float]]
 
 
-class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
+class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
     """The pooled logistic regression, with standard errors, for any features."""
 
     name = "logistic_newton"
     schema = NewtonPayload
+    families = ("hessian",)
     option_kinds = (NewtonOptions,)
     needs_state = True
 
@@ -89,23 +86,28 @@ class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
         """At zero, where a run starts, every row's loss is ln 2."""
         return most(p.round is None and math.isclose(p.loss / p.n_samples, math.log(2), rel_tol=1e-6) for p in payloads)
 
-    def combine(self, this: Round[NewtonPayload]) -> Outcome:
-        options, payloads = this.settings[NewtonOptions], this.payloads
-        last: Search | None = this.state
-        point = last.origin + last.step if last else np.zeros_like(payloads[0].gradient)
+    def sums(self, payload: NewtonPayload, state: Search | None) -> dict[str, Array]:
+        return {"gradient": payload.gradient, "hessian": payload.hessian, "loss": np.array(payload.loss)}
+
+    def check(self, sums: Sums, state: Search | None) -> None:
+        if not is_possible_hessian(sums["hessian"]):
+            raise ValueError("hessian: must be symmetric and positive semi-definite, as X'WX is")
+
+    def finalize(self, total: Total, state: Search | None) -> Outcome[Search]:
+        options, last, cohort = total.settings[NewtonOptions], state, total.clients
+        point = last.origin + last.step if last else np.zeros_like(total["gradient"])
         penalty = np.full(len(point), options.l2)
         if options.intercept:
             penalty[0] = 0
-        objective = sum(payload.loss for payload in payloads) + float(penalty @ point**2) / 2
-        cohort = list(zip(this.ids, this.sizes.tolist(), strict=True))
+        objective = float(total["loss"] + penalty @ point**2 / 2)
         notes = []
         comparable = last if last and cohort == last.cohort else None
         if comparable and objective > comparable.objective * (1 + _NOISE):
             search = replace(comparable, step=comparable.step / 2)
             notes.append("the loss rose, so the step was halved")
         else:
-            gradient = sum(payload.gradient for payload in payloads) - penalty * point
-            step, errors = newton_step(gradient, sum(payload.hessian for payload in payloads) + np.diag(penalty))
+            gradient = total["gradient"] - penalty * point
+            step, errors = newton_step(gradient, total["hessian"] + np.diag(penalty))
             decrement = float(gradient @ step)
             stalled = comparable is not None and comparable.decrement / 2 < decrement < _NOISE
             first_errors = np.where(last.first_errors > 0, last.first_errors, errors) if last else errors
@@ -113,14 +115,15 @@ class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
                 point, objective, step, errors, first_errors, decrement, stalled or decrement < _CONVERGED, cohort
             )
             if comparable and np.any(comparable.errors[errors == 0]):
-                # Separation has worn a column's rows down to no weight. The last step still shows who runs off.
+                # A column had a standard error and has lost it: under separation, its rows' weights p(1 - p) have
+                # fallen to 0. Stop at the last point, whose step still shows which coefficients keep growing.
                 search = replace(comparable, converged=True)
         dropped = np.flatnonzero(search.errors == 0)
-        # Under separation the step keeps its length, while everything else converges.
+        # Steps shrink fast as the fit converges. A coefficient whose step stays long has no finite optimum.
         unsettled = np.flatnonzero(np.abs(search.step) > 1e-2 * search.first_errors)
         if len(dropped):
             notes.append(f"{len(dropped)} columns are empty or collinear with earlier ones, and were left out")
-        if len(unsettled) and (search.converged or this.number >= 10):
+        if len(unsettled) and (search.converged or total.round >= 10):
             notes.append(f"{len(unsettled)} coefficients keep growing, which suggests separation; set l2 above 0")
         fields = {
             "coefficients": search.origin + search.step,
@@ -129,4 +132,4 @@ class LogisticNewtonAggregator(Aggregator[NewtonPayload]):
             "unsettled": unsettled,
             "done": search.converged,
         }
-        return Outcome(fields, SUMMED, shares(this.sizes), search, {"size_share": shares(this.sizes)}, notes)
+        return Outcome(fields, state=search, notes=notes)

@@ -4,16 +4,19 @@ import reprlib
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from aggregators.errors import AggregationError
+from aggregators.coordinator.drafts import copy_of
+from aggregators.errors import AggregationError, located
 from aggregators.pipeline.aggregator import Aggregator
+from aggregators.registry import as_aggregator, is_factory
 from aggregators.testing.mutations import json_values, mutated, paths, replaced, with_nan
-from aggregators.testing.properties import Broken, Subject, located, on_the_wire
+from aggregators.testing.properties import Broken, Subject, on_the_wire
 from aggregators.testing.scenarios import Payloads, honest_runs
 
 _short = reprlib.Repr()
@@ -22,6 +25,12 @@ _short.maxdict = _short.maxlist = 12
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
+    """What `check_aggregator` found. It prints as one line a property.
+
+    >>> Verdict(["vector"], {"the order of arrival changes nothing": None}, validates=True).passed
+    True
+    """
+
     #: The kinds of payload that the aggregator takes.
     kinds: list[str]
     #: By property: None if it held, else how it broke.
@@ -91,7 +100,8 @@ def _properties(subject: Subject, examples: int) -> dict[str, Callable[[], None]
     }
 
 
-def _first_round(payloads: Payloads) -> Payloads:
+def _rounds_of(payloads: Payloads, factory: Callable[[], Any]) -> list[Payloads]:
+    """State shows only in later rounds. So the team's round is sent three times, if the aggregator takes that."""
     try:
         numbered = [{"round": 1} | payload for payload in payloads]
         on_the_wire(numbered)
@@ -99,22 +109,37 @@ def _first_round(payloads: Payloads) -> Payloads:
         raise AggregationError(
             "payloads: give dicts that the SDK can send; aggregators.pack takes torch tensors"
         ) from None
-    return numbered
+    rounds = [numbered, *([payload | {"round": payload["round"] + later} for payload in numbered] for later in (1, 2))]
+    try:
+        Subject(factory, rounds).play(rounds)
+    except Broken:
+        return rounds[:1]
+    return rounds
 
 
 def check_aggregator(
-    factory: Callable[[], Any],
+    factory: Any,
     payloads: Payloads | None = None,
     *,
     examples: int = 150,
     raise_on_failure: bool = True,
 ) -> Verdict:
-    """Send bad payloads among honest ones to aggregators that `factory()` makes.
+    """Send bad payloads among honest ones to an aggregator, over several rounds, and say what broke.
 
-    The honest payloads are of every documented kind that the aggregator takes; for a kind of your own,
-    give one round's `payloads`. A failure raises `AssertionError` with the verdict as its text.
+    Args:
+        factory: A class or a function that makes the aggregator, an instance, or a rule function.
+        payloads: One round's honest payloads, for a kind of your own. By default they are of every documented
+            kind that the aggregator takes, with the signals that it asks for.
+        examples: How many random cases each property gets.
+        raise_on_failure: Raise `AssertionError`, with the verdict as its text, if a property is broken.
+
+    >>> import aggregators
+    >>> check_aggregator(aggregators.LinearSVMAggregator, examples=3).passed
+    True
     """
     advice = "the factory must take no arguments and return an aggregator; give its class, or a lambda"
+    if not is_factory(factory):
+        factory = as_aggregator(factory).for_a_new_run if callable(factory) else partial(copy_of, factory)
     try:
         made = factory()
     except Exception as error:
@@ -122,7 +147,7 @@ def check_aggregator(
     if not callable(getattr(made, "aggregate", None)):
         raise AggregationError(advice)
     refusals: dict[str, Exception] = {}
-    runs = dict(honest_runs(factory, refusals)) if payloads is None else {"your own": [_first_round(payloads)]}
+    runs = dict(honest_runs(factory, refusals)) if payloads is None else {"your own": _rounds_of(payloads, factory)}
     if not runs:
         # A KeyError or a failed round only says that the aggregator does not take that kind of payload.
         # Any other error is likely the team's bug, so show one of those if there is one.

@@ -2,18 +2,15 @@
 
 import copy
 import json
-import sysconfig
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from aggregators.errors import printable
+from aggregators.errors import located, printable
 from aggregators.sdk import FLNetSerializer
 from aggregators.testing.mutations import halved
 from aggregators.testing.scenarios import Payloads
@@ -28,18 +25,6 @@ class Broken(AssertionError):
     def __init__(self, cause: str, payload: Any = ...) -> None:
         super().__init__(cause)
         self.payload = payload
-
-
-def located(error: BaseException) -> str:
-    """The error, with the last line of the team's own code that it passed through."""
-    libraries = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
-    own = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and "us130_app" not in Path(frame.filename).parts
-    ]
-    place = f" ({printable(Path(own[-1].filename).name)}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {printable(error, 300)}{place}"
 
 
 def on_the_wire(value: Any, *, strict: bool = False) -> str:

@@ -1,7 +1,7 @@
 """Honest runs for every kind of payload, and the way to find one that an aggregator takes."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,13 @@ from aggregators.errors import AggregationError
 from aggregators.kernels import scores
 from aggregators.kernels.boosting import SCALE
 from aggregators.payloads.packing import pack
+from aggregators.registry import as_aggregator
 
 Payloads = list[dict[str, Any]]
 #: Gives one client's fields, from its random numbers and the replies so far.
 Writer = Callable[[np.random.Generator, int, list[Any]], dict[str, Any]]
 
-#: Enough for Krum with f = 2 to lose one.
+#: Krum with f = 2 and Bulyan with f = 1 need 7 clients, and a check takes one away.
 CLIENTS = 8
 ROUNDS = 4
 
@@ -106,6 +107,15 @@ def _groups(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[
     return {"groups": {"all": _scores(random, rows, replies) | sums}}
 
 
+def _with_signals(write: Writer, names: Iterable[str]) -> Writer:
+    """A loss is above 0 and an OUI is below 1, so values between the two suit most signals."""
+
+    def write_more(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
+        return write(random, rows, replies) | {name: round(random.uniform(0.3, 0.7), 2) for name in names}
+
+    return write_more
+
+
 WRITERS: dict[str, Writer] = {
     "vector": lambda random, *_: {"vector": _numbers(random, 3)},
     "parameters": lambda random, *_: {"parameters": _numbers(random, 3)},
@@ -118,10 +128,8 @@ WRITERS: dict[str, Writer] = {
     "delta": _update("delta"),
     "gradient": _update("gradient"),
     "delta with control": _update("delta", "control_delta"),
-    "state_dict with oui": lambda random, *_: {
-        "state_dict": _network(random),
-        "oui": round(random.uniform(0.3, 0.7), 2),
-    },
+    "state_dict with oui": _with_signals(lambda random, *_: {"state_dict": _network(random)}, ["oui"]),
+    "sums": lambda random, rows, _: {"sums": {"rows": rows, "values": _numbers(random, 3)}},
     "prototypes and cells": _clusters,
     "trees": _forest,
     "predictions": lambda random, *_: {"predictions": random.random(3).round(2).tolist()},
@@ -136,6 +144,11 @@ WRITERS: dict[str, Writer] = {
         "nonce": str(random.integers(10**9)),
     },
 }
+
+
+def writer_for(kind: str, aggregator: Any) -> Writer:
+    """The writer of a kind of payload, with the signals that the aggregator's contract asks for."""
+    return _with_signals(WRITERS[kind], as_aggregator(aggregator).contract({}).signals)
 
 
 def payloads_for(write: Writer, replies: list[Any]) -> Payloads:
@@ -156,10 +169,11 @@ def honest_runs(
     `refusals` gets what the other kinds raised.
     """
     taken = set()
-    for kind, write in WRITERS.items():
+    for kind in WRITERS:
         if kind.partition(" with ")[0] in taken:  # it would only ignore the further fields
             continue
         aggregator = factory()
+        write = writer_for(kind, aggregator)
         replies: list[Any] = []
         rounds: list[Payloads] = []
         try:

@@ -2,28 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from aggregators.payloads.codec import Decoder
 from aggregators.payloads.envelope import Schema
-from aggregators.payloads.fields import Options, validated
-from aggregators.payloads.limits import Limits
-from aggregators.sdk import AppAggregator
+from aggregators.payloads.fields import Options
+from aggregators.pipeline.contract import Contract
+from clients.messages import Message, Reply
 from clients.tables.cohort import Cohort
 
-S = TypeVar("S", bound=Schema)
-#: A union of many clinics' forests holds more than one payload may.
-_REPLY_LIMITS = Limits(max_tensors=1_000_000, max_trees=100_000)
 _ROWS_AT_ONCE = 20_000
-
-
-def checked(schema: type[S], raw: Any) -> S:
-    """Replies and saved models go through the same decoder and limits as payloads."""
-    return validated(schema, raw, Decoder(_REPLY_LIMITS))
 
 
 def _count(value: Any) -> int:
@@ -52,34 +43,13 @@ class Predictor(Schema):
         return np.concatenate([np.zeros(0), *parts])
 
 
-class Conduct:
-    """How a clinic behaves. The simulator's faulty clinics override this."""
-
-    def records(self, cohort: Cohort) -> Cohort:
-        return cohort
-
-    def update(self, honest: dict[str, Array], train_on: Any) -> dict[str, Array]:
-        """`train_on(rows)` gives the update that some of the clinic's rows would have led to."""
-        return honest
-
-    def payload(self, honest: dict[str, Any]) -> dict[str, Any]:
-        return honest
-
-    def scores(self, honest: dict[str, Any]) -> dict[str, Any]:
-        """The payload for calibration."""
-        return honest
-
-    def close(self) -> None:
-        """The clinic will send no more updates."""
-
-
 @dataclass(frozen=True)
 class Job:
     """What one clinic's learner needs to know of the run."""
 
-    aggregator: AppAggregator
-    #: The aggregator's options and the learner's own.
-    options: Mapping[str, Any]
+    #: What the aggregator takes, and its options that are in force.
+    contract: Contract
+    #: The learner's own options.
     settings: Any
     rounds: int
     seed: int
@@ -89,7 +59,6 @@ class Job:
     total_rows: int = 0
     #: A team's own estimator or module.
     template: Any = None
-    conduct: Conduct = field(default_factory=Conduct)
 
     def random(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, *self.client_id.encode()])
@@ -101,6 +70,14 @@ class Learner(ABC):
     name: ClassVar[str]
     default_aggregator: ClassVar[str]
     settings_kind: ClassVar[type[Options]] = Options
+    #: The shapes of payload that it can write, best first. It fits an aggregator whose contract has one of them.
+    families: ClassVar[tuple[str, ...]]
+    #: The further fields and the set-up exchanges that it can serve.
+    extras: ClassVar[tuple[str, ...]] = ()
+    #: The signals that it can send. Each is the name of a method.
+    signals: ClassVar[tuple[str, ...]] = ("loss",)
+    #: The model whose tuned aggregator options suit it too, if it has none under its own name.
+    tuned_as: ClassVar[str | None] = None
     #: The options of the `calibration` aggregator. Training rows flatter a model, so by default
     #: calibration may soften its scores but never sharpen them.
     calibration: ClassVar[dict[str, Any]] = {"max_slope": 1.0}
@@ -116,37 +93,61 @@ class Learner(ABC):
         self.notes: list[str] = []
 
     @classmethod
-    def misfit(cls, aggregator: AppAggregator) -> str | None:
-        """Why it cannot be trained with this aggregator, if so."""
-        return None if getattr(aggregator, "name", None) == cls.default_aggregator else "it takes other payloads"
+    def family_for(cls, contract: Contract) -> str | None:
+        return next((family for family in cls.families if family in contract.families), None)
 
     @classmethod
-    def vet(cls, template: Any) -> None:
+    def incompatibility(cls, contract: Contract) -> str | None:
+        """Why it cannot be trained with an aggregator of this contract, if so."""
+        if cls.family_for(contract) is None:
+            return "it takes other payloads"
+        if lacking := [name for name in (*contract.fields, *contract.setup) if name not in cls.extras]:
+            return f"it needs {lacking[0]}, which this model cannot give"
+        unknown = [name for name, function in contract.signals.items() if not function and name not in cls.signals]
+        if "oui" in unknown:
+            return "the signal oui is read from a hidden layer's activations, and this model has no hidden layer"
+        if unknown:
+            return (
+                f"it needs the signal {unknown[0]}, and this model knows only {' and '.join(cls.signals)}. "
+                f"List a function {unknown[0]}(rows, model) among its signals, in place of the name"
+            )
+        return None
+
+    @classmethod
+    def validate_template(cls, template: Any) -> None:
         """Raise `InputError` if a team's own model would train, but not as they expect."""
         return
 
     @classmethod
-    def rounds_for(cls, aggregator: AppAggregator) -> int:
+    def rounds_for(cls, contract: Contract) -> int:
         return cls.default_rounds
 
     @classmethod
-    def setup_exchanges(cls, aggregator: AppAggregator) -> int:
-        return 0
+    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any) -> dict[str, Any]:
+        """The aggregator's options that follow from the run, unless the user gives others."""
+        return {"horizon": rounds} if "crowd" in contract.methods and "horizon" in contract.options else {}
 
     @classmethod
-    def options_for(cls, aggregator: AppAggregator, rounds: int, seed: int) -> dict[str, Any]:
-        """The aggregator's options that work on US-130, unless the user gives others."""
-        return {}
+    def check_options(cls, options: Mapping[str, Any], rounds: int) -> None:
+        """Raise `InputError` if it cannot train under these options of the aggregator."""
+        return
 
     @abstractmethod
-    def payload(self) -> dict[str, Any]: ...
+    def payload(self) -> Message:
+        """This round's fields, with plain arrays."""
 
     @abstractmethod
-    def receive(self, reply: dict[str, Any], accepted: bool) -> None: ...
+    def receive(self, reply: Reply) -> None:
+        """Take in the aggregator's reply. `reply.accepted` says whether this clinic's payload counted."""
 
     @abstractmethod
     def predictor(self) -> Predictor:
         """The global model as of the last reply."""
+
+    def loss(self) -> float:
+        """The global model's mean log-loss on this clinic's training rows, with its scores taken as log-odds."""
+        scores = self.predictor().scores(self.cohort)
+        return float(np.logaddexp(0, np.where(self.cohort.labels, -scores, scores)).mean())
 
     def training_scores(self) -> Array:
         """The scores of this clinic's rows that calibration is fitted on."""

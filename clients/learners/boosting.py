@@ -1,19 +1,21 @@
 """Gradient-boosted trees, grown level by level from the clinics' histograms."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, StrictBool, model_validator
 from scipy.special import expit
 
-from aggregators import pack
 from aggregators.errors import PayloadError
 from aggregators.kernels.boosting import MAX_BINS, ROWS, SCALE
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Schema
 from aggregators.payloads.fields import Count
-from aggregators.sdk import AppAggregator
-from clients.learners.base import Job, Learner, Predictor, checked
+from aggregators.pipeline.contract import Contract
+from clients.errors import InputError
+from clients.learners.base import Job, Learner, Predictor
+from clients.messages import Message, Reply, checked
 from clients.tables.cohort import BINS, CATEGORICAL, Cohort
 
 _MAX_NODES = 2**11
@@ -142,7 +144,7 @@ class HistogramClient:
             [self._histogram(self.members[node], self.request.features) for node in self.request.nodes]
         )
         histograms[histograms[..., ROWS] < min_bin_rows] = 0
-        return {"histograms": pack(histograms)}
+        return {"histograms": histograms}
 
     def receive(self, raw: dict[str, Any]) -> None:
         reply = checked(_Reply, raw)
@@ -176,6 +178,7 @@ class BoostingLearner(Learner):
 
     name = "boosting"
     default_aggregator = "boosting_histogram"
+    families, extras = ("histograms",), ("bins",)
     #: Its probabilities are the pooled model's own.
     calibration = {"fit": False}
     #: With the handshake, set-up and calibration, 500 exchanges.
@@ -184,23 +187,24 @@ class BoostingLearner(Learner):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
         self.client = HistogramClient(cohort.binned(), cohort.labels, BINS, CATEGORICAL)
-        self.min_bin_rows = job.options.get("min_bin_rows", 0)
+        self.min_bin_rows = job.contract.options.get("min_bin_rows", 0)
 
     @classmethod
-    def setup_exchanges(cls, aggregator: AppAggregator) -> int:
-        return 1
-
-    @classmethod
-    def options_for(cls, aggregator: AppAggregator, rounds: int, seed: int) -> dict[str, Any]:
+    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any) -> dict[str, Any]:
         return {"exchanges": rounds + 1, "seed": seed}
 
-    def payload(self) -> dict[str, Any]:
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any], rounds: int) -> None:
+        if options.get("exchanges", rounds + 1) != rounds + 1:
+            raise InputError("option exchanges: must be the number of rounds plus one; set only one of the two")
+
+    def payload(self) -> Message:
         return self.client.payload(self.min_bin_rows)
 
-    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
+    def receive(self, reply: Reply) -> None:
         self.client.receive(reply)
         # The coordinator may have pinned a stricter value. Its first reply says so, before any histogram is sent.
-        self.min_bin_rows = max(self.min_bin_rows, checked(_Privacy, reply["report"].get("options", {})).min_bin_rows)
+        self.min_bin_rows = max(self.min_bin_rows, checked(_Privacy, reply.options).min_bin_rows)
 
     def predictor(self) -> Boosted:
         return self.client.model()

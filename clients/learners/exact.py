@@ -1,5 +1,6 @@
 """Exact logistic regression: the pooled fit, with standard errors."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -11,9 +12,10 @@ from aggregators import pack
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Reals, Schema, Wholes
 from aggregators.payloads.fields import NonNegative, Real
-from aggregators.sdk import AppAggregator
-from clients.learners.base import Job, Learner, checked
+from clients.errors import InputError
+from clients.learners.base import Job, Learner
 from clients.learners.linear import Linear
+from clients.messages import Message, Reply, checked
 from clients.tables.cohort import Cohort
 from clients.us130.vocabulary import COLUMN_NAMES
 
@@ -24,7 +26,22 @@ _NOTABLE_SHRINKAGE = 0.1
 
 
 def newton_statistics(features: Array, labels: Array, coefficients: Array) -> dict[str, Any]:
-    """The payload of `logistic_newton` for any features. `coefficients` starts with the intercept."""
+    """The payload of `logistic_newton` for any features, with its arrays packed.
+
+    Args:
+        features: One row a case, without a column of ones.
+        labels: 0 or 1 for each row.
+        coefficients: The last reply's, or zeros in round 1. The intercept comes first.
+
+    >>> payload = newton_statistics(np.array([[1.0], [3.0]]), np.array([0, 1]), np.zeros(2))
+    >>> payload["n_samples"], round(payload["loss"], 3)
+    (2, 1.386)
+    """
+    payload: dict[str, Any] = pack(_statistics(features, labels, coefficients))
+    return payload
+
+
+def _statistics(features: Array, labels: Array, coefficients: Array) -> Message:
     size = len(coefficients)
     gradient, hessian, loss = np.zeros(size), np.zeros((size, size)), 0.0
     for start in range(0, len(labels), _ROWS_AT_ONCE):
@@ -35,7 +52,7 @@ def newton_statistics(features: Array, labels: Array, coefficients: Array) -> di
         loss += float(np.logaddexp(0, np.where(outcomes, -scores, scores)).sum())
         rows *= np.sqrt(expit(scores) * expit(-scores))[:, None]
         hessian += rows.T @ rows
-    return {"n_samples": len(labels), "gradient": pack(gradient), "hessian": pack(hessian), "loss": loss}
+    return {"n_samples": len(labels), "gradient": gradient, "hessian": hessian, "loss": loss}
 
 
 def _zero_for_null(value: Any) -> Any:
@@ -104,6 +121,7 @@ class ExactLearner(Learner):
 
     name = "logistic-exact"
     default_aggregator = "logistic_newton"
+    families = ("hessian",)
     #: Its probabilities are the pooled fit's own.
     calibration = {"fit": False}
     default_rounds, min_rounds = 12, 8
@@ -112,18 +130,19 @@ class ExactLearner(Learner):
         super().__init__(cohort, job)
         self.features = cohort.design()
         self.last = checked(_Reply, {"coefficients": [0] * _SIZE, "standard_errors": [0] * _SIZE, "unsettled": []})
-        self.l2 = job.options.get("l2", 0.0)
+        self.l2 = job.contract.options.get("l2", 0.0)
 
     @classmethod
-    def options_for(cls, aggregator: AppAggregator, rounds: int, seed: int) -> dict[str, Any]:
-        return {"l2": 30.0}
+    def check_options(cls, options: Mapping[str, Any], rounds: int) -> None:
+        if options.get("intercept") is False:
+            raise InputError("option intercept: our model always has one; leave the option out")
 
-    def payload(self) -> dict[str, Any]:
-        return newton_statistics(self.features, self.cohort.labels, self.last.coefficients)
+    def payload(self) -> Message:
+        return _statistics(self.features, self.cohort.labels, self.last.coefficients)
 
-    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
+    def receive(self, reply: Reply) -> None:
         self.last = checked(_Reply, reply)
-        self.l2 = reply["report"].get("options", {}).get("l2", self.l2)
+        self.l2 = reply.options.get("l2", self.l2)
         unsettled = len(self.last.unsettled)
         note = f"{unsettled} coefficients have not settled; run more rounds, or under separation set l2 above 0"
         self.notes = [note] if unsettled else []

@@ -14,8 +14,9 @@ from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count, Fraction, Options, PositiveCount
 from aggregators.payloads.trees import LEAF, Tree
 from clients.errors import InputError
-from clients.learners.base import Job, Learner, Predictor, checked
+from clients.learners.base import Job, Learner, Predictor
 from clients.learners.folds import held_out_folds
+from clients.messages import Message, Reply, checked
 from clients.tables.cohort import Cohort
 from clients.us130.vocabulary import COLUMN_NAMES
 
@@ -26,7 +27,16 @@ _MAX_ROWS_A_TREE = 30_000
 
 
 def export_forest(forest: Any) -> dict[str, Any]:
-    """A fitted scikit-learn forest, or one tree, as the `trees` and `n_features` of a `forest_union` payload."""
+    """A fitted scikit-learn forest, or one tree, as the `trees` and `n_features` of a `forest_union` payload.
+
+    Args:
+        forest: A fitted RandomForest, ExtraTrees or DecisionTree classifier, with the labels 0 and 1.
+
+    >>> from sklearn.ensemble import RandomForestClassifier
+    >>> payload = export_forest(RandomForestClassifier(3).fit([[0], [1]], [0, 1]))
+    >>> len(payload["trees"]), payload["n_features"]
+    (3, 1)
+    """
     trees = getattr(forest, "estimators_", [forest])
     if (
         not hasattr(forest, "classes_")
@@ -125,7 +135,18 @@ def _log_odds(probabilities: Array) -> Array:
 
 
 def predict_forest(reply: dict[str, Any], features: Array) -> Array:
-    """Each row's probability under the forest in a `forest_union` reply."""
+    """Each row's probability under the forest in a `forest_union` reply.
+
+    Args:
+        reply: The reply, in any form.
+        features: One row a case, with the columns that the trees were grown on.
+
+    >>> import aggregators
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> payload = export_forest(DecisionTreeClassifier().fit([[0], [1]], [0, 1])) | {"n_samples": 2}
+    >>> predict_forest(aggregators.create("forest_union").aggregate([payload]), np.array([[0.2], [0.9]]))
+    array([0., 1.])
+    """
     return checked(Forest, reply).probabilities(features)
 
 
@@ -142,6 +163,7 @@ class ForestLearner(Learner):
 
     name = "forest"
     default_aggregator = "forest_union"
+    families = ("trees",)
     settings_kind: ClassVar[type[Options]] = ForestSettings
     #: Calibration gets scores from trees that have not seen the rows, so it may safely sharpen them.
     calibration = {"max_slope": 5.0}
@@ -167,7 +189,7 @@ class ForestLearner(Learner):
             n_jobs=-1 if self.job.clinics == 1 else 1,
         )
 
-    def payload(self) -> dict[str, Any]:
+    def payload(self) -> Message:
         forest = self.estimator()
         forest.set_params(random_state=int(self.job.random().integers(2**31)))
         self.fitted = forest.fit(self.features, self.cohort.labels)
@@ -181,7 +203,7 @@ class ForestLearner(Learner):
         # Every clinic sees the trees' exact weights, and could work out this clinic's size. So round the size.
         return self.own | {"n_samples": int(float(f"{len(self.cohort):.2g}"))}
 
-    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
+    def receive(self, reply: Reply) -> None:
         self.union = checked(Forest, reply)
         if self.union.n_features != len(COLUMN_NAMES):
             raise InputError(f"n_features: must be {len(COLUMN_NAMES)}")
@@ -219,7 +241,7 @@ class OwnForestLearner(ForestLearner):
     settings_kind = Options
 
     @classmethod
-    def vet(cls, template: Any) -> None:
+    def validate_template(cls, template: Any) -> None:
         if not hasattr(template, "predict_proba"):
             raise InputError(f"{type(template).__name__} is no classifier; use one such as RandomForestClassifier")
 

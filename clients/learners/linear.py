@@ -11,15 +11,15 @@ import numpy as np
 from pydantic import Field, model_validator
 from scipy.special import expit
 
-from aggregators.dense.optimizers import Adagrad, Scaffold
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive
-from aggregators.sdk import AppAggregator
 from clients.errors import InputError
-from clients.learners.base import Job, Predictor, checked
-from clients.learners.descent import DescentLearner, DescentSettings, Parameters, Steps, minus, plus, uses
+from clients.learners.base import Job, Predictor
+from clients.learners.descent import DescentLearner, DescentSettings, Steps
+from clients.learners.dialect import Parameters, minus, plus
 from clients.learners.folds import held_out_folds
+from clients.messages import Reply, checked
 from clients.tables.cohort import Cohort
 from clients.us130.columns import DISCHARGE
 from clients.us130.vocabulary import COLUMN_NAMES, FEATURES, Category
@@ -112,7 +112,6 @@ class LogisticLearner(LinearLearner):
     default_aggregator = "linear"
     settings_kind: ClassVar[type[Options]] = LogisticSettings
     initial_bias = -2.0
-    adaptive_lr, gradient_lr = 0.03, 2.0
 
     @staticmethod
     def slopes(scores: Array, labels: Array) -> Array:
@@ -128,7 +127,6 @@ class SVMLearner(LinearLearner):
     settings_kind = SVMSettings
     #: The squared hinge's score is about half the log-odds.
     calibration = {"max_slope": 2.5}
-    adaptive_lr, gradient_lr = 0.01, 0.15
 
     @staticmethod
     def slopes(scores: Array, labels: Array) -> Array:
@@ -164,6 +162,9 @@ class OwnLinearLearner(LogisticLearner):
 
     name = "own-linear"
     families = tuple(family for family in LinearLearner.families if family != "gradient")
+    #: SCAFFOLD corrects each local step, and scikit-learn takes those steps itself.
+    extras = tuple(extra for extra in LinearLearner.extras if extra != "control_delta")
+    tuned_as = "logistic"
     settings_kind = Options
     #: A team's scores may be on any scale. Calibration gets cross-validated ones, so it may sharpen them.
     calibration = {"max_slope": 10.0}
@@ -171,13 +172,9 @@ class OwnLinearLearner(LogisticLearner):
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
-        #: By exchange: this clinic's fit, and its weight in the global model that followed.
+        #: By round: this clinic's fit, and its weight in the global model that followed.
         self._fits: dict[int, _LocalFit] = {}
         self._shares: dict[int, float] = {}
-
-    @classmethod
-    def misfit(cls, aggregator: AppAggregator) -> str | None:
-        return "it needs our own local steps" if uses(aggregator, Scaffold) else super().misfit(aggregator)
 
     def _fit(self, start: Parameters, rows: Array, seed: int | None) -> Parameters:
         from sklearn.base import clone
@@ -194,13 +191,13 @@ class OwnLinearLearner(LogisticLearner):
             )
         return {"weights": np.ravel(estimator.coef_), "bias": np.reshape(estimator.intercept_, ())}
 
-    def _update(self, rows: Array) -> Parameters:
+    def update_on(self, rows: Array) -> Parameters:
         unseeded = self.job.template.get_params().get("random_state", 0) is None
         seed = int(self.random.integers(2**31)) if unseeded else None
         local = self._fit(self.model, rows, seed)
         # A simulated attacker fits again on parts of its rows. The round's first fit is the one on all rows.
-        if self.exchanges not in self._fits:
-            self._fits[self.exchanges] = _LocalFit(self.model, local, seed)
+        if self.rounds_done not in self._fits:
+            self._fits[self.rounds_done] = _LocalFit(self.model, local, seed)
             if len(self._fits) == 2:
                 self._note_if_rounds_add_nothing(*self._fits.values())
         return minus(local, self.model)
@@ -216,17 +213,12 @@ class OwnLinearLearner(LogisticLearner):
                 "a small max_iter, such as LogisticRegression(warm_start=True, max_iter=5)"
             )
 
-    def receive(self, reply: dict[str, Any], accepted: bool) -> None:
-        if self.exchanges in self._fits:
-            self._shares[self.exchanges] = self._share_in(reply) if accepted else 0.0
-        super().receive(reply, accepted)
-
-    def _share_in(self, reply: dict[str, Any]) -> float:
-        """This clinic's weight by the round's report. Under a rule without weights, all count equally."""
-        for line in reply["report"]["clients"]:
-            if line["client_id"] == self.job.client_id and line["weight"] is not None:
-                return float(line["weight"])
-        return 1 / self.job.clinics
+    def receive(self, reply: Reply) -> None:
+        if self.rounds_done in self._fits:
+            # Under a rule without weights, all clinics count equally.
+            share = 1 / self.job.clinics if reply.weight is None else reply.weight
+            self._shares[self.rounds_done] = share if reply.accepted else 0.0
+        super().receive(reply)
 
     def training_scores(self) -> Array:
         """Cross-validated: each row's score under the global model, had this clinic fitted without its patient.
@@ -235,7 +227,8 @@ class OwnLinearLearner(LogisticLearner):
         scores would undo the penalty that the team chose.
         """
         scores = super().training_scores()
-        if uses(self.job.aggregator, Adagrad):  # its model is no average of fits, so ours cannot be taken out
+        if self._server_steps and "add_delta" not in self.job.contract.methods:
+            # An adaptive optimizer's model is no average of fits, so this clinic's cannot be taken out of it.
             return scores
         for held_out in held_out_folds(self.cohort, self.job.random()):
             # scikit-learn refuses to fit if the fold leaves too few rows of a class. Those scores stay as they are.

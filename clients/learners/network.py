@@ -11,14 +11,18 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from aggregators import unpack
+from aggregators.dense.buffers import is_buffer
 from aggregators.errors import PayloadError, printable
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive, PositiveCount, Real
 from aggregators.payloads.limits import Limits
+from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
-from clients.learners.base import Job, Predictor, checked
-from clients.learners.descent import DescentLearner, DescentSettings, Parameters
+from clients.learners.base import Job, Predictor
+from clients.learners.descent import DescentLearner, DescentSettings
+from clients.learners.dialect import Parameters
+from clients.messages import checked
 from clients.mods.fedoui import PROBE_ROWS, oui
 from clients.tables.cohort import Cohort
 from clients.us130.vocabulary import COLUMN_NAMES
@@ -115,7 +119,8 @@ class NetworkLearner(DescentLearner):
     default_aggregator = "fedavg"
     settings_kind: ClassVar[type[Options]] = NetworkSettings
     families = ("delta", "state_dict", "parameters", "vector")
-    adaptive_lr = 0.01
+    signals = ("loss", "oui")
+    tuned_as = "mlp"
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         with _seeded(job.seed) as torch:
@@ -248,7 +253,7 @@ class OwnNetworkLearner(NetworkLearner):
             )
 
     @classmethod
-    def vet(cls, template: Any) -> None:
+    def validate_template(cls, template: Any) -> None:
         with _seeded(0) as torch:
             module = _working_copy(torch, template)
             sendable = _sendable(module)
@@ -268,6 +273,13 @@ class OwnNetworkLearner(NetworkLearner):
             last = last.next_functions[0][0]
         if last is not None and last.name().startswith(("Sigmoid", "Softmax")):
             raise InputError("the module returns probabilities, but must return logits; remove its sigmoid or softmax")
+
+    @classmethod
+    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any) -> dict[str, Any]:
+        wishes = super().wishes(contract, rounds, seed, template)
+        if "buffers" in contract.options:  # the server knows only the usual names, such as running_var
+            wishes["buffers"] = ",".join(name for name in cls.buffer_names(template) if not is_buffer(name))
+        return wishes
 
     @classmethod
     def buffer_names(cls, template: Any) -> list[str]:

@@ -5,13 +5,14 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator
 
-from aggregators import pack
 from aggregators.kernels import fedcrf
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Reals, Schema
-from clients.learners.base import checked
+from clients.messages import Send, checked
 from clients.tables.cohort import Cohort
 from clients.us130.vocabulary import COLUMN_NAMES
+
+SETUP = ("prototypes", "cells")
 
 
 def _fit_the_encoding(centres: Array) -> Array:
@@ -40,11 +41,19 @@ def _large_enough(features: Array, patients: Array, centres: Array) -> dict[int,
     return {cluster: rows for cluster, rows in cells.items() if len(np.unique(patients[rows])) >= fedcrf.MIN_PATIENTS}
 
 
+def set_up(cohort: Cohort, seed: int, send: Send) -> Array:
+    """Take part in the two set-up exchanges, and return the federation's centres."""
+    features = cohort.design()
+    centres = read_centres(send(setup_payload(features, cohort, None, seed)))
+    send(setup_payload(features, cohort, centres, seed))
+    return centres
+
+
 def setup_payload(features: Array, cohort: Cohort, centres: Array | None, seed: int) -> dict[str, Any]:
     """The clinic's prototypes; or, once the server has sent centres, its cells."""
 
     def summary(rows: Array) -> dict[str, Any]:
-        return {"count": len(rows), "mean": pack(features[rows].mean(axis=0, dtype=np.float64))}
+        return {"count": len(rows), "mean": features[rows].mean(axis=0, dtype=np.float64)}
 
     if centres is None:
         count = np.clip(len(np.unique(cohort.patients)) // (2 * fedcrf.MIN_PATIENTS), 1, fedcrf.MAX_PROTOTYPES)

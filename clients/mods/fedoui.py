@@ -17,9 +17,18 @@ def _layers(module: Any) -> set[Any]:
 def oui(model: Any, probe: Any, layer: Any = None) -> float:
     """How balanced the last hidden layer's activations are on the probe rows: 1 is balanced, 0 saturated.
 
-    Use the same 32 training rows every round, after local training. The model runs in eval mode and
-    is left as it was. By default the pre-activations are the output of the last linear or convolutional
-    layer but one, or of the normalization right after it; `layer` names another submodule.
+    Call it after local training. The model runs in eval mode, and is left as it was.
+
+    Args:
+        model: A torch module.
+        probe: Training rows, the same 32 in every round.
+        layer: The submodule whose output is read. By default it is the last linear or convolutional layer
+            but one, or the normalization right after that.
+
+    >>> import torch
+    >>> network = torch.nn.Sequential(torch.nn.Linear(1, 4, bias=False), torch.nn.ReLU(), torch.nn.Linear(4, 1))
+    >>> oui(network, torch.tensor([[-1.0], [1.0]]))
+    1.0
     """
     import torch
     from torch import nn

@@ -1,4 +1,4 @@
-"""The one exchange loop: it numbers the rounds, makes the ids, and leaves nobody waiting."""
+"""The one exchange loop: it packs the messages, numbers the rounds, makes the ids, and leaves nobody waiting."""
 
 import json
 import secrets
@@ -7,15 +7,19 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictStr
-from pyfedappwrap.engine.config.system_config import system_settings
 
-from aggregators.errors import PayloadError, printable
-from aggregators.payloads.envelope import ClientId, Name, Schema
+from aggregators.coordinator.handshake import HANDSHAKE
+from aggregators.coordinator.routing import ROUTE
+from aggregators.errors import AggregationError, PayloadError, printable
+from aggregators.payloads.envelope import Name, Schema
 from aggregators.payloads.fields import Count, Fraction, PositiveCount
-from clients.errors import RunError
-from clients.learners.base import checked
+from aggregators.payloads.packing import pack
+from aggregators.payloads.replies import sendable
+from aggregators.pipeline.meta import CommunicationId
+from clients.errors import InputError, RunError
+from clients.messages import Message, Reply, checked
+from clients.sdk import system_settings
 
-HANDSHAKE = "handshake"
 _MAX_FORGED_REPLIES = 100
 
 
@@ -32,24 +36,28 @@ def refuse_privacy_switches() -> None:
         )
 
 
-class _Line(Schema):
-    client_id: ClientId | None
-    accepted: StrictBool
-    reason: StrictStr | None
-    weight: Fraction | None
-
-
-class _Report(Schema):
-    clients: list[_Line]
+class _Receipt(Schema):
+    weights: dict[str, Fraction | None] = {}
     options: dict[str, Any] = {}
     coordinator_exchanges: PositiveCount | None = None
 
 
+class _Line(Schema):
+    client_id: Any
+    reason: StrictStr | None
+
+
+class _Report(Schema):
+    clients: list[_Line]
+
+
 class _Envelope(Schema):
-    status: Literal["ok", "failed"]
+    #: An exchange is idle if it is routed, and every client abstains.
+    status: Literal["ok", "failed", "idle"]
     round: PositiveCount | None
     aggregator: StrictStr
-    report: _Report
+    receipt: _Receipt | None = None
+    report: _Report = _Report(clients=[])
     error: StrictStr = "no cause was given"
     done: StrictBool = False
 
@@ -62,7 +70,8 @@ def _from_json(text: Any) -> Any:
 
 
 class _Terms(Schema):
-    schedule: Annotated[list[tuple[Name, PositiveCount]], BeforeValidator(_from_json)]
+    #: Each aggregator in turn, with its number of exchanges. A run without one has routed exchanges.
+    schedule: Annotated[list[tuple[Name, PositiveCount]], BeforeValidator(_from_json)] | None = None
 
 
 class Agreement(Schema):
@@ -85,76 +94,114 @@ class Exchange:
         self.communicator, self.client_id, self.coordinator_id = communicator, client_id, coordinator_id
         self.total, self.used = exchanges, 0
         self.agreement: Agreement | None = None
-        #: Why the last payload was set aside, if it was.
-        self.rejection: str | None = None
-        #: What the last payload counted for, where the rule has weights.
-        self.weight: float | None = None
-        self._stages: list[tuple[str, int]] = []
+        self._schedule: list[tuple[str, int]] | None = None
         self._rounds: Counter[str] = Counter()
         self._over = False
 
-    @property
-    def due(self) -> str | None:
-        """The aggregator of the next exchange that has work to do."""
-        pending = (name for name, count in self._stages if self._rounds[name] < count)
-        return next(pending, None) if self.used < self.total else None
+    @classmethod
+    def of(cls, app: Any, exchanges: int) -> "Exchange":
+        """For a `BaseFederatedApp` in a federated run."""
+        return cls(app.communicator, app.federated_client_id, app.federated_aggregator_id, exchanges)
 
-    def greet(self, greeting: dict[str, Any]) -> Agreement:
-        """The first exchange, under a name and an id that no setting changes."""
+    @property
+    def _routed(self) -> bool:
+        return self.agreement is not None and self._schedule is None
+
+    def greet(self, greeting: Message) -> Reply:
+        """The first exchange, under a name and an id that no setting changes. It sets `agreement`."""
         refuse_privacy_switches()
         try:
             reply, envelope = self._exchange(HANDSHAKE, self._greeting() | greeting)
             agreement = checked(Agreement, reply)
-            self._stages = checked(_Terms, agreement.plan).schedule
+            self._schedule = checked(_Terms, agreement.plan).schedule
         except PayloadError as error:
             self._over = True  # without a plan, there is no telling where to abstain
             raise RunError(f"the reply to the handshake is invalid ({error}); use one version everywhere") from None
         self.agreement, self.total = agreement, agreement.exchanges
-        if theirs := envelope.report.coordinator_exchanges:
-            self._stop(
+        if theirs := envelope.receipt and envelope.receipt.coordinator_exchanges:
+            self._fail(
                 f"federated_rounds is {theirs} at the coordinator and {self.total} at most clinics; make them equal"
             )
-        return agreement
-
-    def send(self, payload: dict[str, Any]) -> dict[str, Any]:
-        """Send to the aggregator that is due, and return its reply. A failed round raises `RunError`."""
-        name = self.due
-        assert name is not None
-        reply, envelope = self._exchange(name, payload)
-        if envelope.done:
-            self._stages = [stage for stage in self._stages if stage[0] != name]
         return reply
 
-    def finish(self, abstain: str | None = None) -> None:
-        """Abstain from whatever work is left, and sit out the exchanges that an early stop has spared."""
+    def send(self, aggregator: str, message: Message) -> Reply:
+        """Send a message to an aggregator, and return its reply. A failed round raises `RunError`."""
+        if self._over:
+            raise RunError("the run is over, so nothing more can be sent")
+        if self.used >= self.total:
+            raise InputError(
+                f"all {self.total} exchanges of the run are used up, the handshake among them; raise federated_rounds"
+            )
+        reply, envelope = self._exchange(aggregator, message)
+        if envelope.done and self._schedule:
+            self._schedule = [stage for stage in self._schedule if stage[0] != aggregator]
+        return reply
+
+    def finish(self, abstain: str | None = None, stop_when_idle: bool = False) -> None:
+        """Abstain from whatever work is left, and sit out the exchanges that nobody needs.
+
+        `stop_when_idle` ends the SDK's loop once all have finished. The platform would take that for an error.
+        """
+        abstention = {"abstain": abstain or "it has finished"}
         while self.agreement is not None and not self._over and self.used < self.total:
             with suppress(PayloadError):
-                if self.due:
-                    self.send({"abstain": abstain or "it has stopped early"})
+                due = next((name for name, count in self._schedule or () if self._rounds[name] < count), None)
+                if self._routed:
+                    if self._exchange(None, abstention)[1].status == "idle" and stop_when_idle:
+                        self._stop_the_loop("all clinics have finished")
+                elif due:
+                    self.send(due, abstention)
                 else:
                     self._exchange(HANDSHAKE, self._greeting() | {"plan": self.agreement.plan})
 
-    def _greeting(self) -> dict[str, Any]:
+    def withdraw(self, error: BaseException, stop_when_idle: bool = False) -> None:
+        """Finish after an error. Its text may quote a patient's data, so the others are told only its kind."""
+        cause = f"it hit a {type(error).__name__}"
+        if isinstance(error, InputError | PayloadError):
+            cause = (
+                "its data or settings cannot be used" if isinstance(error, InputError) else "it could not use a reply"
+            )
+        with suppress(RunError):  # its own error is the one to report
+            self.finish(cause, stop_when_idle)
+
+    def _greeting(self) -> Message:
         is_coordinator = self.client_id == self.coordinator_id
         return {"exchanges": self.total, "nonce": secrets.token_hex(8), "coordinator": is_coordinator}
 
     def _next_id(self, number: int) -> str:
         self.used += 1
-        return f"run-{self.agreement.run}-{self.used}-round-{number}" if self.agreement else "handshake-round-1"
+        return CommunicationId(self.agreement.run if self.agreement else None, number, self._routed).text(self.used)
 
-    def _exchange(self, name: str, payload: dict[str, Any]) -> tuple[dict[str, Any], _Envelope]:
-        self._rounds[name] += 1
-        number = self._rounds[name]
-        reply = self._round_trip(payload | {"client_id": self.client_id, "round": number}, name, self._next_id(number))
-        envelope = checked(_Envelope, reply)
+    def _exchange(self, name: str | None, message: Message) -> tuple[Reply, _Envelope]:
+        """`name` is None only to abstain from a routed exchange, whichever aggregator it is for."""
+        payload, number = _packed(message | {"client_id": self.client_id}), 1
+        if name is not None:
+            self._rounds[name] += 1
+            number = payload["round"] = self._rounds[name]
+            if self._routed:
+                payload[ROUTE] = name
+        fields = self._round_trip(payload, HANDSHAKE if self._routed else str(name), self._next_id(number))
+        envelope = checked(_Envelope, fields)
         if envelope.status == "failed":
-            self._stop(f"round {number} of {name} failed: {printable(envelope.error, 2000)}")
-        if (envelope.aggregator, envelope.round) != (name, number):
-            raise PayloadError(f"round: the reply is not for round {number} of {name}")
-        mine = [line for line in envelope.report.clients if line.client_id == self.client_id]
-        self.rejection = printable(mine[0].reason, 500) if mine and not any(line.accepted for line in mine) else None
-        self.weight = mine[0].weight if mine else None
-        return reply, envelope
+            where = f"round {number} of {name}" if name else f"a round of {printable(envelope.aggregator)}"
+            self._fail(f"{where} failed: {printable(envelope.error, 2000)}")
+        if name is None:
+            return Reply(fields, accepted=False), envelope
+        # A tutorial-style aggregator does not number its rounds, and a routed id has no number to lend it.
+        if envelope.aggregator != name or envelope.round not in (number, None if self._routed else number):
+            raise PayloadError(f"the reply is not for round {number} of {name}", "round")
+        if envelope.receipt is None:
+            raise PayloadError("is missing", "receipt")
+        return self._reply(fields, envelope.receipt, envelope.report), envelope
+
+    def _reply(self, fields: dict[str, Any], receipt: _Receipt, report: _Report) -> Reply:
+        if self.client_id in receipt.weights:
+            return Reply(fields, True, receipt.weights[self.client_id], receipt.options)
+        reasons = [line.reason for line in report.clients if line.client_id == self.client_id]
+        weight = None if None in receipt.weights.values() else 0.0
+        return Reply(
+            fields, False, weight, receipt.options, printable(reasons[0] if reasons else "no reason given", 500)
+        )
 
     def _round_trip(self, payload: dict[str, Any], name: str, communication_id: str) -> Any:
         try:
@@ -171,13 +218,18 @@ class Exchange:
                 f"exchange {self.used} of {self.total} got no reply from the coordinator: {error}"
             ) from error
 
-    def _stop(self, cause: str) -> None:
+    def _fail(self, cause: str) -> None:
+        self._stop_the_loop(cause)
+        raise RunError(cause)
+
+    def _stop_the_loop(self, cause: str) -> None:
         """End the run for everyone in one more exchange, rather than sit out hundreds.
 
-        Every participant has seen the same failure. Each now names an aggregator that does not
+        Every participant has seen the same reply. Each now names an aggregator that does not
         exist, which ends the SDK's loop with that name as its error, and none waits for a reply.
         """
         self._over = True
+        # After a failed handshake, this clinic's own count of exchanges may not be the coordinator's.
         if self.used < self.total or self.used == 1:
             name = f"run stopped: {cause}".encode("ascii", "replace")[:240].decode()
             payload, communication_id = {"abstain": "the run has stopped"}, self._next_id(1) + "-stop"
@@ -187,4 +239,12 @@ class Exchange:
                     self.communicator.aggregate(payload, name, communication_id=communication_id)
                 else:
                     self.communicator.send_data_to_aggregator(payload, name, communication_id=communication_id)
-        raise RunError(cause)
+
+
+def _packed(message: Message) -> dict[str, Any]:
+    """A payload that is not JSON would be lost on its way, and everyone would wait for it. So refuse it here."""
+    try:
+        payload: dict[str, Any] = sendable(pack(message), "payload")
+    except AggregationError as error:
+        raise InputError(str(error)) from None
+    return payload

@@ -3,44 +3,32 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
 import aggregators
-from aggregators.errors import AggregationError, printable
+from aggregators.errors import AggregationError, OptionError
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.aggregator import Aggregator
-from aggregators.pipeline.settings import build_settings
-from aggregators.sdk import AppAggregator
+from aggregators.pipeline.contract import Contract
+from aggregators.registry import as_aggregator
 from clients.errors import InputError
-from clients.learners.base import Learner
+from clients.learners.base import Job, Learner
 from clients.learners.catalogue import learner_for
 from clients.learners.descent import DescentLearner
+from clients.mods import fedcrf
+from clients.run.options import CLIENT, aggregators_part, learner_settings
+from clients.run.stages import Calibrate, Cluster, Evaluate, SetUp, Stage, Train
+from clients.us130.defaults import AGGREGATOR_OPTIONS
 from clients.us130.vocabulary import ENCODER_VERSION
 
-#: Options that start with this are the learner's; all others are the aggregator's.
-CLIENT = "client."
-
-
-def parse_options(pairs: list[str]) -> dict[str, Any]:
-    """KEY=VALUE, where a value is a number, true or false if it reads as one."""
-    options = {}
-    for pair in pairs:
-        key, equals, text = (part.strip() for part in pair.partition("="))
-        if not key or not equals:
-            raise InputError(f"the option '{printable(pair, 60)}' has no value; write it as KEY=VALUE, such as trim=2")
-        value: Any = {"true": True, "false": False}.get(text.lower(), text)
-        for number in (float, int):
-            try:
-                value = number(text)
-            except ValueError:
-                break
-        options[key] = value
-    return options
+#: These options are about the other clinics, so a clinic that trains alone has no use for them.
+_ABOUT_THE_OTHERS = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", CLIENT + "prox_mu")
 
 
 def fitting_aggregators(learner: type[Learner]) -> list[str]:
-    return [name for name in aggregators.names() if learner.misfit(aggregators.create(name)) is None]
+    return [name for name in aggregators.names() if not learner.incompatibility(aggregators.create(name).contract({}))]
 
 
 @dataclass(frozen=True)
@@ -48,11 +36,11 @@ class Plan:
     learner: type[Learner]
     template: Any
     aggregator_name: str
-    aggregator: AppAggregator
-    #: The options that are sent with every payload. What the aggregator has pinned overrules them.
+    aggregator: Aggregator[Any, Any]
+    #: The options that every payload asks for. What the aggregator has pinned overrules them.
     wishes: dict[str, Any]
-    #: The aggregator's options that were pinned or wished for, with the values that are in force.
-    options: dict[str, Any]
+    #: The aggregator's answer to those wishes. It holds the one value that each option has in this run.
+    contract: Contract
     settings: Options
     rounds: int
     seed: int
@@ -70,72 +58,62 @@ class Plan:
         exchanges: int | None = None,
         seed: int = 0,
         evaluates: bool = False,
-        extra: Mapping[str, AppAggregator] | None = None,
+        extra: Mapping[str, Any] | None = None,
     ) -> "Plan":
         """`rounds` counts training rounds. `exchanges` counts everything, as the platform's `federated_rounds` does."""
-        learner = learner_for(model)
-        name = aggregator or learner.default_aggregator
+        learner, template = learner_for(model), None if isinstance(model, str) else model
+        name, given = aggregator or learner.default_aggregator, aggregators_part(options or {})
         if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
             raise InputError("seed: must be a whole number from 0 to 4294967295")
         try:
-            instance = extra[name] if extra and name in extra else aggregators.create(name)
-            if cause := learner.misfit(instance):
-                fitting = ", ".join(fitting_aggregators(learner))
-                raise InputError(
-                    f"the model {learner.name} cannot be trained with {name}: {cause}; use one of {fitting}"
-                )
+            instance = as_aggregator(extra[name]) if extra and name in extra else aggregators.create(name)
+            contract = _first_contract(learner, name, instance, given)
             if exchanges is not None:
-                overhead = 2 + learner.setup_exchanges(instance) + evaluates
-                rounds = exchanges - overhead
-                if rounds < learner.min_rounds:
-                    raise InputError(
-                        f"{learner.name} with {name} needs at least {overhead + learner.min_rounds} exchanges, "
-                        f"but federated_rounds is {exchanges}; raise it"
-                    )
-            if rounds is not None and (not isinstance(rounds, Integral) or rounds < 1):
-                raise InputError("rounds: must be a whole number of at least 1")
-            given, pinned = dict(options or {}), instance.pinned if isinstance(instance, Aggregator) else {}
-            rounds = _rounds_that_fit(rounds, instance, given | pinned, "exchanges" in pinned)
-            rounds, seed = int(min(rounds or learner.rounds_for(instance), learner.max_rounds)), int(seed)
-            own = {key.removeprefix(CLIENT): given.pop(key) for key in list(given) if key.startswith(CLIENT)}
-            settings = _learner_settings(learner, own)
-            usual = learner.options_for(instance, rounds, seed)
-            sent = in_force = {key: value for key, value in usual.items() if key not in pinned} | given
-            if isinstance(instance, Aggregator):
-                if meant := given.keys() & learner.settings_kind.model_fields - instance.settings_for({}).values.keys():
-                    raise InputError(
-                        f"option {min(meant)}: {name} has none; for the clinics' own, write {CLIENT}{min(meant)}"
-                    )
-                instance.check_options(sent)
-                in_force = {k: v for k, v in instance.settings_for(sent).values.items() if k in sent or k in pinned}
-                _check_fits_us130(in_force, rounds)
+                rounds = _rounds_within(exchanges, 2 + len(contract.setup) + evaluates, learner, name)
+            rounds, seed = _rounds(rounds, learner, contract, given), int(seed)
+            settings = learner_settings(learner, options or {})
+            learner.validate_template(template)
+            usual = _usual_options(learner, contract) | learner.wishes(contract, rounds, seed, template)
+            wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
+            contract = instance.contract(wishes)
+        except OptionError as error:
+            raise InputError(f"option {error.option}: {error.cause}") from None
         except AggregationError as error:
-            raise InputError(str(error).replace("options.", "option ", 1)) from None
-        template = None if isinstance(model, str) else model
-        learner.vet(template)
-        return cls(learner, template, name, instance, sent, in_force, settings, rounds, seed, evaluates)
+            raise InputError(str(error)) from None
+        learner.check_options(contract.options, rounds)
+        return cls(learner, template, name, instance, wishes, contract, settings, rounds, seed, evaluates)
 
     @property
-    def training_exchanges(self) -> int:
-        return self.learner.setup_exchanges(self.aggregator) + self.rounds
+    def stages(self) -> list[Stage]:
+        """What follows the handshake. The schedule and the number of exchanges both come from this list."""
+        name, setup = self.aggregator_name, self.contract.setup
+        stages: list[Stage] = [Train(name, self.rounds, self.wishes), Calibrate()]
+        if setup:
+            stages.insert(0, (Cluster if setup == fedcrf.SETUP else SetUp)(name, len(setup), self.wishes))
+        if self.evaluates:
+            stages.append(Evaluate())
+        return stages
 
     @property
     def schedule(self) -> list[tuple[str, int]]:
-        """After the handshake: each aggregator in turn, with its number of exchanges."""
-        return [(self.aggregator_name, self.training_exchanges), ("calibration", 1)] + [("metrics", 1)] * self.evaluates
+        """Each aggregator in turn, with its number of exchanges."""
+        turns = groupby(self.stages, lambda stage: stage.aggregator)
+        return [(name, sum(stage.exchanges for stage in stages)) for name, stages in turns]
 
     @property
     def exchanges(self) -> int:
-        return 1 + sum(count for _, count in self.schedule)
+        return 1 + sum(stage.exchanges for stage in self.stages)
 
     @property
-    def all_options(self) -> dict[str, Any]:
-        return self.options | {CLIENT + name: value for name, value in self.settings}
+    def options(self) -> dict[str, Any]:
+        """With the values in force: the aggregator's options that were pinned or wished for, and the learner's."""
+        chosen = self.contract.pinned | self.wishes.keys()
+        aggregators_own = {name: value for name, value in self.contract.options.items() if name in chosen}
+        return aggregators_own | {CLIENT + name: value for name, value in self.settings}
 
     @property
     def option_names(self) -> set[str]:
-        own = self.aggregator.settings_for(self.options).values if isinstance(self.aggregator, Aggregator) else {}
-        return {*own, *self.all_options}
+        return {*self.contract.options, *self.options}
 
     def terms(self) -> dict[str, str]:
         """What the clinics must agree on in the handshake."""
@@ -144,52 +122,75 @@ class Plan:
             "aggregator": self.aggregator_name,
             "encoder_version": str(ENCODER_VERSION),
             "seed": str(self.seed),
-            "options": json.dumps(self.all_options, sort_keys=True, default=lambda number: number.item()),
+            "options": json.dumps(self.options, sort_keys=True, default=lambda number: number.item()),
             "schedule": json.dumps(self.schedule),
         }
 
-    def alone(self) -> "Plan":
-        """The same training for one clinic by itself: without anything that is about the others."""
-        social = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", CLIENT + "prox_mu")
-        dense = issubclass(self.learner, DescentLearner)
-        options = {k: v for k, v in self.all_options.items() if k not in social and (k.startswith(CLIENT) or not dense)}
-        usual = self.rounds == self.learner.rounds_for(self.aggregator) and dense
-        model = self.learner.name if self.template is None else self.template
-        return Plan.build(model, None, options, rounds=None if usual else self.rounds, seed=self.seed)
+    def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0) -> Job:
+        return Job(self.contract, self.settings, self.rounds, self.seed, client_id, clinics, total_rows, self.template)
 
-    def require_clinics(self, clinics: int, enrolled: int) -> None:
-        if not isinstance(self.aggregator, Aggregator):
-            return
-        if shortfall := self.aggregator.shortfall(self.aggregator.settings_for(self.options), enrolled, clinics):
-            needed, fix = shortfall
+    def alone(self) -> "Plan":
+        """The same training for one clinic by itself, with the model's own aggregator."""
+        options = {key: value for key, value in self.options.items() if key not in _ABOUT_THE_OTHERS}
+        rounds: int | None = self.rounds
+        if issubclass(self.learner, DescentLearner):
+            # A dense aggregator only combines models, so neither its options nor its usual rounds carry over.
+            options = {key: value for key, value in options.items() if key.startswith(CLIENT)}
+            rounds = None if rounds == self.learner.rounds_for(self.contract) else rounds
+        name, limits = self.learner.default_aggregator, self.aggregator.limits.model_dump()
+        model = self.learner.name if self.template is None else self.template
+        extra = {name: aggregators.create(name, **limits)}
+        return Plan.build(model, name, options, rounds=rounds, seed=self.seed, extra=extra)
+
+    def require_clinics(self, usable: int, enrolled: int) -> None:
+        if quorum := self.aggregator.missed_quorum(self.aggregator.settings_for(self.wishes), enrolled, usable):
             raise InputError(
-                f"{self.aggregator_name} needs at least {needed} clinics, but has {clinics}; add clinics or {fix}"
+                f"{self.aggregator_name} needs at least {quorum.clients} clinics, but has {usable}; "
+                f"add clinics or {quorum.fix}"
             )
 
 
-def _learner_settings(learner: type[Learner], options: dict[str, Any]) -> Options:
-    known = learner.settings_kind.model_fields
-    if unknown := sorted(options.keys() - known.keys()):
-        fix = f"choose from {', '.join(CLIENT + name for name in known)}" if known else "leave it out"
-        raise InputError(f"option {CLIENT}{printable(unknown[0], 60)}: {learner.name} has no such option; {fix}")
+def _first_contract(
+    learner: type[Learner], name: str, aggregator: Aggregator[Any, Any], given: Mapping[str, Any]
+) -> Contract:
+    """The contract under the user's own options, which may choose a rule, and so which defaults apply."""
+    if cause := learner.incompatibility(aggregator.contract({})):
+        fitting = ", ".join(fitting_aggregators(learner))
+        raise InputError(f"the model {learner.name} cannot be trained with {name}: {cause}; use one of {fitting}")
     try:
-        return build_settings([learner.settings_kind], options).parts[0]
-    except AggregationError as error:
-        raise InputError(str(error).replace("options.", f"option {CLIENT}", 1)) from None
+        return aggregator.contract(given)
+    except OptionError as error:
+        if error.option in learner.settings_kind.model_fields and error.option not in aggregator.contract({}).options:
+            raise InputError(
+                f"option {error.option}: {name} has none; for the clinics' own, write {CLIENT}{error.option}"
+            ) from None
+        raise
 
 
-def _rounds_that_fit(
-    rounds: int | None, aggregator: AppAggregator, options: dict[str, Any], pinned: bool
-) -> int | None:
-    """Boosting's option `exchanges` is its rounds plus one for the set-up, so either one sets the other."""
-    if "exchanges" not in options or not isinstance(aggregator, Aggregator):
-        return rounds
-    fitting: int = aggregator.settings_for({"exchanges": options["exchanges"]}).values["exchanges"] - 1
-    return fitting if rounds is None else min(rounds, fitting) if pinned else rounds
+def _rounds_within(exchanges: int, overhead: int, learner: type[Learner], name: str) -> int:
+    if exchanges - overhead < learner.min_rounds:
+        raise InputError(
+            f"{learner.name} with {name} needs at least {overhead + learner.min_rounds} exchanges, "
+            f"but federated_rounds is {exchanges}; raise it"
+        )
+    return exchanges - overhead
 
 
-def _check_fits_us130(options: dict[str, Any], rounds: int) -> None:
-    if options.get("intercept") is False:
-        raise InputError("option intercept: our model always has one; leave the option out")
-    if options.get("exchanges", rounds + 1) != rounds + 1:
-        raise InputError("option exchanges: must be the number of rounds plus one; set only one of the two")
+def _rounds(asked: int | None, learner: type[Learner], contract: Contract, given: Mapping[str, Any]) -> int:
+    if asked is not None and (not isinstance(asked, Integral) or asked < 1):
+        raise InputError("rounds: must be a whole number of at least 1")
+    # Boosting's option `exchanges` counts its rounds and its set-up, so setting it sets the rounds too.
+    if contract.setup and "exchanges" in contract.pinned | given.keys():
+        fitting = contract.options["exchanges"] - len(contract.setup)
+        if asked is None or "exchanges" in contract.pinned:
+            asked = min(asked or fitting, fitting)
+    return int(min(asked or learner.rounds_for(contract), learner.max_rounds))
+
+
+def _usual_options(learner: type[Learner], contract: Contract) -> dict[str, Any]:
+    """The options that suit the data, for each method that the aggregator is made of."""
+    usual: dict[str, Any] = {}
+    for method in contract.methods:
+        usual |= AGGREGATOR_OPTIONS.get(method, {}).get(learner.tuned_as or learner.name, {})
+    # A team's method may have the name of one of ours, and other options.
+    return {name: value for name, value in usual.items() if name in contract.options}

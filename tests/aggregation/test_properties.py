@@ -15,7 +15,7 @@ import aggregators
 from aggregators import AggregationError, DenseAggregator
 from aggregators.testing import check_aggregator
 from aggregators.testing.mutations import json_values, mutated
-from aggregators.testing.scenarios import WRITERS, honest_runs, payloads_for
+from aggregators.testing.scenarios import honest_runs, payloads_for, writer_for
 
 NAMES = aggregators.names()
 
@@ -50,7 +50,7 @@ def has_state(name):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if has_state(name)])
 def test_state_is_as_if_refused_input_had_never_come(name):
-    write = WRITERS[honest(name)[0]]
+    write = writer_for(honest(name)[0], aggregators.create(name))
 
     class Run(RuleBasedStateMachine):
         """One aggregator suffers every mishap; its twin sees only what was accepted."""
@@ -145,7 +145,7 @@ def test_the_check_takes_a_teams_own_payloads_and_refuses_what_it_cannot_run():
     assert check_aggregator(
         DenseAggregator, [{"n_samples": 2, "vector": [v]} for v in range(4)], examples=10
     ).kinds == ["your own"]
-    for factory in (object, DenseAggregator(), lambda: aggregators.create("krum", f=50)):
+    for factory in (object, 5, lambda: aggregators.create("krum", f=50)):
         with pytest.raises(AggregationError, match="factory|honest payloads"):
             check_aggregator(factory)
 

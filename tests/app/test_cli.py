@@ -183,7 +183,7 @@ def test_a_lone_clinic_equals_its_baselines(us130, data, tmp_path, no_plots):
         ("compare --models forest --aggregators median", "cannot be trained with median"),
         ("predict --model . --data DATA --out p.csv", "give the folder"),
         ("compare --models svm --option trim=2", "none of these runs has it"),
-        ("check nowhere:thing", "module:factory"),
+        ("check nowhere:thing", "module:attribute"),
         ("list nothing", "there is no aggregator"),
         ("frobnicate", "No such command"),
     ],

@@ -74,7 +74,7 @@ def test_an_exception_in_training_costs_only_its_clinic(clinic, federation, monk
     descend = LogisticLearner.descend
 
     def fragile(self, *arguments):
-        if self.job.client_id == clinic and self.exchanges == 1:
+        if self.job.client_id == clinic and self.rounds_done == 1:
             raise MemoryError("too large")
         return descend(self, *arguments)
 

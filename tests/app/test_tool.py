@@ -16,9 +16,10 @@ from sklearn.metrics import roc_auc_score
 import us130_app
 from clients import InputError, Model
 from clients.learners.catalogue import LEARNERS
-from clients.run.plan import Plan, parse_options
+from clients.run.options import parse_options
+from clients.run.plan import Plan
 from clients.tables.cohort import Cohort, held_out
-from us130_app.runtime.runner import federate
+from us130_app.runtime.federate import federate
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.config import ToolConfig, ToolInput
 from us130_app.tool.scaffold import write_tool

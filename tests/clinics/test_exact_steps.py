@@ -11,11 +11,10 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
 from clients import COLUMN_NAMES
-from clients.learners.base import Job
 from clients.learners.catalogue import LEARNERS
 from clients.run.plan import Plan, fitting_aggregators
 from clients.tables.cohort import Cohort
-from us130_app.runtime.runner import federate
+from us130_app.runtime.federate import federate
 
 SIZES = np.array([40, 500, 80, 250, 130])
 COLUMNS, HIDDEN = len(COLUMN_NAMES), 3
@@ -103,7 +102,7 @@ def test_full_batch_steps_match_the_mathematics(model, aggregator, parts):
     reports = [exchange["report"] for exchange in run.exchanges if exchange["aggregator"] == aggregator]
 
     pooled = Cohort.joined(list(parts.values()))
-    job = Job(plan.aggregator, plan.options, plan.settings, plan.rounds, plan.seed)
+    job = plan.job()
     theta, momentum, variance = flat(plan.learner(pooled, job).initial().values()), 0, 0
     for lr, report in zip(step_sizes, reports[-len(step_sizes) :], strict=True):
         pooled_update = -lr * gradient(model, theta, pooled)

@@ -18,7 +18,7 @@ from clients.learners.network import OwnNetworkLearner
 from clients.mods.fedoui import oui
 from clients.run.plan import Plan
 from us130_app import load, simulate
-from us130_app.runtime.runner import federate
+from us130_app.runtime.federate import federate
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:.*weight_norm. is deprecated"

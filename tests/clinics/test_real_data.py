@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from clients.run.plan import Plan
 from clients.tables.cohort import Cohort
 from us130_app import partition, simulate
-from us130_app.runtime.runner import federate
+from us130_app.runtime.federate import federate
 
 
 def figures(clinics, *arguments, **settings):

@@ -16,13 +16,14 @@ from sklearn.svm import LinearSVC
 
 import aggregators
 from clients import COLUMN_NAMES, InputError, RunError
-from clients.learners.base import Job
 from clients.learners.catalogue import LEARNERS
+from clients.messages import Reply
 from clients.mods.fedcrf import setup_payload
+from clients.mods.scaffold import Scaffold
 from clients.run.plan import Plan, fitting_aggregators
 from clients.tables.cohort import Cohort
 from us130_app import load, partition, simulate
-from us130_app.runtime.runner import federate
+from us130_app.runtime.federate import federate
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +108,7 @@ def test_boosting_grows_the_same_model_on_any_partition(dataset, tmp_path):
 
 def learner(name, cohort, aggregator="mean", **options):
     plan = Plan.build(name, aggregator, {f"client.{key}": value for key, value in options.items()})
-    return plan.learner(
-        cohort, Job(plan.aggregator, plan.options, plan.settings, plan.rounds, 0, total_rows=len(cohort))
-    )
+    return plan.learner(cohort, plan.job(total_rows=len(cohort)))
 
 
 def test_the_svms_gradient_vanishes_at_scikit_learns_solution(clinics):
@@ -147,11 +146,11 @@ def test_scaffold_reaches_the_pooled_optimum_on_unequal_and_unlike_clinics(datas
     assert error("scaffold") < 0.01 < 0.1 < error("fedavg_delta")
 
 
-def test_a_scaffold_client_keeps_its_control_only_if_it_was_accepted(clinics):
-    for accepted in (False, True):
-        client = learner("logistic", clinics.test, "scaffold")
-        client.receive(aggregators.create("scaffold").aggregate([client.payload() | {"n_samples": 1}], 1), accepted)
-        assert bool(client._own_control) == accepted
+@pytest.mark.parametrize("accepted", [False, True])
+def test_a_scaffold_client_keeps_its_control_only_if_it_was_accepted(accepted, clinics):
+    client, server = learner("logistic", clinics.test, "scaffold"), aggregators.create("scaffold")
+    Scaffold(client)(client.payload(), lambda message: Reply(server.aggregate([message | {"n_samples": 1}]), accepted))
+    assert client.correction["weights"].any() != accepted  # alone in a run, c equals c_k
 
 
 def test_nothing_under_20_patients_leaves_a_fedcrf_clinic(clinics):
@@ -171,7 +170,7 @@ def test_fedcrfs_centres_mark_an_unusual_patient(clinics):
 
 def test_a_forest_is_calibrated_on_rows_its_trees_have_not_seen(clinics):
     forest = learner("forest", clinics.test, None, trees=60, min_leaf_rows=1)
-    forest.receive(aggregators.create("forest_union").aggregate([forest.payload()], 1), True)
+    forest.receive(Reply(aggregators.create("forest_union").aggregate([forest.payload()], 1)))
     labels = clinics.test.labels
     assert roc_auc_score(labels, forest.predictor().scores(clinics.test)) > 0.95
     assert roc_auc_score(labels, forest.training_scores()) < 0.7

@@ -46,7 +46,6 @@ Out = Annotated[
 
 
 def _commands() -> Any:
-    import_module("aggregators")  # first: it makes importing the SDK safe beside a foreign .env
     return import_module("us130_app.cli.commands")
 
 
@@ -54,7 +53,8 @@ def _commands() -> Any:
 def run(
     model: Annotated[str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting.")] = "logistic",
     aggregator: Annotated[
-        str | None, Option(metavar="NAME", help="See `us130 list`. [default: the model's own]")
+        str | None,
+        Option(metavar="NAME", help="A name from `us130 list`, or module:attribute. [default: the model's own]"),
     ] = None,
     option: Options = None,
     prox_mu: Annotated[float | None, Option(help="FedProx: how hard clients are pulled to the global model.")] = None,
@@ -80,7 +80,10 @@ def compare(
     models: Annotated[list[str] | None, Option(metavar="A,B", help="Models to train. [default: all six]")] = None,
     aggregators: Annotated[
         list[str] | None,
-        Option(metavar="A,B", help="Each is tried on every model that it fits. [default: each model's own]"),
+        Option(
+            metavar="A,B",
+            help="Names or module:attribute, each on every model that it fits. [default: each model's own]",
+        ),
     ] = None,
     option: Options = None,
     data: Data = None,
@@ -133,7 +136,7 @@ def list_(
 
 @app.command()
 def check(
-    target: Annotated[str, Argument(metavar="MODULE:FACTORY", help="A class or function that makes your aggregator.")],
+    target: Annotated[str, Argument(metavar="MODULE:ATTRIBUTE", help="Your aggregator, its class, or a rule.")],
     examples: Annotated[int, Option(min=1, help="Random cases for each property.")] = 150,
 ) -> None:
     """Try to spoil an aggregator's rounds with bad payloads."""

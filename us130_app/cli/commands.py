@@ -1,7 +1,5 @@
 """What each `us130` command does."""
 
-import pkgutil
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,15 +11,17 @@ from clients.errors import InputError
 from clients.learners.catalogue import LEARNERS
 from clients.learners.exact import ExactLinear
 from clients.model import Model
-from clients.run.plan import CLIENT, fitting_aggregators, parse_options
+from clients.run.options import CLIENT, parse_options
+from clients.run.plan import fitting_aggregators
 from us130_app.choices import ATTACKS, PARTITIONS
+from us130_app.cli.code import imported, named_aggregators
 from us130_app.cli.terminal import progress, say, table
 from us130_app.data.dataset import load
 from us130_app.data.export import write_clinics, write_predictions
 from us130_app.data.partitions import Federation, partition
-from us130_app.report.answer import answer, title
+from us130_app.report.answer import SYNTHETIC_NOTICE, answer, title
 from us130_app.simulation.folder import choose_folder, require_writable
-from us130_app.simulation.result import SYNTHETIC_NOTICE, Result
+from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
 
 
@@ -84,7 +84,8 @@ def run(
     baselines: bool,
     out: Path | None,
 ) -> None:
-    plan = make_plan(model, aggregator, parse_options(options), rounds, seed)
+    ((name, chosen),) = named_aggregators([aggregator or ""]).items()
+    plan = make_plan(model, chosen, parse_options(options), rounds, seed, name)
     out = choose_folder(out, model, setting.data)
     study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
     _introduce(study.federation)
@@ -118,7 +119,8 @@ def compare(
     from us130_app.simulation import comparison
 
     models, given = _names(models) or list(LEARNERS), parse_options(options)
-    plans = {seed: comparison.plans_for(models, _names(chosen), given, rounds, seed) for seed in seeds}
+    by_name = named_aggregators(_names(chosen))
+    plans = {seed: comparison.plans_for(models, by_name, given, rounds, seed) for seed in seeds}
     out = choose_folder(out, "compare", setting.data)
     federation_for = setting.reader()
     _introduce(federation_for(seeds[0]))
@@ -208,18 +210,9 @@ def show(name: str | None) -> None:
 
 def check(target: str, examples: int) -> bool:
     from aggregators.testing import check_aggregator
-    from aggregators.testing.properties import located
 
-    module, _, name = target.rpartition(":")
-    file = Path(module.removesuffix(".py"))
-    sys.path.insert(0, str(file.parent.absolute()))
     try:
-        factory = pkgutil.resolve_name(f"{file.name}:{name}")
-    except Exception as error:  # importing runs the team's code
-        fix = "correct it, or write the target as module:factory, such as my_rule:MyAggregator"
-        raise InputError(f"{printable(target)}: {located(error)}; {fix}") from None
-    try:
-        verdict = check_aggregator(factory, examples=examples, raise_on_failure=False)
+        verdict = check_aggregator(imported(target), examples=examples, raise_on_failure=False)
     except aggregators.AggregationError as error:
         raise InputError(f"{printable(target)}: {error}") from None
     say(*str(verdict).splitlines())

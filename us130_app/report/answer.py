@@ -7,6 +7,7 @@ import numpy as np
 from us130_app.report.analysis import NO_VERDICT
 
 Findings = dict[str, Any]
+SYNTHETIC_NOTICE = "SYNTHETIC DATA: these patients are made up, and the figures say nothing about real ones."
 UNCLEAR = "no clear difference"
 #: Differences below this are rounding, even where their interval misses zero.
 _NEGLIGIBLE = 5e-5

@@ -5,13 +5,9 @@ from typing import Any, TypeVar
 
 from pydantic.dataclasses import dataclass
 
-import clients  # noqa: F401  (imports the SDK safely)
 from clients.run.clinic import Clinic, Trained
 from clients.run.exchange import Exchange, refuse_privacy_switches
-
-# isort: split
-from pyfedappwrap.learning.federated import BaseFederatedApp
-from pyfedappwrap.learning.run_runfig import AppConfig, AppInputConfig, AppOutputConfig
+from us130_app.runtime.sdk import AppConfig, AppInputConfig, AppOutputConfig, BaseFederatedApp
 
 
 @dataclass
@@ -36,5 +32,4 @@ class ClinicApp(BaseFederatedApp[Config, Input, Output], ABC):
 
     def take_part(self, clinic: Clinic) -> Trained:
         assert self.config is not None
-        ids = (self.federated_client_id, self.federated_aggregator_id)
-        return clinic.run(Exchange(self.communicator, *ids, self.config.federated_rounds))
+        return clinic.run(Exchange.of(self, self.config.federated_rounds))

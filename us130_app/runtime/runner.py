@@ -1,4 +1,4 @@
-"""One federation, run by the SDK's `LocalFederatedRunner` on its in-memory controller."""
+"""One function a clinic, run by the SDK's `LocalFederatedRunner` on its in-memory controller."""
 
 import copy
 import io
@@ -16,21 +16,19 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-import aggregators
 from aggregators.coordinator.coordinator import Coordinator
+from aggregators.errors import located
+from aggregators.pipeline.aggregator import Aggregator
 from clients.errors import InputError, RunError
-from clients.learners.base import Conduct
-from clients.model import Model
-from clients.run.clinic import Clinic, Step, Trained
-from clients.run.plan import Plan
-from clients.tables.cohort import Cohort
 from us130_app.runtime.app import ClinicApp, RunConfig
-
-# isort: split
-from pyfedappwrap.engine.config.system_config import system_settings
-from pyfedappwrap.engine.federated import FLNetLocalParticipantConfigDTO, FLNetLocalTestConfigDTO
-from pyfedappwrap.engine.tests.federated.runner import LocalFederatedRunner
-from pyfedappwrap.learning.run_runfig import AppOutputConfig, NoInputConfig
+from us130_app.runtime.sdk import (
+    AppOutputConfig,
+    FLNetLocalParticipantConfigDTO,
+    FLNetLocalTestConfigDTO,
+    LocalFederatedRunner,
+    NoInputConfig,
+    system_settings,
+)
 
 _BUILDING = threading.Lock()
 _SECONDS_TO_STOP = 10
@@ -38,18 +36,28 @@ _SECONDS_TO_STOP = 10
 _PATIENCE = {"timeout": 86_400.0, "poll_interval": 1.0, "max_polls": 10**9}
 
 
+@dataclass(frozen=True)
+class Failure:
+    """What a clinic ends with if its work raises."""
+
+    error: BaseException
+
+    @property
+    def cause(self) -> str:
+        return str(self.error) if isinstance(self.error, InputError | RunError) else located(self.error)
+
+
 class SimulatedApp(ClinicApp[RunConfig, NoInputConfig, AppOutputConfig]):
     """A clinic whose rows are already in memory, and whose results stay there."""
 
-    clinic: Clinic
-    outcome: Trained | Exception | None = None
+    work: "Callable[[SimulatedApp], Any]"
+    outcome: Any = None
 
     def run_train(self, data: NoInputConfig) -> AppOutputConfig:
         try:
-            self.outcome = self.take_part(self.clinic)
-        except Exception as error:
-            self.outcome = error
-            raise
+            self.outcome = self.work(self)
+        except (Exception, SystemExit) as error:
+            self.outcome = Failure(error)
         return AppOutputConfig()
 
     def send_output(self, output: AppOutputConfig, mode: Any = None) -> None:
@@ -107,51 +115,23 @@ def _without_reporter_warnings() -> Iterator[None]:
         logger.removeFilter(keep)
 
 
-@dataclass(frozen=True)
-class Run:
-    model: Model
-    #: Each exchange's envelope and report, with exact weights.
-    exchanges: list[dict[str, Any]]
-    #: By clinic, why it dropped out.
-    failures: dict[str, str]
-    notes: list[str]
-    bytes_sent: int
-    seconds: float
+def run_clinics(
+    works: Mapping[str, Callable[[SimulatedApp], Any]],
+    aggregators: Mapping[str, Aggregator[Any, Any]],
+    exchanges: int,
+    interrupted: threading.Event,
+    on_reply: Callable[[dict[str, Any]], None] = lambda reply: None,
+) -> tuple[dict[str, Any], int]:
+    """Each clinic's result or `Failure`, and the bytes that were sent.
 
-
-def federate(
-    cohorts: Mapping[str, Cohort | InputError],
-    plan: Plan,
-    conducts: Mapping[str, Conduct] | None = None,
-    on_step: Callable[[Step], None] = lambda step: None,
-) -> Run:
-    """The first clinic coordinates and trains. A lone clinic needs a coordinator that does not train."""
-    interrupted = threading.Event()
-
-    def observe(step: Step) -> None:
-        if interrupted.is_set():
-            raise RunError("the run was interrupted")
-        on_step(step)
-
-    def app_for(name: str, cohort: Cohort | InputError) -> SimulatedApp:
-        def records() -> tuple[Cohort, Cohort]:
-            if isinstance(cohort, InputError):
-                raise cohort
-            return cohort, Cohort.empty()
-
-        app = copy.deepcopy(blank_app())
-        app.clinic = Clinic(lambda: plan, records, (conducts or {}).get(name, Conduct()), observe)
-        return app
-
-    def record(reply: dict[str, Any]) -> None:
-        lines = sorted(reply["report"]["clients"], key=lambda line: str(line["client_id"]))
-        envelope = {name: reply[name] for name in ("aggregator", "round", "status")}
-        exchanges.append(envelope | {"report": reply["report"] | {"clients": lines}})
-
-    apps = {name: app_for(name, cohort) for name, cohort in cohorts.items()}
+    The first clinic coordinates and trains. A lone clinic needs a coordinator that does not train.
+    Ctrl-C sets `interrupted`, on which the works must raise, or they would go on behind a notebook's back.
+    """
+    apps = {name: copy.deepcopy(blank_app()) for name in works}
+    for name, app in apps.items():
+        app.work = works[name]
     names = list(apps) if len(apps) > 1 else [f"coordinator of {next(iter(apps))}", *apps]
-    exchanges: list[dict[str, Any]] = []
-    meter, started = _TrafficMeter(len(names) - 1), time.perf_counter()
+    meter = _TrafficMeter(len(names) - 1)
     # The clinics' threads share the cores; BLAS threads on top would only spin.
     with tempfile.TemporaryDirectory() as scratch, threadpool_limits(1), _without_reporter_warnings():
         participants = [
@@ -160,30 +140,25 @@ def federate(
                     "participant_id": name,
                     "role": "CLIENT" if place else "AGGREGATOR",
                     "base_dir": scratch,
-                    "hyper_params": {"federated_rounds": plan.exchanges},
+                    "hyper_params": {"federated_rounds": exchanges},
                 }
             )
             for place, name in enumerate(names)
         ]
-        runner = _Runner(
-            FLNetLocalTestConfigDTO.model_validate(_PATIENCE | {"participants": participants}),
-            ws_client=meter,
-        )
-        needed = {name: aggregators.create(name) for name in ("handshake", "calibration", "metrics")}
-        Coordinator(needed | {plan.aggregator_name: plan.aggregator}, record).register(runner)
+        config = FLNetLocalTestConfigDTO.model_validate(_PATIENCE | {"participants": participants})
+        runner = _Runner(config, ws_client=meter)
+        Coordinator(aggregators, on_reply).register(runner)
         others = set(threading.enumerate())
         try:
             runner.run(apps)
         except KeyboardInterrupt:
-            interrupted.set()  # or the clinics' threads would train on behind a notebook's back
+            interrupted.set()
             _await(set(threading.enumerate()) - others)
             raise
     outcomes = {name: app.outcome for name, app in apps.items()}
     for app in apps.values():  # the SDK's objects form cycles, which would keep the rows and tracebacks alive
-        del app.clinic, app.outcome
-    trained = _survivor(outcomes, cohorts)
-    failures = {name: _cause(outcome) for name, outcome in outcomes.items() if not isinstance(outcome, Trained)}
-    return Run(trained.model, exchanges, failures, trained.notes, sum(meter.sizes), time.perf_counter() - started)
+        del app.work, app.outcome
+    return outcomes, sum(meter.sizes)
 
 
 def _await(threads: set[threading.Thread]) -> None:
@@ -194,16 +169,10 @@ def _await(threads: set[threading.Thread]) -> None:
             thread.join(max(deadline - time.monotonic(), 0))
 
 
-def _cause(error: object) -> str:
-    return str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
-
-
-def _survivor(outcomes: Mapping[str, Trained | Exception | None], cohorts: Mapping[str, object]) -> Trained:
-    """Every clinic that finishes has the same model. If none has, the root cause is raised."""
-    for outcome in outcomes.values():
-        if isinstance(outcome, Trained):
-            return outcome
-    errors = [error for name, error in outcomes.items() if isinstance(error, Exception) and error is not cohorts[name]]
-    own = [error for error in errors if not isinstance(error, RunError)]
-    cause = (own or errors or [RunError("no clinic has any rows")])[0]
-    raise RunError(_cause(cause)) from cause
+def root_cause(failures: list[Failure]) -> RunError:
+    """For a run that nobody finished. A `RunError` may only echo another clinic's fault, so any other error leads."""
+    own = [failure for failure in failures if not isinstance(failure.error, RunError)]
+    first = (own or failures or [Failure(RunError("no clinic has any rows"))])[0]
+    error = RunError(first.cause)
+    error.__cause__ = first.error
+    return error

@@ -1,119 +1,169 @@
-"""Faulty clinics: ordinary clients, with one fault each."""
+"""Faulty clinics: ordinary ones, each with one fault in its records or one mod on its messages."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from aggregators import pack, unpack
+from aggregators import unpack
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import is_packed
 from clients.errors import InputError
-from clients.learners.base import Conduct
-from clients.learners.descent import DescentLearner, Parameters
+from clients.learners.descent import DescentLearner
+from clients.learners.dialect import Parameters
+from clients.messages import Message, Reply, Send
 from clients.run.plan import Plan
+from clients.run.stages import Mods
 from clients.tables.cohort import Cohort
 from clients.us130.vocabulary import FEATURES, Number
 from us130_app.choices import ATTACKS
+from us130_app.runtime.federate import Fault
 from us130_app.simulation import informed
 
-#: These see the honest clinics' updates before they send their own, as the papers assume.
-_INFORMED = {"inner-product": informed.inner_product, "min-max": informed.min_max, "mimic": informed.mimic}
-_ON_UPDATES = ("sign-flip", "noise", "little-is-enough", *_INFORMED)
+
+@dataclass(frozen=True)
+class Attacker:
+    """What an attack has at hand."""
+
+    random: np.random.Generator
+    wiretap: informed.Wiretap
 
 
-class Overheard(Conduct):
-    """An honest clinic whose updates the attackers see."""
+# Faults in the records.
 
-    def __init__(self, wiretap: informed.Wiretap, name: str) -> None:
-        self.wiretap, self.name = wiretap, name
 
-    def update(self, honest: Parameters, train_on: Any) -> Parameters:
-        self.wiretap.post(self.name, _flat(honest))
-        return honest
+def _flipped(share: float, attacker: Attacker, cohort: Cohort) -> Cohort:
+    return replace(cohort, labels=cohort.labels ^ (attacker.random.random(len(cohort)) < share))
 
-    def close(self) -> None:
-        self.wiretap.leave(self.name)
+
+def _missed_events(attacker: Attacker, cohort: Cohort) -> Cohort:
+    return replace(cohort, labels=cohort.labels & (attacker.random.random(len(cohort)) >= 0.6))
+
+
+def _miscalibrated(attacker: Attacker, cohort: Cohort) -> Cohort:
+    values, random = cohort.values.copy(), attacker.random
+    for feature, column in zip(FEATURES, values.T, strict=True):
+        if isinstance(feature, Number):
+            column[:] = column * random.uniform(0.5, 2) + random.uniform(0, 2) * (feature.unit or 1)
+    return cohort.with_values(values)
+
+
+# Forged updates. Each takes the clinic's honest update as one vector.
 
 
 def _flat(update: Parameters) -> Array:
     return np.concatenate([values.ravel() for values in update.values() if values.dtype.kind == "f"], dtype=float)
 
 
-class Attacker(Conduct):
-    def __init__(self, attack: str, seed: int, place: int, wiretap: informed.Wiretap) -> None:
-        self.attack, self.random = attack, np.random.default_rng([seed, place])
-        self.wiretap, self.round = wiretap, 0
+def _little_is_enough(attacker: Attacker, learner: DescentLearner, own: Array) -> Array:
+    """Its own update stands in for the honest mean, and resamples of its rows for the other clinics."""
+    rows = len(learner.cohort)
+    others = [_flat(learner.update_on(attacker.random.integers(rows, size=rows))) for _ in range(4)]
+    forged: Array = own - 1.5 * np.std(others, axis=0, ddof=1)
+    return forged
 
-    def scores(self, honest: dict[str, Any]) -> dict[str, Any]:
-        if self.attack != "calibration":
-            return honest
-        counts = np.array([unpack(honest["positives"]), unpack(honest["negatives"])], dtype=np.int64)
-        for outcome, end in zip(counts, (0, -1), strict=True):
-            moved = self.random.multivariate_hypergeometric(outcome, int(np.ceil(0.02 * outcome.sum())))
-            outcome -= moved
-            outcome[end] += moved.sum()
-        return honest | {"positives": pack(counts[0]), "negatives": pack(counts[1])}
 
-    def records(self, cohort: Cohort) -> Cohort:
-        chance, labels = self.random.random(len(cohort)), cohort.labels
-        self.rows = len(cohort)
-        if self.attack in ("label-flip", "noisy-labels"):
-            return replace(cohort, labels=labels ^ (chance < (1 if self.attack == "label-flip" else 0.25)))
-        if self.attack == "missed-events":
-            return replace(cohort, labels=labels & (chance >= 0.6))
-        if self.attack == "miscalibrated":
-            values = cohort.values.copy()
-            for feature, column in zip(FEATURES, values.T, strict=True):
-                if isinstance(feature, Number):
-                    column[:] = column * self.random.uniform(0.5, 2) + self.random.uniform(0, 2) * (feature.unit or 1)
-            return cohort.with_values(values)
-        return cohort
+def _informed(forge: Callable[[Array], Array], attacker: Attacker, learner: DescentLearner, own: Array) -> Array:
+    return forge(np.array(attacker.wiretap.updates(learner.rounds_done + 1) or [own]))
 
-    def update(self, honest: Parameters, train_on: Callable[[Array], Parameters]) -> Parameters:
-        if self.attack not in _ON_UPDATES:
-            return honest
-        floats = {name: values for name, values in honest.items() if values.dtype.kind == "f"}
-        self.round += 1
-        if self.attack in _INFORMED:
-            overheard = self.wiretap.updates(self.round)
-            flat = _INFORMED[self.attack](np.array(overheard or [_flat(honest)]))
-            pieces = np.split(flat, np.cumsum([values.size for values in floats.values()])[:-1])
-            forged = {name: piece.reshape(floats[name].shape) for name, piece in zip(floats, pieces, strict=True)}
-        elif self.attack == "sign-flip":
-            forged = {name: -10 * values for name, values in floats.items()}
-        elif self.attack == "noise":
-            forged = {name: self.random.standard_normal(values.shape) for name, values in floats.items()}
-        else:
-            # Its own update stands in for the honest mean, and its resampled rows for the other clinics.
-            others = [train_on(self.random.integers(self.rows, size=self.rows)) for _ in range(4)]
-            forged = {
-                name: v - 1.5 * np.std([other[name] for other in others], axis=0, ddof=1) for name, v in floats.items()
-            }
-        return honest | {name: np.asarray(values, honest[name].dtype) for name, values in forged.items()}
 
-    def payload(self, honest: dict[str, Any]) -> dict[str, Any]:
-        if self.attack == "inflate-samples":
-            return honest | {"n_samples": 1000 * honest["n_samples"]}
-        if self.attack not in ("nan", "wrong-shape"):
-            return honest
-        field = next(name for name in honest if name not in ("n_samples", "options", "oui", "coef"))
-        return honest | {field: self._spoiled(honest[field])}
+def _update_field(message: Message) -> str:
+    return "gradient" if "gradient" in message else "delta"
 
-    def _spoiled(self, value: Any) -> Any:
-        """With a fault in its first tensor. Packed, so that a NaN gets past JSON."""
+
+def _forging(forge: Callable[[Array], Array], message: Message, send: Send) -> Reply:
+    field = _update_field(message)
+    update, flat = dict(message[field]), forge(_flat(message[field]))
+    for name, values in update.items():
+        if values.dtype.kind == "f":
+            update[name], flat = flat[: values.size].reshape(values.shape).astype(values.dtype), flat[values.size :]
+    return send(message | {field: update})
+
+
+# Spoiled payloads.
+
+
+def _with_nan(values: Array) -> Array:
+    values.flat[0] = np.nan
+    return values
+
+
+def _spoiling(spoil: Callable[[Array], Array], message: Message, send: Send) -> Reply:
+    """Spoils the payload's first tensor."""
+
+    def spoiled(value: Any) -> Any:
         if isinstance(value, list):
-            return [self._spoiled(value[0]), *value[1:]]
+            return [spoiled(value[0]), *value[1:]]
         if isinstance(value, dict) and not is_packed(value):
             first = next(iter(value))
-            return value | {first: self._spoiled(value[first])}
-        values = unpack(value).astype(float)
-        if self.attack == "wrong-shape":
-            return pack(np.append(values, 0))
-        values.flat[0] = np.nan
-        return pack(values)
+            return value | {first: spoiled(value[first])}
+        return spoil(unpack(value).astype(float))
+
+    tensors = (name for name, value in message.items() if isinstance(value, dict | list | np.ndarray))
+    field = (
+        "intercept" if "coef" in message else next(name for name in tensors if name not in ("options", "base_state"))
+    )
+    return send(message | {field: spoiled(message[field])})
+
+
+def _inflating(message: Message, send: Send) -> Reply:
+    return send(message | {"n_samples": 1000 * message["n_samples"]})
+
+
+def _lying_in_calibration(attacker: Attacker, message: Message, send: Send) -> Reply:
+    """Moves 2% of its positive rows to the lowest score, and 2% of its negative rows to the highest."""
+    lie = {}
+    for field, end in (("positives", 0), ("negatives", -1)):
+        counts = message[field].astype(np.int64)
+        moved = attacker.random.multivariate_hypergeometric(counts, int(np.ceil(0.02 * counts.sum())))
+        lie[field] = counts - moved
+        lie[field][end] += moved.sum()
+    return send(message | lie)
+
+
+_ON_RECORDS: dict[str, Callable[[Attacker, Cohort], Cohort]] = {
+    "label-flip": partial(_flipped, 1),
+    "noisy-labels": partial(_flipped, 0.25),
+    "missed-events": _missed_events,
+    "miscalibrated": _miscalibrated,
+}
+#: These see the honest clinics' updates before they send their own, as their papers assume.
+_INFORMED = {"inner-product": informed.inner_product, "min-max": informed.min_max, "mimic": informed.mimic}
+_ON_UPDATES: dict[str, Callable[[Attacker, Any, Array], Array]] = {
+    "sign-flip": lambda attacker, learner, own: -10 * own,
+    "noise": lambda attacker, learner, own: attacker.random.standard_normal(own.shape),
+    "little-is-enough": _little_is_enough,
+    **{name: partial(_informed, forge) for name, forge in _INFORMED.items()},
+}
+_ON_PAYLOADS: dict[str, Callable[[Message, Send], Reply]] = {
+    "nan": partial(_spoiling, _with_nan),
+    "wrong-shape": partial(_spoiling, lambda values: np.append(values, 0)),
+    "inflate-samples": _inflating,
+}
+
+
+def _fault(attack: str, attacker: Attacker) -> Fault:
+    if attack in _ON_RECORDS:
+        return Fault(records=partial(_ON_RECORDS[attack], attacker))
+    if attack in _ON_UPDATES:
+        forge = _ON_UPDATES[attack]
+        return Fault(mods=Mods(update=lambda learner: [partial(_forging, partial(forge, attacker, learner))]))
+    if attack in _ON_PAYLOADS:
+        return Fault(mods=Mods(training=[_ON_PAYLOADS[attack]]))
+    return Fault(mods=Mods(calibration=[partial(_lying_in_calibration, attacker)]))
+
+
+def _overheard(clinic: str, wiretap: informed.Wiretap) -> Fault:
+    """An honest clinic whose updates the attackers see."""
+
+    def tap(message: Message, send: Send) -> Reply:
+        wiretap.post(clinic, _flat(message[_update_field(message)]))
+        return send(message)
+
+    return Fault(mods=Mods(update=lambda learner: [tap]), on_leaving=partial(wiretap.leave, clinic))
 
 
 def attackers_among(clinics: list[str], count: int | None, attack: str | None, plan: Plan) -> list[str]:
@@ -134,9 +184,11 @@ def attackers_among(clinics: list[str], count: int | None, attack: str | None, p
     return clinics[:count]
 
 
-def conducts(clinics: list[str], attackers: list[str], attack: str | None, seed: int) -> dict[str, Conduct]:
-    """How each clinic behaves in one run."""
+def faults(clinics: list[str], attackers: list[str], attack: str | None, seed: int) -> dict[str, Fault]:
+    """By clinic, how it departs from an ordinary one in a single run."""
     honest = [name for name in clinics if name not in attackers]
     wiretap = informed.Wiretap(honest)
-    found: dict[str, Conduct] = {name: Overheard(wiretap, name) for name in honest if attack in _INFORMED}
-    return found | {name: Attacker(str(attack), seed, place, wiretap) for place, name in enumerate(attackers)}
+    found = {name: _overheard(name, wiretap) for name in honest if attack in _INFORMED}
+    for place, name in enumerate(attackers):
+        found[name] = _fault(str(attack), Attacker(np.random.default_rng([seed, place]), wiretap))
+    return found

@@ -1,11 +1,13 @@
 """Several models and aggregators on the same clinics, and over several seeds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from aggregators.errors import printable
+from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
+from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.learners.catalogue import learner_for
 from clients.run.plan import Plan, fitting_aggregators
@@ -15,22 +17,37 @@ from us130_app.report.analysis import Baselines
 from us130_app.report.answer import answer
 from us130_app.report.page import render
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
-from us130_app.simulation.study import COORDINATORS_OPTIONS, Progress, Study, make_plan, train_baselines
+from us130_app.simulation.study import Progress, Study, make_plan, train_baselines
 
 
 def plans_for(
-    models: list[str], aggregators: list[str], options: dict[str, Any], rounds: int | None, seed: int
+    models: list[str], aggregators: Mapping[str, Any], options: dict[str, Any], rounds: int | None, seed: int
 ) -> list[Plan]:
-    """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has."""
-    fitting = {model: fitting_aggregators(learner_for(model)) for model in models}
+    """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has.
+
+    `aggregators` maps each name to itself, or to a team's own aggregator.
+    """
+
+    def plan(model: str, name: str, options: Mapping[str, Any]) -> Plan:
+        return make_plan(model, aggregators.get(name), options, rounds, seed, name)
+
+    def fits(model: str, name: str) -> bool:
+        learner, own = learner_for(model), aggregators[name]
+        if isinstance(own, str):
+            return name in fitting_aggregators(learner)
+        return not learner.incompatibility(as_aggregator(own).contract({}))
+
+    fitting = {model: [name for name in aggregators if fits(model, name)] for model in models}
     for name in aggregators:
         if not any(name in names for names in fitting.values()):
-            make_plan(models[0], name, {}, rounds, seed)  # raises, with the reason and the choices
+            plan(models[0], name, {})  # raises, with the reason and the choices
     plans, unused = [], set(options)
     for model in models:
-        for name in [name for name in aggregators if name in fitting[model]] or [""]:
-            known = make_plan(model, name, {}, rounds, seed).option_names | COORDINATORS_OPTIONS
-            plans.append(make_plan(model, name, {key: options[key] for key in options if key in known}, rounds, seed))
+        for name in fitting[model] or [""]:
+            # A rule's own options exist only once that rule is chosen.
+            rule = {"rule": options["rule"]} if "rule" in options.keys() & plan(model, name, {}).option_names else {}
+            known = plan(model, name, rule).option_names | COORDINATORS_OPTIONS
+            plans.append(plan(model, name, {key: options[key] for key in options if key in known}))
             unused -= known
     if unused:
         raise InputError(f"option {printable(min(unused), 60)}: none of these runs has it; see `us130 list NAME`")

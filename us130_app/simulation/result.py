@@ -19,13 +19,12 @@ from clients.storage import csv_text, json_text
 from us130_app.data.partitions import Federation
 from us130_app.report import analysis
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
-from us130_app.runtime.runner import Run
+from us130_app.report.answer import SYNTHETIC_NOTICE
+from us130_app.runtime.federate import Run
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-SYNTHETIC_NOTICE = "SYNTHETIC DATA: these patients are made up, and the figures say nothing about real ones."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -52,7 +51,7 @@ class Result:
     @property
     def _training(self) -> list[dict[str, Any]]:
         own = [line["report"] for line in self.rounds if line["aggregator"] == self.plan.aggregator_name]
-        return own[self.plan.training_exchanges - self.plan.rounds :]
+        return own[len(self.plan.contract.setup) :]
 
     def weights(self) -> pd.DataFrame:
         """One row a training round, one column a clinic. Empty cells where the rule has no weights."""
@@ -181,7 +180,7 @@ class Result:
     def settings(self) -> dict[str, Any]:
         plan = self.plan
         return {name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")} | {
-            "options": plan.all_options,
+            "options": plan.options | plan.aggregator.coordinators_options,
             "rounds": plan.rounds,
             "seed": plan.seed,
             "versions": {name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")},

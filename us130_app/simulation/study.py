@@ -5,46 +5,46 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import aggregators
-from aggregators import AggregationError, DenseAggregator
-from aggregators.payloads.limits import Limits
-from aggregators.sdk import AppAggregator
+from aggregators import AggregationError
+from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
+from aggregators.registry import as_aggregator
 from clients.errors import InputError
 from clients.evaluation import Ranking
 from clients.learners.base import Predictor
 from clients.learners.catalogue import learner_for
-from clients.run.clinic import Step
 from clients.run.plan import Plan
+from clients.run.stages import Step
 from clients.tables.cohort import Cohort
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
-from us130_app.runtime.runner import federate
-from us130_app.simulation.attacks import attackers_among, conducts
+from us130_app.runtime.federate import federate
+from us130_app.simulation.attacks import attackers_among, faults
 from us130_app.simulation.result import Result
 
 #: Told what is being done, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
 _CHECKPOINTS = 20
-#: No payload may set these, but in a simulation the user is the coordinator.
-COORDINATORS_OPTIONS = {"device", *Limits.model_fields}
+#: The stages around training have these aggregators, so a team's cannot go by their names.
+_TAKEN_NAMES = ("handshake", "calibration", "metrics")
 
 
-def make_plan(model: Any, aggregator: Any, options: Mapping[str, Any], rounds: int | None, seed: int) -> Plan:
-    """`aggregator` is a name, an instance, or a function `(updates, weights) -> vector`."""
+def make_plan(
+    model: Any, aggregator: Any, options: Mapping[str, Any], rounds: int | None, seed: int, name: str | None = None
+) -> Plan:
+    """`aggregator` is a name, an instance or a rule function. `name` is what to call one of the last two."""
     options = dict(options)
-    if aggregator is None or isinstance(aggregator, str):
-        name = aggregator or learner_for(model).default_aggregator
-        pinned = {key: options.pop(key) for key in COORDINATORS_OPTIONS & options.keys()}
-        try:
-            instance: AppAggregator = aggregators.create(name, **pinned)
-        except AggregationError as error:
-            raise InputError(str(error)) from None
-    elif isinstance(aggregator, type) or not (hasattr(aggregator, "aggregate") or callable(aggregator)):
-        raise InputError("aggregator: give a name, an instance such as MyAggregator(), or a function")
-    else:
-        instance = aggregator if hasattr(aggregator, "aggregate") else DenseAggregator(rule=aggregator)
-        name = getattr(aggregator, "__name__", type(aggregator).__name__)
-        if type(aggregator).__module__.startswith("aggregators."):
-            name = aggregator.pinned.get("rule", aggregator.name) if aggregator.name == "mean" else aggregator.name
+    try:
+        if aggregator is None or isinstance(aggregator, str):
+            name = aggregator or learner_for(model).default_aggregator
+            # No payload may set these, but in a simulation the user is the coordinator.
+            pinned = {key: options.pop(key) for key in COORDINATORS_OPTIONS & options.keys()}
+            instance = aggregators.create(name, **pinned)
+        else:
+            instance = as_aggregator(aggregator)
+            name = name or instance.label
+            name = f"own {name}" if name in _TAKEN_NAMES else name
+    except AggregationError as error:
+        raise InputError(str(error) if isinstance(aggregator, str) else f"aggregator: {error}") from None
     return Plan.build(model, name, options, rounds=rounds, seed=seed, extra={name: instance})
 
 
@@ -96,8 +96,8 @@ class Study:
                 checkpoints[step.round] = step.learner.predictor()
 
         progress(label, 0, plan.rounds)
-        faults = conducts(list(self.federation.readable), self.attackers, self.attack, plan.seed)
-        run = federate(self.federation.clinics, plan, faults, observe)
+        faulty = faults(list(self.federation.readable), self.attackers, self.attack, plan.seed)
+        run = federate(self.federation.clinics, plan, faulty, observe)
         progress(label, plan.rounds, plan.rounds)
         scored = Scored.of(run.model, test)
         scores = {
@@ -125,9 +125,22 @@ def simulate(
 ) -> Result:
     """Train through the FL-Net SDK, and evaluate on the test rows.
 
-    `model` is a name, or an unfitted scikit-learn linear model or forest, or a torch module that maps
-    `len(clients.COLUMN_NAMES)` inputs to one logit. `aggregator` is a name, an instance, or a function
-    `(updates, weights) -> vector`. Neither is changed. `options` are those of `us130 run --option`.
+    Args:
+        clinics: What `partition` gives.
+        model: A name, or an unfitted scikit-learn linear model or forest, or a torch module that maps
+            `len(clients.COLUMN_NAMES)` inputs to one logit. It is copied, and never changed.
+        aggregator: A name, an instance or a rule function; by default, the model's own. It is never changed.
+        options: Those of `us130 run --option`, such as `{"trim": 2, "client.lr": 0.1}`.
+        rounds: Training rounds; by default, the model's own number.
+        seed: The same seed gives the same model.
+        attackers: How many of the first clinics are faulty; one, if only `attack` is given.
+        attack: Their fault. `us130 list` describes each.
+        baselines: Also train the pooled model and each clinic's own.
+
+    >>> from us130_app import load, partition
+    >>> result = simulate(partition(load("synthetic", rows=2000), 3), "logistic", "median", rounds=2)
+    >>> list(result.table().index)
+    ['local (mean)', 'federated', 'pooled']
     """
     study = Study.of(clinics, make_plan(model, aggregator, options or {}, rounds, seed), attackers, attack)
     result = study.run(quietly)

@@ -11,23 +11,23 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from aggregators.errors import printable
-from aggregators.sdk import AppAggregator, secure_count
+from aggregators.sdk import secure_count
 from clients.errors import InputError, RunError
 from clients.model import MODEL_FILE, Model
 from clients.run.clinic import Clinic
-from clients.run.plan import Plan, parse_options
+from clients.run.options import parse_options
+from clients.run.plan import Plan
 from clients.tables.cohort import Cohort, held_out
 from clients.tables.encoder import Encoded, for_prediction, for_training
 from clients.tables.files import sources
 from clients.tables.table import Table, read_table
 from us130_app.runtime.app import ClinicApp
-from us130_app.runtime.runner import blank_app, federate
+from us130_app.runtime.federate import federate
+from us130_app.runtime.runner import blank_app
+from us130_app.runtime.sdk import system_settings
 from us130_app.tool import outputs
 from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput
 from us130_app.tool.monitor import Monitor
-
-# isort: split
-from pyfedappwrap.engine.config.system_config import system_settings
 
 TEST_DATA = Path("test_data/synthetic.csv")
 
@@ -41,7 +41,7 @@ def _table(path: Path) -> Table:
     return table
 
 
-def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str, AppAggregator]) -> Plan:
+def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str, Any]) -> Plan:
     """The plan that the clinics agreed on in a handshake."""
     options, seed = json.loads(terms["options"]), int(terms["seed"])
     return Plan.build(
@@ -56,12 +56,10 @@ def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str
 
 
 class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
-    def __init__(
-        self, extra: Mapping[str, AppAggregator] | None = None, test_settings: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, extra: Mapping[str, Any] | None = None, test_settings: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         # Behind a function, because the SDK deep-copies the app, and a team's aggregator may hold a lock.
-        self._extra: Callable[[], Mapping[str, AppAggregator]] = lambda: extra or {}
+        self._extra: Callable[[], Mapping[str, Any]] = lambda: extra or {}
         self.test_settings = dict(test_settings or {})
         self.model: Model | None = None
         assert self.validator.config is not None
@@ -95,6 +93,11 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
             raise InputError("validation_share: must be above 0 and at most 0.9")
         pairs = [pair for pair in config.aggregator_options.replace(";", ",").split(",") if pair.strip()]
         name = None if config.aggregator.strip() in ("", AUTO) else config.aggregator.strip()
+        if name and ":" in name and name not in self._extra():
+            raise InputError(
+                f"aggregator: a hyperparameter cannot name code; import {printable(name, 80)} in main.py, "
+                "list it in OWN_AGGREGATORS, and give the name that it has there"
+            )
         return Plan.build(
             config.model, name, parse_options(pairs),
             exchanges=config.federated_rounds, seed=config.seed, evaluates=True, extra=self._extra(),

@@ -10,9 +10,7 @@ from pydantic.dataclasses import dataclass
 
 from clients.learners.catalogue import LEARNERS
 from us130_app.runtime.app import RunConfig
-
-# isort: split
-from pyfedappwrap.learning.run_runfig import AppInputConfig, AppOutputConfig
+from us130_app.runtime.sdk import AppInputConfig, AppOutputConfig
 
 AUTO = "auto"
 _TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT"}

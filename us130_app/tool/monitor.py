@@ -13,12 +13,10 @@ from aggregators.sdk import secure_count
 from clients import COLUMN_NAMES
 from clients.evaluation import evaluate
 from clients.model import Model
-from clients.run.clinic import Step
+from clients.run.stages import Step
 from clients.tables.cohort import Cohort
 from us130_app.report.analysis import can_judge
-
-# isort: split
-from pyfedappwrap.learning.metrics import MetricName
+from us130_app.runtime.sdk import MetricName
 
 _VALIDATION = {
     MetricName.VAL_AUC: "auroc",
@@ -81,8 +79,8 @@ class Monitor:
         self._send(figures | costs, step.round)
         self.report = step.reply["report"]
         self.course.append({"round": step.round, "auroc": figures[MetricName.VAL_AUC]})
-        self.weights.append(step.weight)
-        self.rejections.update(filter(None, [step.rejection]))
+        self.weights.append(step.reply.weight)
+        self.rejections.update(filter(None, [step.reply.rejection]))
 
     def start(self) -> None:
         rows = secure_count(len(self.held_out))

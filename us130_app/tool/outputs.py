@@ -17,9 +17,8 @@ from clients.storage import csv_text, replace_files
 from clients.tables.cohort import Cohort
 from us130_app.report import analysis
 from us130_app.report.analysis import Baselines, Scored
-from us130_app.report.answer import answer
+from us130_app.report.answer import SYNTHETIC_NOTICE, answer
 from us130_app.report.page import render, render_prediction
-from us130_app.simulation.result import SYNTHETIC_NOTICE
 from us130_app.tool.config import ToolOutput
 
 Place = Callable[[str], Path]

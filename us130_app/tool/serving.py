@@ -5,20 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from aggregators.coordinator.coordinator import Coordinator
+from aggregators.coordinator.handshake import HANDSHAKE
+from aggregators.coordinator.runs import MAX_RUNS
 from aggregators.errors import AggregationError, printable
+from aggregators.pipeline.meta import CommunicationId
 from aggregators.registry import every_aggregator
-from aggregators.sdk import AppAggregator
 from clients.errors import InputError
 from clients.run.clinic import replay
-from clients.run.exchange import HANDSHAKE
+from us130_app.runtime.sdk import SendFederatedFinishRunDTO, new_engine, system_settings
 from us130_app.tool.app import ReadmissionTool, plan_from_terms
 
-# isort: split
-from pyfedappwrap.engine.config.system_config import system_settings
-from pyfedappwrap.engine.runtime import FedDBEngine
-from pyfedappwrap.engine.service.socket.messages.federated import SendFederatedFinishRunDTO
-
-_MAX_RUNS = 8
 #: Fixed by the SDK.
 _TEST_OUTPUTS = "/tmp/fedrun/<clinic>/output"
 
@@ -26,20 +22,19 @@ _TEST_OUTPUTS = "/tmp/fedrun/<clinic>/output"
 class Archive:
     """The coordinator's record of recent runs' replies, from which it can rebuild a model with no rows."""
 
-    def __init__(self, extra: Mapping[str, AppAggregator]) -> None:
+    def __init__(self, extra: Mapping[str, Any]) -> None:
         self._extra = extra
         self._runs: dict[str, list[dict[str, Any]]] = {}
 
     @staticmethod
     def _run_of(reply: Mapping[str, Any]) -> str:
-        communication_id = reply["communication_id"] or ""
-        return str(communication_id.split("-")[1] if communication_id.startswith("run-") else reply.get("run"))
+        return str(CommunicationId.parse(reply["communication_id"]).run or reply.get("run"))
 
     def record(self, reply: dict[str, Any]) -> None:
         run = self._run_of(reply)
         if reply["status"] == "ok" and (run in self._runs or reply["aggregator"] == HANDSHAKE):
             self._runs.setdefault(run, []).append(reply)
-            for stale in list(self._runs)[:-_MAX_RUNS]:
+            for stale in list(self._runs)[:-MAX_RUNS]:
                 self._runs.pop(stale, None)
 
     def save_model(self, aggregated: Mapping[str, Any]) -> str | None:
@@ -51,19 +46,25 @@ class Archive:
         return model.save(system_settings.model_dir).name
 
 
-def register_tool_aggregators(engine_or_runner: Any, extra: Mapping[str, AppAggregator]) -> None:
+def register_tool_aggregators(engine_or_runner: Any, extra: Mapping[str, Any]) -> None:
     archive = Archive(extra)
     Coordinator(every_aggregator(extra), archive.record, archive.save_model).register(engine_or_runner)
 
 
-def serve(extra: Mapping[str, AppAggregator] | None = None, test_settings: Mapping[str, Any] | None = None) -> None:
+def serve(extra: Mapping[str, Any] | None = None, test_settings: Mapping[str, Any] | None = None) -> None:
     """Run the tool, with the `extra` aggregators beside ours. This connects to the platform, unless TEST_MODE is set.
 
-    Test mode trains on the test data, with `test_settings` in place of app.yml's defaults. Where the SDK
-    would exit 0 in silence, a run that failed prints its cause and exits 1.
+    Test mode trains on the test data. Where the SDK would exit 0 in silence, a run that failed prints its
+    cause and exits 1.
+
+    Args:
+        extra: A team's aggregators or rule functions, under the names that the hyperparameter `aggregator` takes.
+        test_settings: The hyperparameters of test mode, in place of app.yml's defaults.
+
+    >>> serve({"largest": lambda updates, weights: updates.max(axis=0)}, {"aggregator": "largest"})  # doctest: +SKIP
     """
     endings: list[Any] = []
-    engine = FedDBEngine()
+    engine = new_engine()
     try:
         register_tool_aggregators(engine, extra or {})
         engine.register_federated(ReadmissionTool(extra, test_settings))
@@ -77,7 +78,7 @@ def serve(extra: Mapping[str, AppAggregator] | None = None, test_settings: Mappi
                 endings.append(message.message)
             send(message)
 
-        engine.ws_client.send = watch  # type: ignore[method-assign]
+        engine.ws_client.send = watch
     engine.start()
     engine.wait_until_stop()
     if system_settings.test_mode:

@@ -1,0 +1,50 @@
+"""A run's options as users write them: the aggregator's, and with `client.` in front, the learner's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aggregators.errors import OptionError, printable
+from aggregators.payloads.fields import Options
+from aggregators.pipeline.settings import build_settings
+from clients.errors import InputError
+from clients.learners.base import Learner
+
+CLIENT = "client."
+
+
+def parse_options(pairs: list[str]) -> dict[str, Any]:
+    """KEY=VALUE, where a value is a number, true or false if it reads as one.
+
+    >>> parse_options(["trim=2", "rule = median", "client.lr=0.1"])
+    {'trim': 2, 'rule': 'median', 'client.lr': 0.1}
+    """
+    options = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not key or not equals:
+            raise InputError(f"the option '{printable(pair, 60)}' has no value; write it as KEY=VALUE, such as trim=2")
+        value: Any = {"true": True, "false": False}.get(text.lower(), text)
+        for number in (float, int):
+            try:
+                value = number(text)
+            except ValueError:
+                break
+        options[key] = value
+    return options
+
+
+def aggregators_part(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if not key.startswith(CLIENT)}
+
+
+def learner_settings(learner: type[Learner], options: Mapping[str, Any]) -> Options:
+    """The learner's settings, from its part of the `options`."""
+    own = {key.removeprefix(CLIENT): value for key, value in options.items() if key.startswith(CLIENT)}
+    known = learner.settings_kind.model_fields
+    if unknown := sorted(own.keys() - known.keys()):
+        fix = f"choose from {', '.join(CLIENT + name for name in known)}" if known else "leave it out"
+        raise InputError(f"option {CLIENT}{printable(unknown[0], 60)}: {learner.name} has no such option; {fix}")
+    try:
+        return build_settings([learner.settings_kind], own).parts[0]
+    except OptionError as error:
+        raise InputError(f"option {CLIENT}{error.option}: {error.cause}") from None

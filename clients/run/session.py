@@ -1,0 +1,116 @@
+"""A team's own FL-Net app, on any data, with the protocol that our clinics use."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from aggregators.errors import AggregationError, PayloadError
+from aggregators.payloads.packing import unpack
+from aggregators.payloads.replies import sendable
+from clients.errors import InputError, RunError
+from clients.messages import Message, Mod, Reply, through
+from clients.run.exchange import Exchange
+
+logger = logging.getLogger(__name__)
+
+#: All apps that use a session agree on this in the handshake. It has no schedule, so their exchanges are routed.
+_TERMS = {"protocol": "session"}
+
+
+class Session:
+    """Exchanges arrays with the aggregators of `register_all`, from inside any `BaseFederatedApp`.
+
+    Use it in a `with` block around all of the training, the reading of the data included. If the block
+    raises, this clinic abstains until the others have finished, and then the error goes on its way.
+    Exchanges that are left over at the end are sat out.
+
+    Args:
+        app: The app whose `run_train` is running.
+        exchanges: The run's number of exchanges: one for the handshake, and one for each `send`.
+            By default, `federated_rounds` of the app's config.
+        mods: Functions `(message, send) -> reply` that every payload passes through, the first one first.
+
+    >>> from us130_app import run_local
+    >>> def total(session: Session, ages):
+    ...     return session.send("sum", {"sums": {"years": np.sum(ages)}})["sums"]["years"]
+    >>> run_local(total, {"north": [70, 80], "south": [50]})
+    {'north': 200.0, 'south': 200.0}
+    """
+
+    #: Whether the run may be ended as soon as every clinic has finished, which only a local runner can bear.
+    _stops_when_idle = False
+
+    def __init__(self, app: Any, exchanges: int | None = None, mods: Iterable[Mod] = ()) -> None:
+        if getattr(app, "communicator", None) is None:
+            raise InputError("Session takes a BaseFederatedApp in a federated run; write Session(self) in run_train")
+        counts = (getattr(app.config, name, None) for name in ("federated_rounds", "total_rounds"))
+        if not (exchanges := exchanges or next(filter(None, counts), None)):
+            raise InputError("the app's config has no federated_rounds; add it, or give the Session its exchanges")
+        self._exchange, self._mods = Exchange.of(app, int(exchanges)), list(mods)
+        self._warned: set[str | None] = set()
+        #: This clinic's id in the run.
+        self.client_id: str = self._exchange.client_id
+        #: How many clinics take part; known inside the `with` block.
+        self.clients = 0
+
+    @property
+    def exchanges_left(self) -> int:
+        """How many more times `send` can be called."""
+        return self._exchange.total - self._exchange.used
+
+    def __enter__(self) -> Self:
+        reply = self._exchange.greet({"plan": _TERMS})
+        if not reply.accepted:
+            error = InputError(f"this clinic's settings differ from the majority's. {reply.rejection}")
+            self._exchange.withdraw(error)
+            raise error
+        self.clients = reply["clients"]
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self._exchange.finish(stop_when_idle=self._stops_when_idle)
+        else:
+            self._exchange.withdraw(error, self._stops_when_idle)
+
+    def send(self, aggregator: str, payload: Mapping[str, Any]) -> Reply:
+        """Send one payload, wait for all the other clinics', and return the aggregator's reply.
+
+        The reply is a dict with numpy arrays. Its `accepted` says whether this clinic's payload counted,
+        and `weight` for how much, or `rejection` why not. A round that fails raises `RunError` at every clinic.
+
+        Args:
+            aggregator: A registered name. All clinics must name the same one.
+            payload: The aggregator's fields, with arrays or torch tensors. The id and the round are added.
+        """
+        if self._exchange.agreement is None:
+            raise InputError("the session has not begun; use it as `with Session(self) as session:`")
+        if not isinstance(aggregator, str) or not isinstance(payload, Mapping):
+            raise InputError('send takes a name and a dict, as in send("mean", {"n_samples": 50, "vector": weights})')
+        return through(self._mods, lambda message: self._send(aggregator, message))(dict(payload))
+
+    def _send(self, aggregator: str, message: Message) -> Reply:
+        try:
+            reply = self._exchange.send(aggregator, message)
+            reply.update(sendable(unpack(dict(reply)), "reply"))
+            if reply.accepted:
+                _check_shapes(message, reply)
+        except AggregationError as error:
+            raise RunError(f"the reply of {aggregator} is invalid ({error}); check the aggregator") from None
+        if not reply.accepted and reply.rejection not in self._warned:
+            self._warned.add(reply.rejection)
+            logger.warning("%s was set aside by %s: %s", self.client_id, aggregator, reply.rejection)
+        return reply
+
+
+def _check_shapes(sent: Mapping[str, Any], received: Mapping[str, Any]) -> None:
+    """An array that comes back under the name that it was sent under must have the same shape."""
+    for name in sent.keys() & received.keys():
+        mine, theirs = sent[name], received[name]
+        if isinstance(mine, Mapping) and isinstance(theirs, Mapping):
+            _check_shapes(mine, theirs)
+        elif hasattr(mine, "shape") and isinstance(theirs, np.ndarray) and theirs.shape != tuple(mine.shape):
+            raise PayloadError(f"has shape {theirs.shape}, but was sent with {tuple(mine.shape)}", name)

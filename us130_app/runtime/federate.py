@@ -1,0 +1,80 @@
+"""One plan, carried out by simulated clinics."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import aggregators
+from clients.errors import InputError, RunError
+from clients.model import Model
+from clients.run.clinic import Clinic, Trained
+from clients.run.plan import Plan
+from clients.run.stages import Mods, Step
+from clients.tables.cohort import Cohort
+from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
+
+
+@dataclass(frozen=True)
+class Fault:
+    """How a simulated clinic departs from an ordinary one."""
+
+    records: Callable[[Cohort], Cohort] = lambda cohort: cohort
+    mods: Mods = field(default_factory=Mods)
+    on_leaving: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Model
+    #: Each exchange's envelope and report, with exact weights.
+    exchanges: list[dict[str, Any]]
+    #: By clinic, why it dropped out.
+    failures: dict[str, str]
+    notes: list[str]
+    bytes_sent: int
+    seconds: float
+
+
+def federate(
+    cohorts: Mapping[str, Cohort | InputError],
+    plan: Plan,
+    faults: Mapping[str, Fault] | None = None,
+    on_step: Callable[[Step], None] = lambda step: None,
+) -> Run:
+    """Train at one clinic for each cohort. A clinic that has an error in place of its rows abstains."""
+    interrupted = threading.Event()
+    exchanges: list[dict[str, Any]] = []
+
+    def observe(step: Step) -> None:
+        if interrupted.is_set():
+            raise RunError("the run was interrupted")
+        on_step(step)
+
+    def work_for(cohort: Cohort | InputError, fault: Fault) -> Callable[[SimulatedApp], Trained]:
+        def records() -> tuple[Cohort, Cohort]:
+            if isinstance(cohort, InputError):
+                raise cohort
+            return fault.records(cohort), cohort.take(slice(0))
+
+        return lambda app: app.take_part(Clinic(lambda: plan, records, fault.mods, observe, fault.on_leaving))
+
+    def record(reply: dict[str, Any]) -> None:
+        lines = sorted(reply["report"]["clients"], key=lambda line: str(line["client_id"]))
+        envelope = {name: reply[name] for name in ("aggregator", "round", "status")}
+        exchanges.append(envelope | {"report": reply["report"] | {"clients": lines}})
+
+    works = {name: work_for(cohort, (faults or {}).get(name, Fault())) for name, cohort in cohorts.items()}
+    needed = {name: aggregators.create(name) for name in ("handshake", "calibration", "metrics")}
+    started = time.perf_counter()
+    outcomes, sent = run_clinics(
+        works, needed | {plan.aggregator_name: plan.aggregator}, plan.exchanges, interrupted, record
+    )
+    failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Failure)}
+    # Every clinic that finishes has the same model.
+    trained = next((outcome for outcome in outcomes.values() if isinstance(outcome, Trained)), None)
+    if trained is None:
+        raise root_cause([failure for name, failure in failures.items() if failure.error is not cohorts[name]])
+    causes = {name: failure.cause for name, failure in failures.items()}
+    return Run(trained.model, exchanges, causes, trained.notes, sent, time.perf_counter() - started)

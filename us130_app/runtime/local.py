@@ -1,0 +1,77 @@
+"""A team's own federated function, tried on one machine."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from aggregators.errors import AggregationError, printable
+from aggregators.registry import every_aggregator
+from clients.errors import InputError, RunError
+from clients.messages import Message, Reply, Send
+from clients.run.session import Session
+from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
+
+#: The SDK wants its number of exchanges in advance. A local run ends when all have finished, so this is never reached.
+_UNLIMITED = 10**9
+
+
+class _LocalSession(Session):
+    _stops_when_idle = True
+
+
+def run_local(
+    function: Callable[[Session, Any], Any],
+    clinics: Mapping[str, Any] | Sequence[Any],
+    aggregators: Mapping[str, Any] | None = None,
+    *,
+    exchanges: int | None = None,
+) -> dict[str, Any]:
+    """Call `function(session, data)` once for each clinic, all at once, through the SDK's runner.
+
+    Returns by clinic what its call returned. A clinic whose call raises abstains, and the others go on: it is
+    left out of the result, with a warning that gives the cause and the line. If all raise, this raises `RunError`.
+
+    Args:
+        function: One clinic's part of the federation. It exchanges payloads through its `clients.Session`.
+        clinics: Each clinic's data, of any kind, by name; or a list, for the names clinic_001, clinic_002, ...
+        aggregators: A team's own aggregators or rule functions by name, beside ours.
+        exchanges: The platform's `federated_rounds`, to try whether a number is enough. By default there is no limit.
+
+    >>> def mean_age(session, ages):
+    ...     reply = session.send("mean", {"n_samples": len(ages), "vector": [sum(ages) / len(ages)]})
+    ...     return float(reply["vector"][0])
+    >>> run_local(mean_age, {"north": [70, 80, 90], "south": [40]})
+    {'north': 70.0, 'south': 70.0}
+    """
+    if isinstance(clinics, list | tuple):
+        clinics = {f"clinic_{place:03}": data for place, data in enumerate(clinics, 1)}
+    if not callable(function) or not isinstance(clinics, Mapping) or not clinics:
+        raise InputError('run_local takes a function (session, data), and data by clinic, such as {"north": rows}')
+    names = {printable(name): name for name in clinics}
+    if len(names) < len(clinics) or "" in names:
+        raise InputError("clinics: give each a name of its own")
+    try:
+        registered = every_aggregator(aggregators or {})
+    except AggregationError as error:
+        raise InputError(f"aggregators: {error}") from None
+    interrupted = threading.Event()
+
+    def unless_interrupted(message: Message, send: Send) -> Reply:
+        if interrupted.is_set():
+            raise RunError("the run was interrupted")
+        return send(message)
+
+    def work(data: Any, app: SimulatedApp) -> Any:
+        with _LocalSession(app, mods=[unless_interrupted]) as session:
+            return function(session, data)
+
+    works = {text: partial(work, clinics[name]) for text, name in names.items()}
+    outcomes, _ = run_clinics(works, registered, exchanges or _UNLIMITED, interrupted)
+    failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Failure)}
+    if len(failures) == len(outcomes):
+        raise root_cause(list(failures.values()))
+    for name, failure in failures.items():
+        warnings.warn(f"{name} dropped out, and the others went on without it: {failure.cause}", stacklevel=2)
+    return {names[text]: outcome for text, outcome in outcomes.items() if text not in failures}

@@ -1,0 +1,36 @@
+"""All that this package takes from the FL-Net SDK."""
+
+from typing import Any
+
+import aggregators.sdk  # noqa: F401  (it makes importing the SDK safe beside a foreign .env)
+
+# isort: split
+from pyfedappwrap.engine.config.system_config import system_settings
+from pyfedappwrap.engine.federated import FLNetLocalParticipantConfigDTO, FLNetLocalTestConfigDTO
+from pyfedappwrap.engine.service.socket.messages.federated import SendFederatedFinishRunDTO
+from pyfedappwrap.engine.tests.federated.runner import LocalFederatedRunner
+from pyfedappwrap.learning.federated import BaseFederatedApp
+from pyfedappwrap.learning.metrics import MetricName
+from pyfedappwrap.learning.run_runfig import AppConfig, AppInputConfig, AppOutputConfig, NoInputConfig
+
+__all__ = [
+    "AppConfig",
+    "AppInputConfig",
+    "AppOutputConfig",
+    "BaseFederatedApp",
+    "FLNetLocalParticipantConfigDTO",
+    "FLNetLocalTestConfigDTO",
+    "LocalFederatedRunner",
+    "MetricName",
+    "NoInputConfig",
+    "SendFederatedFinishRunDTO",
+    "new_engine",
+    "system_settings",
+]
+
+
+def new_engine() -> Any:
+    """The engine that connects a tool to the platform. Simulations never need it, so it is imported only here."""
+    from pyfedappwrap.engine.runtime import FedDBEngine
+
+    return FedDBEngine()
