@@ -6,14 +6,22 @@ from clients.learners.forest import export_forest, predict_forest
 from clients.model import Model
 from clients.mods.fedoui import oui
 from clients.run.session import Session
-from clients.us130.vocabulary import COLUMN_NAMES
+from clients.tables.cohort import Cohort
+from clients.tables.features import Category, Number
+from clients.tables.task import Task
+from clients.us130.task import COLUMN_NAMES, US130
 
 __all__ = [
     "COLUMN_NAMES",
+    "US130",
+    "Category",
+    "Cohort",
     "InputError",
     "Model",
+    "Number",
     "RunError",
     "Session",
+    "Task",
     "export_forest",
     "newton_statistics",
     "oui",

@@ -1,6 +1,7 @@
 """A trained, calibrated model, and its file: versioned JSON, never a pickle."""
 
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,18 +16,25 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from aggregators.kernels.fedcrf import nearest
 from aggregators.payloads.codec import Tensor
-from aggregators.payloads.envelope import Bounded, Name, Schema
+from aggregators.payloads.envelope import Bounded, Name, Reals, Schema
 from aggregators.payloads.fields import Count, Fraction, Positive
 from clients.errors import InputError
 from clients.learners.base import Predictor
 from clients.learners.catalogue import PREDICTORS
 from clients.messages import checked
-from clients.mods.fedcrf import Centres
+from clients.model_task import SavedTask, saved_task
+from clients.mods.fedcrf import require_centres_fit
 from clients.storage import restore, write_atomically
 from clients.tables.cohort import Cohort
-from clients.us130.vocabulary import ENCODER_VERSION, FEATURES
+from clients.tables.derived import leak_warning
+from clients.tables.encoder import for_prediction
+from clients.tables.table import frame_rows, read_table
+from clients.tables.task import ENCODER_VERSION, Task, difference
+from clients.task_file import as_task, task_content
+from clients.us130.task import US130
 
-FORMAT_VERSION = 1
+#: Format 2 adds `task` and `leaks`. A model of the built-in task is saved as format 1, which every release opens.
+FORMAT_VERSION = 2
 MODEL_FILE = "model.json"
 _MAX_BYTES = 1 << 30
 _IMPORTANCE_ROWS = 1000
@@ -45,9 +53,11 @@ class _File(Schema):
     name: Name
     synthetic: StrictBool
     calibration: Calibration
-    centres: Centres | None
+    centres: Reals | None
     kind: StrictStr
     parameters: Annotated[dict[str, Any], Field(strict=True)]
+    task: SavedTask | None = None
+    leaks: list[Name] = []
 
 
 def _stored(value: Any) -> Any:
@@ -67,46 +77,92 @@ class Model:
     centres: Array | None = None
     #: Whether it was trained on made-up patients.
     synthetic: bool = False
+    task: Task = US130
+    #: The derived features that depended on other rows in training.
+    leaks: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        return f"Model({self.name}{', trained on synthetic data' * self.synthetic})"
+        remarks = [self.name]
+        if self.synthetic:
+            remarks.append("trained on synthetic data")
+        if self.leaks:
+            remarks.append(f"with a possible leak in {', '.join(self.leaks)}")
+        return f"Model({', '.join(remarks)})"
 
-    def probabilities(self, cohort: Cohort) -> Array:
-        """Each encounter's probability of a readmission within 30 days."""
-        if not isinstance(cohort, Cohort):
+    def _encoded(self, rows: Cohort | pd.DataFrame) -> Cohort:
+        if isinstance(rows, pd.DataFrame):
+            # With their numbers, rows that are all empty are not skipped, and the result lines up with the frame.
+            numbered = rows.assign(**{"Unnamed: 0": range(len(rows))})
+            encoded = for_prediction(read_table(frame_rows(numbered), "DataFrame", self.task.header), self.task)
+            if len(encoded.cohort) != len(rows):
+                raise InputError("DataFrame: some of its rows repeat its header; remove them")
+            remarks = [str(note) for note in encoded.notes]
+            if leaks := dict.fromkeys([*self.leaks, *encoded.cohort.leaks]):
+                remarks.append(leak_warning(list(leaks)))
+            for remark in remarks:
+                warnings.warn(remark, stacklevel=3)
+            return encoded.cohort
+        if not isinstance(rows, Cohort):
+            raise InputError("the model takes a DataFrame, or encoded rows such as clinics.test; use pd.read_csv(file)")
+        if rows.task.fingerprint != self.task.fingerprint:
+            cause = difference(rows.task.definition, self.task.definition, "in the rows' task", "in the model's")
             raise InputError(
-                "the model takes encoded rows, such as clinics.test or us130_app.load(table).cohort; "
-                "for rows without labels, save it and run `us130 predict`"
+                f"these rows were read under another task: {cause or 'its derive gives other values'}; "
+                "read them with us130_app.load(data, task=model.task)"
             )
-        calibrated: Array = expit(self.calibration.slope * self.predictor.scores(cohort) + self.calibration.intercept)
+        return rows
+
+    def probabilities(self, cohort: Cohort | pd.DataFrame) -> Array:
+        """Each row's probability of the outcome. It takes what `predict` takes."""
+        scores = self.predictor.scores(self._encoded(cohort))
+        calibrated: Array = expit(self.calibration.slope * scores + self.calibration.intercept)
         return calibrated
 
-    def predict(self, cohort: Cohort) -> pd.DataFrame:
-        """One row for each encounter, in order."""
-        probabilities = self.probabilities(cohort)
+    def predict(self, cohort: Cohort | pd.DataFrame) -> pd.DataFrame:
+        """For each row, in order: its id, its `probability`, and whether it is flagged (`predicted`).
+
+        Args:
+            cohort: A DataFrame with the task's columns, which needs no outcome; or encoded rows. What the reader has
+                to say of a DataFrame, such as unknown values, comes as warnings. The result has its index.
+
+        >>> import us130_app
+        >>> from clients import Number, Task
+        >>> task = Task([Number("age", centre=55, unit=10)], "disease")
+        >>> clinics = us130_app.partition(us130_app.load("synthetic", rows=500, task=task), 2)
+        >>> model = us130_app.simulate(clinics, "logistic-exact", baselines=False).model
+        >>> model.predict(pd.DataFrame({"age": [40, 70]})).columns.tolist()
+        ['row_id', 'probability', 'predicted', 'trained_on']
+        """
+        rows = self._encoded(cohort)
+        probabilities = self.probabilities(rows)
         flagged = (probabilities >= self.calibration.threshold).astype(int)
-        table = pd.DataFrame({"encounter_id": cohort.encounters, "probability": probabilities, "predicted": flagged})
+        table = pd.DataFrame({self.task.row_id: rows.encounters, "probability": probabilities, "predicted": flagged})
         if self.centres is not None and self.centres.size:
-            table["centre_distance"] = np.sqrt(nearest(cohort.design(), self.centres)[1])
+            table["centre_distance"] = np.sqrt(nearest(rows.design(), self.centres)[1])
+        if isinstance(cohort, pd.DataFrame) and self.task.row_id not in cohort.index.names:
+            table.index = cohort.index
         return table.assign(**self.mark)
 
     @property
     def mark(self) -> dict[str, str]:
-        """The column that every table gets if it comes from made-up patients."""
-        return {"trained_on": "synthetic data"} if self.synthetic else {}
+        """The columns that every table gets if the model has seen made-up patients, or may have seen the future."""
+        marks = {"trained_on": "synthetic data"} if self.synthetic else {}
+        if self.leaks:
+            marks["possible_leak"] = ", ".join(self.leaks)
+        return marks
 
     def importance(self, cohort: Cohort) -> pd.DataFrame:
         """By feature: how far the probability moves, on average, when its values are shuffled among rows."""
-        random = np.random.default_rng(0)
+        random, features = np.random.default_rng(0), self.task.features
         sample = cohort.take(random.permutation(len(cohort))[:_IMPORTANCE_ROWS])
         copies = []
-        for place in range(len(FEATURES)):
+        for place in range(len(features)):
             values = sample.values.copy()
             values[:, place] = random.permutation(values[:, place])
             copies.append(sample.with_values(values))
-        shuffled = self.probabilities(Cohort.joined(copies)).reshape(len(FEATURES), -1)
+        shuffled = self.probabilities(Cohort.joined(copies)).reshape(len(features), -1)
         change = np.abs(shuffled - self.probabilities(sample)).mean(axis=1)
-        table = pd.DataFrame({"feature": [feature.title for feature in FEATURES], "importance": change})
+        table = pd.DataFrame({"feature": [feature.title for feature in features], "importance": change})
         return table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
 
     def to_json(self) -> str:
@@ -116,7 +172,7 @@ class Model:
                 "your own torch module cannot be saved without pickle; save model.predictor.module.state_dict()"
             )
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1,
             "encoder_version": ENCODER_VERSION,
             "name": self.name,
             "synthetic": self.synthetic,
@@ -125,6 +181,8 @@ class Model:
             "kind": self.predictor.kind,
             "parameters": _stored(self.predictor),
         }
+        if task_content(self.task) != task_content(US130):
+            content |= {"format_version": 2, "task": saved_task(self.task), "leaks": list(self.leaks)}
         return json.dumps(content, allow_nan=False)
 
     def save(self, folder: str | Path) -> Path:
@@ -134,8 +192,15 @@ class Model:
         return path
 
     @classmethod
-    def load(cls, path: str | Path) -> "Model":
-        """From a run's folder, or from the model file itself."""
+    def load(cls, path: str | Path, task: Task | str | Path | None = None) -> "Model":
+        """Opens a saved model.
+
+        Args:
+            path: A run's folder, or the model file itself.
+            task: The task that it was trained with. The file holds the task but no code, so this is needed only if
+                a feature is derived. A task that does not fit is refused, with the difference.
+        """
+        given = None if task is None else as_task(task)
         file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
         try:
             restore(file.parent)
@@ -148,7 +213,14 @@ class Model:
             content = checked(_File, raw) if version <= FORMAT_VERSION else None
             if content is None or content.encoder_version != ENCODER_VERSION or content.kind not in PREDICTORS:
                 raise InputError(f"{printable(file)}: was saved by a newer version; upgrade flnet-aggregators")
+            saved = content.task or checked(SavedTask, saved_task(US130))
+            if cause := saved.incompatibility(given):
+                raise InputError(f"{printable(file)}: {printable(cause, 2000)}")
+            own = given or (saved.build() if content.task else US130)
             predictor = checked(PREDICTORS[content.kind], content.parameters)
+            predictor.require_fit(own)
+            if content.centres is not None:
+                require_centres_fit(content.centres, own)
         except OSError as error:
             raise InputError(
                 f"{printable(file)}: {error.strerror}; give the folder that `us130 run --out` wrote"
@@ -163,4 +235,6 @@ class Model:
             raise InputError(
                 f"{printable(file)}: is damaged or not a model ({printable(error)}); train or copy it again"
             ) from None
-        return cls(content.name, predictor, content.calibration, content.centres, content.synthetic)
+        return cls(
+            content.name, predictor, content.calibration, content.centres, content.synthetic, own, tuple(content.leaks)
+        )

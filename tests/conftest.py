@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import us130_app
 from aggregators.kernels.devices import TorchDevice, cuda_available
-from us130_app.data.synthetic import synthetic_table
+from clients.us130.synthetic import synthetic_table
 
 _SEEDED = {
     "derandomize": True,

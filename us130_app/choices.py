@@ -5,7 +5,7 @@ PARTITIONS = {
     "round-robin": "the tutorial's split: row i goes to clinic i mod N",
     "age": "from the youngest patients to the oldest",
     "specialty": "by the admitting physician's specialty",
-    "label-skew": "the first clinic has six times the readmitted patients of the last",
+    "label-skew": "the first clinic has six times as many patients with the outcome as the last",
     "size-skew": "the first clinic is 14 times the size of the last",
 }
 ATTACKS = {
@@ -18,7 +18,7 @@ ATTACKS = {
     "calibration": "trains honestly, then moves 2% of its rows to the end bins in calibration",
     "label-flip": "trains with all labels flipped",
     "noisy-labels": "trains with a random 25% of its labels flipped",
-    "missed-events": "records 60% of its readmissions as none",
+    "missed-events": "records 60% of its events as none",
     "miscalibrated": "has its numeric features scaled and shifted",
     "nan": "sends a NaN",
     "wrong-shape": "sends a tensor of another shape",

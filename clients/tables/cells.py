@@ -8,8 +8,7 @@ _MISSING = {"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\
 _WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]0*)?")
 _GROUPED = re.compile(r"[0-9]{1,3}([,.' ])[0-9]{3}(\1[0-9]{3})*")
 _SCIENTIFIC = re.compile(r"([0-9])(?:[.,]([0-9]+))?[eE]\+([0-9]{1,2})")
-_MAX_COUNT = 998
-_YES, _NO = {"1", "yes", "y", "true"}, {"0", "no", "n", "false"}
+YES, NO = {"1", "yes", "y", "true"}, {"0", "no", "n", "false"}
 
 
 def _spelled_out(text: str) -> str:
@@ -31,47 +30,20 @@ def plain_value(cell: str) -> str:
     return "" if text in _MISSING else text
 
 
-def count(cell: str) -> float:
-    text = plain_value(cell)
-    if not text:
-        return float("nan")
-    if text in ("999", "9999"):
-        raise ValueError("looks like a code for a missing value; leave the cell empty")
-    if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) <= _MAX_COUNT):
-        raise ValueError(f"is not a whole number from 0 to {_MAX_COUNT}; correct it, or leave the cell empty")
-    return float(text)
-
-
-def age_decade(cell: str) -> str:
-    """A bracket such as [70-80), or an age in years, as the first year of its decade."""
-    text = plain_value(cell)
-    if not text:
-        return text
-    if years := re.fullmatch(r"([0-9]{1,3})([.,][0-9]+)?", text):
-        if int(years[1]) <= 125:
-            return str(min(int(years[1]) // 10 * 10, 90))
-    elif (span := re.fullmatch(r"\[?([0-9]?0)[-\u2013,]([0-9]+)[)\]]?", text)) and int(span[2]) - int(span[1]) in (
-        9,
-        10,
-    ):
-        return str(int(span[1]))
-    raise ValueError("is not an age; write years, or a bracket such as [70-80)")
-
-
-def label(cell: str) -> int:
-    """1 for a readmission within 30 days, 0 for none or a later one, -1 if unknown."""
-    text = plain_value(cell)
-    if not text:
-        return -1
-    if text in _YES | {"<30"}:
-        return 1
-    if text in _NO | {">30"}:
-        return 0
-    raise ValueError("is not a label; write <30, >30 and NO, or 1 and 0, or yes and no")
-
-
 def is_yes(cell: str) -> bool:
-    return plain_value(cell) in _YES
+    return plain_value(cell) in YES
+
+
+def is_no(cell: str) -> bool:
+    return plain_value(cell) in NO
+
+
+def is_test(cell: str) -> int:
+    """A cell of the column that splits the rows: 1 for testing, 0 for training, -1 if it is empty."""
+    meanings = {"test": 1, "testing": 1, "train": 0, "training": 0, "": -1}
+    if plain_value(cell) not in meanings:
+        raise ValueError("is neither train nor test; correct it, or empty the cell to leave the row out")
+    return meanings[plain_value(cell)]
 
 
 def identifier(cell: str) -> str:

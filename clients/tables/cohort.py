@@ -1,99 +1,111 @@
-"""Encoded encounters, and the two views of them that models use."""
+"""Encoded rows, and the two views of them that models use."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from aggregators.errors import printable
 from aggregators.kernels.devices import Array
-from clients.us130.vocabulary import COLUMN_NAMES, FEATURES, Category, Number
+from clients.errors import InputError
+from clients.tables.features import Feature
+from clients.tables.task import Task
 
 SYNTHETIC = "synthetic-"
-_PLACES = {feature.column: place for place, feature in enumerate(FEATURES)}
-#: Bin 0 of an ordered feature is for missing values.
-BINS = np.array([f.bins + 1 if isinstance(f, Number) else len(f.levels) for f in FEATURES])
-CATEGORICAL = np.array([isinstance(f, Category) and not f.ordered for f in FEATURES])
-_AGE_GROUPS = ["under 50"] * 5 + ["50-69"] * 2 + ["70-79"] + ["80 and over"] * 2 + ["not recorded"]
+_BY_ROW = ("values", "auxiliary", "labels", "patients", "encounters", "sites", "tested")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cohort:
-    #: One column a feature: a number (NaN if missing), or the index of a category's level.
+    """Rows, encoded under a task. `us130_app.load(...).cohort` and a federation's `.test` are cohorts.
+
+    >>> import us130_app
+    >>> from clients import Number, Task
+    >>> task = Task([Number("age", centre=55, unit=10)], "disease")
+    >>> cohort = us130_app.load("synthetic", rows=100, task=task).cohort
+    >>> cohort.design().shape, cohort.labels.shape
+    ((100, 1), (100,))
+    """
+
+    task: Task
+    #: One column for each of `task.features`: a number (NaN if missing), or an index into a category's `levels`.
     values: Array
-    #: 1 for a readmission within 30 days.
+    #: The same for `task.auxiliary`, which no model sees.
+    auxiliary: Array
+    #: 1 for yes, 0 for no, and -1 if unknown.
     labels: Array
     patients: Array
+    #: Each row's id, as text.
     encounters: Array
+    #: Each row's site; empty text if the table names none.
+    sites: Array
+    #: 1 for a row that the task's `split` column gives to testing, 0 to training, and -1 if it says neither.
+    tested: Array
+    #: The derived features that were found to depend on other rows.
+    leaks: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __repr__(self) -> str:
-        return f"Cohort({len(self):,} encounters of {len(np.unique(self.patients)):,} patients)"
+        return f"Cohort({len(self):,} {self.task.words.row}s of {len(np.unique(self.patients)):,} patients)"
 
     @classmethod
     def joined(cls, cohorts: "list[Cohort]") -> "Cohort":
-        return cls(*(np.concatenate(parts) for parts in zip(*(vars(c).values() for c in cohorts), strict=True)))
+        arrays = {name: np.concatenate([getattr(cohort, name) for cohort in cohorts]) for name in _BY_ROW}
+        leaks = dict.fromkeys(leak for cohort in cohorts for leak in cohort.leaks)
+        return cls(cohorts[0].task, leaks=tuple(leaks), **arrays)
 
     @classmethod
-    def empty(cls) -> "Cohort":
-        return cls(
-            np.zeros((0, len(FEATURES)), np.float32),
-            np.zeros(0, np.int8),
-            np.zeros(0, int),
-            np.zeros(0, object),
-        )
+    def empty(cls, task: Task) -> "Cohort":
+        values, auxiliary = (np.zeros((0, len(part)), np.float32) for part in (task.features, task.auxiliary))
+        marks, texts = np.zeros(0, np.int8), np.zeros(0, object)
+        return cls(task, values, auxiliary, marks, np.zeros(0, int), texts, texts, marks)
 
     @property
     def synthetic(self) -> bool:
-        """Made-up encounters carry the mark in their ids, so it survives being saved and split."""
+        """Made-up rows carry the mark in their ids, so it survives being saved and split."""
         return any(encounter.startswith(SYNTHETIC) for encounter in self.encounters)
 
     def take(self, rows: Array | slice) -> "Cohort":
-        return Cohort(*(array[rows] for array in vars(self).values()))
+        return Cohort(self.task, leaks=self.leaks, **{name: getattr(self, name)[rows] for name in _BY_ROW})
 
     def with_values(self, values: Array) -> "Cohort":
         return replace(self, values=values)
 
+    def _find(self, column: str) -> tuple[Feature, Array]:
+        # A feature that was dropped and then defined anew is among both. Groups keep to its first definition.
+        for features, values in ((self.task.auxiliary, self.auxiliary), (self.task.features, self.values)):
+            for place, feature in enumerate(features):
+                if feature.column == column:
+                    return feature, values[:, place]
+        raise InputError(f"the task has no feature '{printable(column, 60)}'")
+
     def feature(self, column: str) -> Array:
-        return self.values[:, _PLACES[column]]
+        """One feature's values, as in `values`."""
+        return self._find(column)[1]
 
     def design(self) -> Array:
-        """The float32 matrix of scaled numbers and 0/1 levels; its columns are `COLUMN_NAMES`."""
-        matrix = np.zeros((len(self), len(COLUMN_NAMES)), np.float32)
+        """The float32 matrix of scaled numbers and 0/1 levels; its columns are `task.column_names`."""
+        matrix = np.zeros((len(self), len(self.task.column_names)), np.float32)
         start = 0
-        for feature, values in zip(FEATURES, self.values.T, strict=True):
-            if isinstance(feature, Number):
-                scaled = (
-                    (values - feature.centre) / feature.unit if feature.unit else np.log2(1.0 + values.astype(float))
-                )
-                matrix[:, start] = np.where(np.isnan(scaled), 0, scaled)
-                start += 1
-            else:
-                rows = np.flatnonzero(values != feature.reference)
-                levels = values[rows].astype(np.intp)
-                matrix[rows, start + levels - (levels > feature.reference)] = 1
-                start += len(feature.levels) - 1
+        for feature, values in zip(self.task.features, self.values.T, strict=True):
+            end = start + len(feature.names)
+            feature.fill(matrix[:, start:end], values)
+            start = end
         return matrix
 
     def binned(self) -> Array:
-        """One row a feature, of bins below `BINS`."""
-        bins = self.values.T.copy()
-        for feature, values in zip(FEATURES, bins, strict=True):
-            if isinstance(feature, Number):
-                values[:] = np.nan_to_num(np.minimum(values // feature.step + 1, feature.bins))
-            elif feature.ordered:
-                values[:] = (values + 1) % len(feature.levels)
-        return bins.astype(np.uint8)
+        """One row a feature, of bins below `task.bins`."""
+        columns = zip(self.task.features, self.values.T, strict=True)
+        return np.stack([feature.binned(values).astype(np.uint8) for feature, values in columns])
 
     def groups(self) -> dict[str, Array]:
-        """The rows of each sex, race and age group that occurs."""
-        found: dict[str, Array] = {}
-        for column in ("gender", "race", "age"):
-            feature = FEATURES[_PLACES[column]]
-            assert isinstance(feature, Category)
-            levels = _AGE_GROUPS if column == "age" else feature.levels
-            names = np.array(levels)[self.feature(column).astype(int)]
-            found |= {f"{feature.title}: {level}": names == level for level in dict.fromkeys(levels)}
+        """The rows of each of the task's groups that occurs."""
+        found = {
+            f"{feature.title}: {name}": rows
+            for feature, values in map(self._find, self.task.groups)
+            for name, rows in feature.groups(values).items()
+        }
         return {name: rows for name, rows in found.items() if rows.any()}
 
 

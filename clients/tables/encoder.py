@@ -1,23 +1,25 @@
 """From a table of text to a cohort. Whatever is left out or guessed at is said in the notes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
+from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables import cells
 from clients.tables.cohort import Cohort
+from clients.tables.derived import leak_warning
+from clients.tables.features import Feature, Number
+from clients.tables.header import is_unnamed, plain_name
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.us130.columns import DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT
-from clients.us130.vocabulary import FEATURES, OTHER, Category, Number, died
+from clients.tables.task import Task
 
 #: Fewer odd values than this cannot show that a column is mapped wrongly.
 _MIN_ODD = 10
-#: With readmissions after 30 days, the rate is 46%.
-_HIGHEST_LIKELY_RATE = 0.3
 
 
 @dataclass(frozen=True)
@@ -25,146 +27,266 @@ class Encoded:
     cohort: Cohort
     #: How many rows were left out, by cause.
     left_out: dict[str, int]
+    #: On this file. `advice` has the rest.
     notes: list[Note]
-    #: False if the rows were numbered, for want of encounter ids.
+    #: False if the rows were numbered, for want of ids.
     has_encounter_ids: bool
     #: False if each row stands for a patient of its own.
     has_patient_ids: bool
+    #: The table's columns that the task neither reads nor knows of.
+    unused: tuple[str, ...] = ()
 
 
-def _columns(table: Table, also: list[str]) -> dict[str, Column]:
-    """The features' columns and those in `also`. An optional one that the table lacks is not among them."""
-    found = {name: table.find(name) for name in [*also, *(feature.column for feature in FEATURES)]}
-    if missing := [name for name, column in found.items() if column is None and name not in OPTIONAL]:
+def advice(parts: Iterable[Encoded]) -> list[Note]:
+    """What is said once, however many files were read."""
+    parts, notes = list(parts), []
+    if unused := dict.fromkeys(column for part in parts for column in part.unused):
+        first = printable(next(iter(unused)), 80)
+        notes.append(
+            Note(
+                f"not used: the columns {printable(', '.join(unused), 300)}. To use one, add it to the task: "
+                f'TASK.adding(Number("{first}", centre=..., unit=...)) in Python, or [features."{first}"] in a task '
+                "file, and pass the task as --task or task="
+            )
+        )
+    if leaks := dict.fromkeys(leak for part in parts for leak in part.cohort.leaks):
+        notes.append(Note(leak_warning(list(leaks))))
+    return notes
+
+
+def _find(table: Table, task: Task, column: str | None) -> Column | None:
+    return None if column is None else table.find(*task.names_of(column))
+
+
+def _ids(table: Table, task: Task, name: str | None) -> Column | None:
+    """A column of ids, unless it is absent or has no value."""
+    column = _find(table, task, name)
+    return column if column and any(map(cells.plain_value, column.values)) else None
+
+
+def _require(table: Table, task: Task, also: list[str]) -> None:
+    own = [feature.column for feature in task.features if feature.column not in task.derived]
+    needed = [*also, *(column for column in own if not task.may_lack(column))]
+    if missing := [column for column in needed if _find(table, task, column) is None]:
         fixes = ["add it, or rename yours to match"]
-        if missing != [LABEL]:
+        if missing != [task.outcome]:
             fixes.append("to go on without a feature, add its column with empty cells, which count as not recorded")
-        if LABEL in missing:
-            fixes.append(f"training needs the outcome in {LABEL}, and only `us130 predict` goes without")
+        if task.outcome in missing:
+            fixes.append(f"training needs the outcome in {task.outcome}, and only `us130 predict` goes without")
         raise InputError(f"{table.name}: has no column {', '.join(missing)}; {'; '.join(fixes)}")
-    return {name: column for name, column in found.items() if column is not None}
 
 
-def _feature(table: Table, column: Column | None, feature: Number | Category, notes: list[Note]) -> Array:
+def _feature(table: Table, task: Task, column: Column | None, feature: Feature, notes: list[Note]) -> Array:
     if column is None:
         notes.append(Note(f"has no column {feature.column}, so it counts as not recorded", table.name))
-        return np.full(len(table), np.nan if isinstance(feature, Number) else feature.code(""), np.float32)
+        return np.full(len(table), feature.not_recorded, np.float32)
     recorded = table.parse(column, lambda cell: bool(cells.plain_value(cell)), bool)
-    if not recorded.any() and len(table) >= _MIN_ODD and feature.column not in OFTEN_EMPTY:
+    if not recorded.any() and len(table) >= _MIN_ODD and not task.often_empty(feature.column):
         notes.append(Note(f"column {feature.column} is empty, so it counts as not recorded", table.name))
-    if isinstance(feature, Number):
-        values = table.parse(column, cells.count, np.float32)
-        odd, flaw = values > feature.most, f"above {feature.most}, the most in US-130"
-        fate = f"values are {flaw}; they are kept"
-    else:
-        codes = table.parse(column, feature.code, np.float32)
-        odd, flaw, fate = codes < 0, "unknown", f"unknown values count as '{OTHER}'"
-        values = np.where(odd, feature.levels.index(OTHER), codes)
-    if odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
-        raise table.complaint(
-            column,
-            column.codes[odd.argmax()],
-            f"is {flaw}, as are {odd.sum()} of the column's {recorded.sum()} values; "
-            f"check that it holds {feature.column}, coded as in UCI's table",
-        )
+    values, odd, flaw, fate, fix = feature.read(table, column)
+    if fix and odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
+        cause = f"is {flaw}, as are {odd.sum()} of the column's {recorded.sum()} values; {fix}"
+        raise table.complaint(column, column.codes[odd.argmax()], cause)
     if odd.any():
-        where = f"column {feature.column}, first in row {table.numbers[odd.argmax()]}"
-        notes.append(Note(f"{{count}} {fate} ({where})", table.name, int(odd.sum())))
-    if isinstance(feature, Category) and feature.doubt and (doubt := feature.doubt(column.cells()[recorded])):
+        text = f"{fate} (column {feature.column}, first in row {table.numbers[odd.argmax()]})"
+        notes.append(Note.counting(int(odd.sum()), text, table.name))
+    if doubt := task.doubt(feature, column.cells()[recorded]):
         notes.append(Note(f"column {feature.column} {doubt}", table.name))
     return values
 
 
-def _features(table: Table, columns: dict[str, Column], notes: list[Note]) -> Array:
-    return np.stack([_feature(table, columns.get(f.column), f, notes) for f in FEATURES], axis=1, dtype=np.float32)
+def _auxiliary(table: Table, task: Task, column: Column | None, feature: Feature, notes: list[Note]) -> Array:
+    """A feature is often dropped because its column is absent or unreadable, so that must not stop the run."""
+    remarks: list[Note] = []
+    try:
+        values = _feature(table, task, column, feature, remarks)
+    except InputError:
+        if isinstance(feature, Number) and task.probe and feature.column in task.probe.inputs:
+            raise  # `derive` needs it
+        remarks = [Note(f"column {feature.column} cannot be read, so it counts as not recorded", table.name)]
+        values = np.full(len(table), feature.not_recorded, np.float32)
+    if feature.column in task.groups:
+        notes += remarks
+    return values
 
 
-def _died(table: Table) -> Array:
-    return table.parse(_columns(table, [])[DISCHARGE], died, bool)
+def derive_inputs(table: Table, task: Task) -> pd.DataFrame:
+    """The rows as `derive` gets them: under the task's names, and without the outcome or the split."""
+    hidden = {task.outcome, task.split}
+    features = {one.column: one for one in task.features if one.column not in task.derived}
+    features |= {one.column: one for one in task.auxiliary}
+    known = {plain_name(name) for column in task.columns_read for name in task.names_of(column)}
+    columns = {name: _find(table, task, name) for name in task.columns_read if name not in hidden}
+    for name in task.other_columns():
+        if not known & set(names := list(map(plain_name, task.names_of(name)))):
+            columns[name] = _find(table, task, name)
+            known |= set(names)
+    columns |= {column.header: column for column in table.columns if plain_name(column.header) not in known}
+    inputs = {}
+    for name, column in columns.items():
+        if column is None:
+            if name in features and task.may_lack(name):
+                inputs[name] = np.full(len(table), np.nan, object)
+            continue
+        inputs[name] = table.parse(column, lambda cell: cell.strip() if cells.plain_value(cell) else np.nan, object)
+        if isinstance(feature := features.get(name), Number):
+            try:
+                # Through their shortest text, so that 1.7 is not 1.7000000477, which a comparison would tell apart.
+                distinct, places = np.unique(feature.read(table, column).values, return_inverse=True)
+                inputs[name] = distinct.astype(str).astype(float)[places]
+            except InputError:
+                if feature in task.features:
+                    raise
+    return pd.DataFrame(inputs, index=range(len(table)))
 
 
-def _ids(table: Table, name: str) -> Column | None:
-    """A column of ids, unless it is absent or has no value."""
-    column = table.find(name)
-    return column if column and any(map(cells.plain_value, column.values)) else None
+def _derive(
+    table: Table, task: Task, unused: list[str], notes: list[Note]
+) -> tuple[dict[str, Column], tuple[str, ...], list[str]]:
+    """The derived columns as text, those among them that leak, and which of `unused` no function reads."""
+    if not task.derivations:
+        return {}, (), unused
+    rows, columns, leaks = derive_inputs(table, task), {}, []
+    patients = pd.factorize(rows[task.patient])[0] if task.patient in rows else np.arange(len(rows))
+    sites = pd.factorize(_sites(table, task))[0]
+    # A clinic has only its own rows, so each site's are derived apart.
+    clinics = [np.flatnonzero(sites == site) for site in range(sites.max() + 1)]
+    unused = [name for name in unused if name in rows]
+    for derivation in task.derivations:
+        try:
+            parts = [derivation.of(rows.iloc[own]).set_axis(own) for own in clinics]
+            leaks += [name for own in clinics for name in derivation.leaks(rows.iloc[own], patients[own])]
+            extra = derivation.undeclared(rows.iloc[clinics[0]])
+        except InputError as error:
+            raise InputError(f"{table.name}: {error}") from error.__cause__
+        if extra := [name for name in extra if name not in task.ignore]:
+            names = printable(", ".join(extra))
+            notes.append(Note(f"derive also returns {names}, which no feature takes; list it in adding(...)"))
+        unused = derivation.unread(rows, unused)
+        derived = pd.concat(parts).sort_index()
+        rows = rows.assign(**derived)
+        for name in derivation.columns:
+            texts = derived[name].astype(object).map(_derived_cell)
+            codes, values = pd.factorize(texts)
+            columns[name] = Column(name, codes, list(values))
+            if len(values) == 1 and values[0] and len(rows) >= 100:
+                notes.append(Note(f"the derived {name} is the same in every row; check its function", table.name))
+    return columns, tuple(dict.fromkeys(leaks)), unused
 
 
-def _encounters(table: Table, ids: Column | None, notes: list[Note]) -> Array:
-    if ids:
-        return table.parse(ids, cells.identifier, object)
-    notes.append(Note(f"has no {ENCOUNTER}, so its rows are numbered from 1", table.name))
-    return np.arange(1, len(table) + 1).astype(str).astype(object)
+def _derived_cell(value: object) -> str:
+    """Floats get an exponent, so that 1.234 cannot pass for a thousand. An infinite one counts as missing."""
+    if isinstance(value, float | np.floating):
+        return f"{value:.9e}" if np.isfinite(value) else ""
+    return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
 
 
-def _patients(table: Table, ids: Column | None, values: Array, notes: list[Note]) -> Array:
-    if ids:
-        return table.parse(ids, cells.patient_key, np.int64)
-    warning = (
-        f"has no {PATIENT}, so each row counts as a patient of its own; a patient may be on both sides of the split "
-        "into training and test rows, which can flatter the figures"
-    )
-    notes.append(Note(warning, table.name))
-    # Row numbers would make one patient of every file's first row. A hash of the row's values differs between
-    # files, and still finds a row that was copied from the training data into the test data.
-    hashes = pd.util.hash_pandas_object(pd.DataFrame(values), index=False)
-    rows = pd.DataFrame({"hash": hashes, "copy": hashes.groupby(hashes).cumcount()})
+def _sites(table: Table, task: Task) -> Array:
+    column = _ids(table, task, task.site)
+    if column is None:
+        return np.full(len(table), "", object)
+    first_spelling: dict[str, str] = {}
+
+    def site(cell: str) -> str:
+        name = " ".join(printable(cells.identifier(cell), 100).split())
+        return first_spelling.setdefault(name.casefold(), name)
+
+    return table.parse(column, site, object)
+
+
+def _unlabelled(table: Table, task: Task) -> Encoded:
+    notes = list(table.notes)
+    known = {
+        plain_name(name) for column in (*task.columns_read, *task.other_columns()) for name in task.names_of(column)
+    }
+    unused = [title for title in table.titles if not is_unnamed(title) and plain_name(title) not in known]
+    derived, leaks, unused = _derive(table, task, list(dict.fromkeys(unused)), notes)
+    values = np.zeros((len(table), len(task.features)), np.float32)
+    for place, feature in enumerate(task.features):
+        column = derived.get(feature.column) or _find(table, task, feature.column)
+        values[:, place] = _feature(table, task, column, feature, notes)
+    auxiliary = np.zeros((len(table), len(task.auxiliary)), np.float32)
+    for place, feature in enumerate(task.auxiliary):
+        column = _find(table, task, feature.column) or derived.get(feature.column)
+        auxiliary[:, place] = _auxiliary(table, task, column, feature, notes)
+    if ids := _ids(table, task, task.row_id):
+        encounters = table.parse(ids, cells.identifier, object)
+    else:
+        encounters = np.arange(1, len(table) + 1).astype(str).astype(object)
+        if task.row_id != Task.row_id:
+            notes.append(Note(f"has no {task.row_id}, so its rows are numbered from 1", table.name))
+    unknown = np.full(len(table), -1, np.int8)
+    cohort = Cohort(task, values, auxiliary, unknown, unknown, encounters, _sites(table, task), unknown, leaks)
+    return Encoded(cohort, {}, notes, bool(ids), False, tuple(unused))
+
+
+def _keys(rows: pd.DataFrame) -> Array:
     keys: Array = (pd.util.hash_pandas_object(rows, index=False).to_numpy() >> np.uint64(1)).astype(np.int64)
     return keys
 
 
-def _labels(table: Table, column: Column, notes: list[Note]) -> Array:
-    timed = any(cells.plain_value(value) in ("<30", ">30") for value in column.values)
-    for code, value in enumerate(column.values):
-        if timed and cells.is_yes(value):
-            raise table.complaint(column, code, "is ambiguous beside <30 and >30; use one way of writing labels")
-    labels = table.parse(column, cells.label, np.int8)
-    known = labels[labels >= 0]
-    if not timed and len(known) >= 100 and known.mean() > _HIGHEST_LIKELY_RATE:
-        doubt = (
-            f"over {_HIGHEST_LIKELY_RATE:.0%} count as readmitted within 30 days, against 11% in US-130; "
-            "check that yes or 1 does not include later readmissions"
-        )
-        notes.append(Note(doubt, table.name))
-    return labels
+def _own_patients(table: Table, cohort: Cohort, labels: Array, notes: list[Note]) -> Array:
+    """A key for each row, as a patient of its own. Row numbers would make one patient of every file's first row."""
+    if cohort.task.patient is None:
+        # From the file's outcomes, and not its features: tasks that differ in features then hold out the same rows.
+        return _keys(pd.DataFrame({"row": range(len(labels)), "file": cells.patient_key(f"#{labels.tobytes().hex()}")}))
+    warning = (
+        f"has no {cohort.task.patient}, so each row counts as a patient of its own; a patient may be on both sides of "
+        "the split into training and test rows, which can flatter the figures"
+    )
+    notes.append(Note(warning, table.name))
+    # A hash of the row's values differs between files, and still finds a row that was copied from the training data
+    # into the test data.
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(cohort.values), index=False)
+    return _keys(pd.DataFrame({"hash": hashes, "copy": hashes.groupby(hashes).cumcount()}))
 
 
-def every_row(table: Table) -> Encoded:
+def every_row(table: Table, task: Task) -> Encoded:
     """With labels and patients, each -1 where it is missing."""
-    columns, notes = _columns(table, [LABEL]), list(table.notes)
-    labels, values = _labels(table, columns[LABEL], notes), _features(table, columns, notes)
-    encounter_ids, patient_ids = _ids(table, ENCOUNTER), _ids(table, PATIENT)
-    encounters, patients = _encounters(table, encounter_ids, notes), _patients(table, patient_ids, values, notes)
-    return Encoded(Cohort(values, labels, patients, encounters), {}, notes, bool(encounter_ids), bool(patient_ids))
+    _require(table, task, [task.outcome])
+    outcome, notes = _find(table, task, task.outcome), list[Note]()
+    assert outcome is not None
+    labels = task.labels(table, outcome, notes)
+    encoded = _unlabelled(table, task)
+    cohort, notes = encoded.cohort, encoded.notes + notes
+    ids, split = _ids(table, task, task.patient), _ids(table, task, task.split)
+    patients = table.parse(ids, cells.patient_key, np.int64) if ids else _own_patients(table, cohort, labels, notes)
+    tested = table.parse(split, cells.is_test, np.int8) if split else cohort.tested
+    cohort = replace(cohort, labels=labels, patients=patients, tested=tested)
+    return replace(encoded, cohort=cohort, notes=notes, has_patient_ids=bool(ids))
 
 
-def for_training(table: Table) -> Encoded:
+def for_training(table: Table, task: Task) -> Encoded:
     """The rows that can be trained on or evaluated."""
-    whole = every_row(table)
+    whole = every_row(table, task)
     cohort, notes = whole.cohort, whole.notes
     kept, left_out = np.ones(len(table), bool), {}
-    causes = {
-        "death or hospice": _died(table),
-        "no label": cohort.labels < 0,
-        "no patient id": cohort.patients < 0,
-    }
+    causes = task.excluded(table) | {"no label": cohort.labels < 0, "no patient id": cohort.patients < 0}
+    if (cohort.sites != "").any():
+        causes["no site"] = cohort.sites == ""
+    if (cohort.tested >= 0).any():
+        causes[f"an empty {task.split}"] = cohort.tested < 0
     for cause, rows in causes.items():
         if count := int((rows & kept).sum()):
             left_out[cause] = count
             kept &= ~rows
     if not kept.any():
         causes_text = ", ".join(f"{count} for {cause}" for cause, count in left_out.items())
-        raise InputError(f"{table.name}: every row was left out ({causes_text}); check {LABEL} and {PATIENT}")
+        columns = " and ".join(filter(None, (task.outcome, task.patient)))
+        raise InputError(f"{table.name}: every row was left out ({causes_text}); check {columns}")
     named = cohort.encounters[cohort.encounters != ""]
     if repeats := len(named) - len(set(named)):
-        notes.append(Note(f"{{count}} rows repeat an {ENCOUNTER}; they are kept", table.name, repeats))
+        notes.append(Note.counting(repeats, f"rows repeat an earlier {task.row_id}; they are kept", table.name))
     return replace(whole, cohort=cohort.take(kept), left_out=left_out)
 
 
-def for_prediction(table: Table) -> Encoded:
+def for_prediction(table: Table, task: Task) -> Encoded:
     """Every row, in order. Labels and patient ids are not needed, and not read."""
-    columns, notes = _columns(table, []), list(table.notes)
-    unknown, ids = np.full(len(table), -1, np.int8), _ids(table, ENCOUNTER)
-    encounters = _encounters(table, ids, notes)
-    if deaths := int(_died(table).sum()):
-        notes.append(Note("{count} rows end in death or hospice; their probabilities mean nothing", table.name, deaths))
-    return Encoded(Cohort(_features(table, columns, notes), unknown, unknown, encounters), {}, notes, bool(ids), False)
+    _require(table, task, [])
+    encoded = _unlabelled(table, task)
+    for cause, rows in task.excluded(table).items():
+        if count := int(rows.sum()):
+            encoded.notes.append(
+                Note.counting(count, f"rows end in {cause}; their probabilities mean nothing", table.name)
+            )
+    return encoded

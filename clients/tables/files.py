@@ -19,8 +19,8 @@ import charset_normalizer
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import restore
+from clients.tables.header import Header
 from clients.tables.notes import Note
-from clients.us130.columns import KNOWN_NAMES, plain_name
 
 #: Each row with its number in the file, as a spreadsheet would show it.
 Rows = Iterator[tuple[int, list[str]]]
@@ -32,7 +32,7 @@ MAX_EXPANSION, _SMALL_BYTES = 200, 64 << 20
 #: Rows times columns, because a sheet stores no empty cells, and so its size does not bound its extent.
 MAX_SHEET_CELLS = 100_000_000
 HEADER_SEARCH_ROWS = 100
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 #: How far to the right of its header a sheet is read.
 _SHEET_MARGIN = 20
 _SUFFIXES = (".csv", ".tsv", ".xlsx")
@@ -46,6 +46,7 @@ class Source:
 
     name: str
     read: Callable[[], bytes]
+    header: Header
 
     def rows(self) -> Rows:
         try:
@@ -54,20 +55,13 @@ class Source:
             raise InputError(f"{self.name}: cannot be read ({printable(error)}); save it again") from None
         if data.startswith(b"\xd0\xcf\x11\xe0"):
             raise InputError(f"{self.name}: is an old or encrypted Excel file; save it as .xlsx or CSV")
-        yield from _sheet_rows(data, self.name) if data.startswith(b"PK\x03\x04") else _text_rows(data, self.name)
-
-
-def _known_columns(cells: Iterable[str]) -> int:
-    return sum(plain_name(cell) in KNOWN_NAMES for cell in filter(None, cells))
+        rows_of = _sheet_rows if data.startswith(b"PK\x03\x04") else _text_rows
+        yield from rows_of(data, self.name, self.header)
 
 
 def filled_width(row: list[str]) -> int:
     """The length of a row without the empty cells at its end."""
     return next((len(row) - back for back, cell in enumerate(reversed(row)) if cell.strip()), 0)
-
-
-def is_header(row: Iterable[str]) -> bool:
-    return _known_columns(row) >= 5
 
 
 def _is_clutter(path: PurePosixPath) -> bool:
@@ -80,7 +74,7 @@ def _is_table(source: Source, suffix: str) -> bool:
     if suffix.lower() != ".txt":
         return suffix.lower() in _SUFFIXES
     try:
-        return any(is_header(row) for _, row in islice(source.rows(), HEADER_SEARCH_ROWS))
+        return any(source.header.is_in(row) for _, row in islice(source.rows(), HEADER_SEARCH_ROWS))
     except InputError:
         return False
 
@@ -124,7 +118,7 @@ def _contents(path: Path) -> dict[str, Callable[[], bytes]] | None:
     return {name: partial(_read_member, archive, member) for name, member in members.items()}
 
 
-def sources(path: Path) -> tuple[list[Source], list[Note]]:
+def sources(path: Path, header: Header) -> tuple[list[Source], list[Note]]:
     """The tables at a path, and a note of what else is there. A folder or a zip may hold one table a clinic."""
     if not path.exists():
         raise InputError(f"{printable(path)}: does not exist; check the path")
@@ -133,11 +127,11 @@ def sources(path: Path) -> tuple[list[Source], list[Note]]:
     except (OSError, *_ZIP_ERRORS) as error:
         raise InputError(f"{printable(path)}: cannot be read ({printable(error)}); save it again") from None
     if contents is None:
-        return [Source(printable(path.name), partial(_read_file, path))], []
+        return [Source(printable(path.name), partial(_read_file, path), header)], []
     found: list[Source] = []
     others: list[str] = []
     for name in sorted(contents):
-        file, source = PurePosixPath(name), Source(printable(name), contents[name])
+        file, source = PurePosixPath(name), Source(printable(name), contents[name], header)
         if _is_clutter(file):
             continue
         if _is_table(source, file.suffix):
@@ -158,26 +152,26 @@ def _text(data: bytes, encoding: str) -> io.TextIOWrapper:
     return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace", newline="")
 
 
-def _dialect(data: bytes) -> tuple[str, str]:
+def _dialect(data: bytes, header: Header) -> tuple[str, str]:
     """The encoding and the delimiter under which the header has the most columns that we know."""
 
     def known_columns(dialect: tuple[str, str]) -> int:
         encoding, delimiter = dialect
         lines = islice(_text(data, encoding), HEADER_SEARCH_ROWS)
-        return max((_known_columns(line[:10_000].split(delimiter)) for line in lines), default=0)
+        return max((header.known_columns(line[:10_000].split(delimiter)) for line in lines), default=0)
 
     # An encoding must fit all bytes, but it is ranked by the start alone, since cells may hold any jumble of letters.
     matches = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=256, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        data, steps=1, chunk_size=256, threshold=1, cp_isolation=ENCODINGS, preemptive_behaviour=False
     )
-    # Windows-1252 also stands for the other code pages, which differ from it only in letters that we do not need.
+    # Windows-1252 also stands for the other code pages, which differ from it only in letters beyond ASCII.
     encodings = dict.fromkeys([*(match.encoding for match in matches), "cp1252"])
     return max(product(encodings, ",;\t|"), key=known_columns)
 
 
-def _text_rows(data: bytes, name: str) -> Rows:
+def _text_rows(data: bytes, name: str, header: Header) -> Rows:
     data = data.removeprefix(codecs.BOM_UTF8)
-    encoding, delimiter = _dialect(data)
+    encoding, delimiter = _dialect(data, header)
     text = _text(data, encoding)
     number = 0
     try:
@@ -204,7 +198,7 @@ def _rows_under(sheet: Any, header: list[str], name: str) -> Rows:
         yield number, row[: width + filled_width(row[width:])]
 
 
-def _sheet_rows(data: bytes, name: str) -> Rows:
+def _sheet_rows(data: bytes, name: str, wanted: Header) -> Rows:
     import openpyxl
 
     try:
@@ -216,10 +210,10 @@ def _sheet_rows(data: bytes, name: str) -> Rows:
         sheets = []
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs declare a wrong size
-            if header := next(filter(is_header, map(_texts, islice(sheet.values, HEADER_SEARCH_ROWS))), None):
+            if header := next(filter(wanted.is_in, map(_texts, islice(sheet.values, HEADER_SEARCH_ROWS))), None):
                 sheets.append((sheet, header))
         if len(sheets) > 1:
-            raise InputError(f"{name}: has {len(sheets)} sheets with US-130 columns; keep one in each file")
+            raise InputError(f"{name}: has {len(sheets)} sheets with {wanted.wanted}; keep one in each file")
         for sheet, header in sheets:
             yield from _rows_under(sheet, header, name)
     except (InputError, MemoryError):

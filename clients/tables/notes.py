@@ -17,6 +17,11 @@ class Note:
     file: str = ""
     count: int | None = None
 
+    @classmethod
+    def counting(cls, count: int, text: str, file: str) -> "Note":
+        """A note that starts with its count. `text` may hold users' text, braces and all."""
+        return cls("{count} " + text.replace("{", "{{").replace("}", "}}"), file, count)
+
     def _worded(self, count: object) -> str:
         text = self.text if self.count is None else self.text.format(count=count)
         return f"{self.file}: {text}" if self.file else text

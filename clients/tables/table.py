@@ -13,9 +13,9 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import plain_value
-from clients.tables.files import HEADER_SEARCH_ROWS, Rows, filled_width, is_header
+from clients.tables.files import HEADER_SEARCH_ROWS, Rows, filled_width
+from clients.tables.header import Header, plain_name
 from clients.tables.notes import Note
-from clients.us130.columns import ALIASES, KNOWN_NAMES, plain_name
 
 #: As many as a spreadsheet can hold.
 MAX_COLUMNS = 16_384
@@ -37,7 +37,9 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     name: str
-    #: Only those with a name that we know, so that the others cost nothing.
+    #: The whole header.
+    titles: list[str]
+    #: Only those that the task needs, so that the others cost nothing.
     columns: list[Column]
     #: Each row's number in the file.
     numbers: Array
@@ -46,11 +48,11 @@ class Table:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def find(self, name: str) -> Column | None:
-        """The column that UCI calls `name`. The platform's export has empty namesakes beside the real ones."""
+    def find(self, name: str, *aliases: str) -> Column | None:
+        """The first column of these names that holds a value: the platform's export has empty namesakes."""
         named = [
             [column for column in self.columns if plain_name(column.header) == plain_name(alias)]
-            for alias in (name, *ALIASES[name])
+            for alias in (name, *aliases)
         ]
         for group in named:
             filled = [column for column in group if any(map(plain_value, column.values))]
@@ -78,28 +80,25 @@ class Table:
         return parsed
 
 
-def _header(rows: Rows, name: str) -> list[str]:
+def _header(rows: Rows, name: str, wanted: Header) -> list[str]:
     for number, row in islice(rows, HEADER_SEARCH_ROWS):
         if (filled := len(row) - row.count("")) > MAX_COLUMNS:
             raise InputError(
                 f"{name}, row {number}: has {filled:,} columns, and the limit is {MAX_COLUMNS:,}; "
-                "keep only the columns that are needed, with one row for each encounter"
+                "keep only the columns that are needed, and check that the table is not turned on its side"
             )
-        if is_header(row):
+        if wanted.is_in(row):
             return row
-    raise InputError(
-        f"{name}: has no header row with US-130's columns (race, gender, age, ...); "
-        "use UCI's table or the platform's export"
-    )
+    raise InputError(f"{name}: has no header row with {wanted.wanted}; {wanted.fix}")
 
 
-def _known_places(header: list[str]) -> list[int]:
-    return [place for place, cell in enumerate(header) if cell and plain_name(cell) in KNOWN_NAMES]
+def _known_places(header: list[str], wanted: Header) -> list[int]:
+    return [place for place, cell in enumerate(header) if cell and wanted.keeps(cell)]
 
 
-def _records(rows: Rows, header: list[str], name: str, skipped: Counter[str]) -> Rows:
+def _records(rows: Rows, header: list[str], name: str, wanted: Header, skipped: Counter[str]) -> Rows:
     """The rows with data. Each reaches the last known column, and may stop short of the header's end."""
-    width, needed = len(header), _known_places(header)[-1] + 1
+    width, needed = len(header), _known_places(header, wanted)[-1] + 1
     titles = header[:needed]
     for number, row in rows:
         if not any(cell.strip().strip("-?") for cell in filter(None, row)):
@@ -115,23 +114,23 @@ def _records(rows: Rows, header: list[str], name: str, skipped: Counter[str]) ->
             yield number, row
 
 
-def read_table(rows: Rows, name: str) -> Table:
+def read_table(rows: Rows, name: str, wanted: Header) -> Table:
     try:
-        return _read_table(rows, name)
+        return _read_table(rows, name, wanted)
     except MemoryError:
         raise InputError(f"{name}: does not fit in this computer's memory; split it into smaller files") from None
 
 
-def _read_table(rows: Rows, name: str) -> Table:
-    header = _header(rows, name)
-    places = _known_places(header)
+def _read_table(rows: Rows, name: str, wanted: Header) -> Table:
+    header = _header(rows, name, wanted)
+    places = _known_places(header, wanted)
     skipped: Counter[str] = Counter()
-    wanted = itemgetter(*places)
-    records = ((number, wanted(row)) for number, row in _records(rows, header, name, skipped))
+    cells_of = itemgetter(*places)
+    records = ((number, cells_of(row)) for number, row in _records(rows, header, name, wanted, skipped))
     known: list[dict[str, int]] = [{} for _ in places]
     numbers, chunks = [], []
     while chunk := list(islice(records, _CHUNK_ROWS)):
-        cells = np.array([row for _, row in chunk], dtype=object)
+        cells = np.array([row for _, row in chunk], dtype=object).reshape(len(chunk), -1)
         numbers.append(np.array([number for number, _ in chunk]))
         chunks.append(np.stack([_coded(column, seen) for column, seen in zip(cells.T, known, strict=True)]))
     if not chunks:
@@ -139,15 +138,15 @@ def _read_table(rows: Rows, name: str) -> Table:
     codes = np.concatenate(chunks, axis=1)
     columns = [Column(header[at].strip(), row, list(seen)) for at, row, seen in zip(places, codes, known, strict=True)]
     notes = [Note(f"skipped {{count}} {kind} rows", name, count) for kind, count in skipped.items()]
-    return Table(name, columns, np.concatenate(numbers), notes)
+    return Table(name, [title.strip() for title in filter(None, header)], columns, np.concatenate(numbers), notes)
 
 
-def whole_rows(rows: Rows, name: str) -> Iterator[list[str]]:
+def whole_rows(rows: Rows, name: str, wanted: Header) -> Iterator[list[str]]:
     """The header, then the rows that `read_table` takes, with all their cells but any empty padding."""
-    header = _header(rows, name)
+    header = _header(rows, name, wanted)
     named = filled_width(header)
     yield [title.strip() for title in header]
-    for _, row in _records(rows, header, name, Counter()):
+    for _, row in _records(rows, header, name, wanted, Counter()):
         yield row[: max(named, filled_width(row))]
 
 

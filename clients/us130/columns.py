@@ -1,7 +1,5 @@
 """The columns that we read, under UCI's names and the platform export's."""
 
-import re
-
 ENCOUNTER, PATIENT, LABEL, DISCHARGE = "encounter_id", "patient_nbr", "readmitted", "discharge_disposition_id"
 
 #: By UCI's name, the other names of a column. The first one that holds any value is read.
@@ -49,11 +47,12 @@ ALIASES |= dict.fromkeys(DRUGS, ())
 OPTIONAL = ("payer_code", "medical_specialty")
 #: These are empty for most encounters, so a table may well have no value in them.
 OFTEN_EMPTY = ("max_glu_serum", "A1Cresult")
-
-
-def plain_name(name: str) -> str:
-    """A header without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-KNOWN_NAMES = {plain_name(name) for column, others in ALIASES.items() for name in (column, *others)}
+_RARE_DRUGS = """nateglinide chlorpropamide acetohexamide tolbutamide acarbose miglitol troglitazone tolazamide examide
+citoglipton glyburide-metformin glipizide-metformin glimepiride-pioglitazone metformin-rosiglitazone
+metformin-pioglitazone"""
+_ONLY_IN_THE_EXPORT = """diastolic_blood_pressure_observable_entity height body_height_observable_entity diabetes
+diabetes_mellitus_type_2_disorder
+systolic_blood_pressure_observable_entity_diastolic_blood_pressure_observable_entity"""
+#: The columns of UCI's table and the export that are no features, with their other names.
+UNUSED: dict[str, tuple[str, ...]] = {"weight": ("body_weight", "body_weight_observable_entity")}
+UNUSED |= dict.fromkeys([*_RARE_DRUGS.split(), *_ONLY_IN_THE_EXPORT.split()], ())

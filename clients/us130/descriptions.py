@@ -7,7 +7,7 @@ because that word is read as a missing value, which is what they mean.
 from collections.abc import Callable
 
 from clients.tables.cells import plain_value
-from clients.us130.columns import plain_name
+from clients.tables.header import plain_name
 
 _ADMISSION_TYPES = {
     1: "Emergency",

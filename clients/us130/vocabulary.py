@@ -6,80 +6,23 @@ models mean: it needs a new ENCODER_VERSION, with the old one kept for them.
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from clients.tables.cells import age_decade, plain_value
+from clients.tables.cells import plain_value
+from clients.tables.features import MISSING, OTHER, Feature
+from clients.us130.cells import age_decade
 from clients.us130.columns import DISCHARGE, DRUGS
 from clients.us130.descriptions import admission_source_code, admission_type_code, discharge_code
+from clients.us130.features import Coded, Count
 
-ENCODER_VERSION = 1
-MISSING, OTHER = "not recorded", "other"
 DEATH_OR_HOSPICE = {"11", "13", "14", "19", "20", "21"}
 
 
 def died(discharge: str) -> bool:
     """Whether a stay ended in death or hospice, after which a readmission means nothing."""
     return discharge_code(discharge) in DEATH_OR_HOSPICE
-
-
-@dataclass(frozen=True)
-class Number:
-    """Enters linear models as (x - centre) / unit, or without a unit as log2(1 + x). Missing is the centre."""
-
-    column: str
-    title: str
-    centre: float
-    unit: float | None
-    #: The largest value in UCI's table.
-    most: int
-    #: Trees see it in `bins` steps of `step`; the last takes all that is larger.
-    bins: int
-    step: int = 1
-
-    @property
-    def names(self) -> list[str]:
-        return [f"{self.title} (per {self.unit:g})" if self.unit else f"{self.title} (per doubling of 1 + visits)"]
-
-
-@dataclass(frozen=True)
-class Category:
-    """One column for each level but the first, which is the reference."""
-
-    column: str
-    title: str
-    #: Each level's name, with its spellings.
-    spellings: dict[str, str]
-    #: The level of an empty cell.
-    missing: str = MISSING
-    #: Valid values that are too rare for a level of their own.
-    rare: str = ""
-    #: What a cell comes down to, before it is looked up.
-    key: Callable[[str], str] = plain_value
-    ordered: bool = False
-    reference: int = 0
-    #: Given the recorded cells of a column, says why they may be misread though each is valid; else None.
-    doubt: Callable[[Array], str | None] | None = None
-    levels: list[str] = field(init=False, default_factory=list)
-    _codes: dict[str, int] = field(init=False, default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.levels.extend(dict.fromkeys([*self.spellings, self.missing, OTHER]))
-        for level, spellings in [*self.spellings.items(), (OTHER, self.rare)]:
-            self._codes.update(dict.fromkeys(spellings.casefold().split(), self.levels.index(level)))
-        self._codes[""] = self.levels.index(self.missing)
-
-    def code(self, cell: str) -> int:
-        """The cell's level; -1 if the vocabulary has never heard of it."""
-        return self._codes.get(self.key(cell), -1)
-
-    @property
-    def names(self) -> list[str]:
-        reference = self.levels[self.reference]
-        return [f"{self.title}: {level} (vs {reference})" for level in self.levels if level != reference]
 
 
 _CHAPTERS = {
@@ -176,41 +119,39 @@ Surgery-PlasticwithinHeadandNeck Psychiatry-Addictive Pediatrics-InfectiousDisea
 SportsMedicine Perinatology Neurophysiology"""
 _NO, _YES = "no n false 0", "yes y true 1"
 
-FEATURES: list[Number | Category] = [
-    Number("time_in_hospital", "days in hospital", 4, 3, most=14, bins=15),
-    Number("num_lab_procedures", "lab tests", 43, 20, most=132, bins=24, step=4),
-    Number("num_procedures", "procedures", 1, 2, most=6, bins=7),
-    Number("num_medications", "medications", 16, 8, most=81, bins=24, step=2),
-    Number("number_diagnoses", "diagnoses", 7, 2, most=16, bins=11),
-    Number("number_outpatient", "outpatient visits in the past year", 0, None, most=42, bins=8),
-    Number("number_emergency", "emergency visits in the past year", 0, None, most=76, bins=8),
-    Number("number_inpatient", "inpatient stays in the past year", 0, None, most=21, bins=13),
-    Category(
-        "age", "age", {f"{year}-{year + 9}": str(year) for year in range(0, 100, 10)},
-        missing=OTHER, key=age_decade, ordered=True, reference=7, doubt=_doubt_ages,
+_AGE_GROUPS = ["under 50"] * 5 + ["50-69"] * 2 + ["70-79"] + ["80 and over"] * 2 + [MISSING]
+_UNMEASURED = {"not measured": ""}
+
+FEATURES: list[Feature] = [
+    Count("time_in_hospital", "days in hospital", 4, 3, most=14, steps=15),
+    Count("num_lab_procedures", "lab tests", 43, 20, most=132, steps=24, step=4),
+    Count("num_procedures", "procedures", 1, 2, most=6, steps=7),
+    Count("num_medications", "medications", 16, 8, most=81, steps=24, step=2),
+    Count("number_diagnoses", "diagnoses", 7, 2, most=16, steps=11),
+    Count("number_outpatient", "outpatient visits in the past year", log=True, most=42, steps=8),
+    Count("number_emergency", "emergency visits in the past year", log=True, most=76, steps=8),
+    Count("number_inpatient", "inpatient stays in the past year", log=True, most=21, steps=13),
+    Coded(
+        "age", {f"{year}-{year + 9}": str(year) for year in range(0, 100, 10)}, "age",
+        empty=OTHER, key=age_decade, ordered=True, reference_level=7, doubt=_doubt_ages, group_names=_AGE_GROUPS,
     ),
-    Category("gender", "sex", {"female": "female f", "male": "male m"}, missing=OTHER, rare="unknown/invalid unknown"),
-    Category("race", "race", _as_spelled("Caucasian AfricanAmerican Hispanic Asian"), rare="other"),
-    Category("admission_type_id", "admission", _ADMISSIONS, rare=_codes_up_to(8, _ADMISSIONS), key=admission_type_code),
-    Category(DISCHARGE, "discharged to", _DISCHARGES, rare=_codes_up_to(30, _DISCHARGES), key=discharge_code),
-    Category(
-        "admission_source_id", "admitted from", _SOURCES, rare=_codes_up_to(26, _SOURCES), key=admission_source_code
-    ),
-    Category("payer_code", "payer", _as_spelled("MC HM SP BC MD CP UN CM OG PO DM"), rare="CH WC OT MP SI FR"),
-    Category("medical_specialty", "specialty", _as_spelled(_SPECIALTIES), rare=_RARE_SPECIALTIES, reference=20),
+    Coded("gender", {"female": "female f", "male": "male m"}, "sex", empty=OTHER, rare="unknown/invalid unknown"),
+    Coded("race", _as_spelled("Caucasian AfricanAmerican Hispanic Asian"), "race", rare="other"),
+    Coded("admission_type_id", _ADMISSIONS, "admission", rare=_codes_up_to(8, _ADMISSIONS), key=admission_type_code),
+    Coded(DISCHARGE, _DISCHARGES, "discharged to", rare=_codes_up_to(30, _DISCHARGES), key=discharge_code),
+    Coded("admission_source_id", _SOURCES, "admitted from", rare=_codes_up_to(26, _SOURCES), key=admission_source_code),
+    Coded("payer_code", _as_spelled("MC HM SP BC MD CP UN CM OG PO DM"), "payer", rare="CH WC OT MP SI FR"),
+    Coded("medical_specialty", _as_spelled(_SPECIALTIES), "specialty", rare=_RARE_SPECIALTIES, reference_level=20),
     *(
-        Category(
-            f"diag_{rank}", f"diagnosis {rank}", {name: plain_value(name) for name in _DIAGNOSES},
+        Coded(
+            f"diag_{rank}", {name: plain_value(name) for name in _DIAGNOSES}, f"diagnosis {rank}",
             key=_diagnosis, doubt=_doubt_diagnoses,
         )
         for rank in (1, 2, 3)
     ),
-    Category("max_glu_serum", "serum glucose", {"not measured": ""} | _as_spelled("Norm >200 >300"), "not measured"),
-    Category("A1Cresult", "HbA1c", {"not measured": ""} | _as_spelled("Norm >7 >8"), "not measured"),
-    *(Category(drug, drug, {"no": "no false"} | _as_spelled("steady up down"), missing=OTHER) for drug in DRUGS),
-    Category("change", "diabetes medication changed", {"no": _NO, "yes": f"ch {_YES}"}, missing=OTHER),
-    Category("diabetesMed", "on diabetes medication", {"no": _NO, "yes": _YES}, missing=OTHER),
+    Coded("max_glu_serum", _UNMEASURED | _as_spelled("Norm >200 >300"), "serum glucose", empty="not measured"),
+    Coded("A1Cresult", _UNMEASURED | _as_spelled("Norm >7 >8"), "HbA1c", empty="not measured"),
+    *(Coded(drug, {"no": "no false"} | _as_spelled("steady up down"), drug, empty=OTHER) for drug in DRUGS),
+    Coded("change", {"no": _NO, "yes": f"ch {_YES}"}, "diabetes medication changed", empty=OTHER),
+    Coded("diabetesMed", {"no": _NO, "yes": _YES}, "on diabetes medication", empty=OTHER),
 ]  # fmt: skip
-
-#: The names of the design matrix's columns.
-COLUMN_NAMES = [name for feature in FEATURES for name in feature.names]

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from clients import InputError
+from clients.us130.synthetic import synthetic_table
 from us130_app import load, partition
 from us130_app.choices import PARTITIONS
-from us130_app.data.synthetic import synthetic_table
 
 
 @pytest.mark.parametrize("scheme", PARTITIONS)

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import us130_app
-from clients import COLUMN_NAMES, InputError
+from clients import COLUMN_NAMES, US130, InputError
 from clients.tables.encoder import for_prediction
 from us130_app.data.dataset import tables
 
@@ -38,7 +38,8 @@ NUMBERS = [
 
 @pytest.fixture(scope="module")
 def clean(frame):
-    return frame.head(300).astype(str).assign(note="café")
+    """`height` is a column of the platform's export that is not read, so it can hold any text."""
+    return frame.head(300).astype(str).assign(height="café")
 
 
 def each(change, *columns):
@@ -76,10 +77,10 @@ VARIANTS = {
     "Excel's sep line": text(before="sep=;\n", sep=";"),
     **{encoding: text(encoding=encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
     **{encoding: text(encoding=encoding) for encoding in ("utf-32", "utf-32-le", "utf-32-be")},
-    "a DOS code page": text(lambda t: t.assign(note="Müller"), encoding="cp850"),
-    "Japanese notes": text(lambda t: t.assign(note="東京、病院。"), encoding="shift_jis"),
+    "a DOS code page": text(lambda t: t.assign(height="Müller"), encoding="cp850"),
+    "Japanese notes": text(lambda t: t.assign(height="東京、病院。"), encoding="shift_jis"),
     "UTF-8 with a stray byte": lambda t: text(encoding="utf-8-sig")(t).replace("é".encode(), b"\x81", 1),
-    "jumbled notes": text(lambda t: t.assign(note="ÀÉÎÕ§¶" * 50), encoding="utf-16-le"),
+    "jumbled notes": text(lambda t: t.assign(height="ÀÉÎÕ§¶" * 50), encoding="utf-16-le"),
     "UTF-16 with a title": text(before="Übersicht \u2013 Station 3\n\n", encoding="utf-16-be"),
     "a padded header": lambda t: text()(t).replace(b"\n", b"," * 16_000 + b"\n", 1),
     "descriptions for codes": text(described),
@@ -283,7 +284,7 @@ def test_ids_in_a_frames_index_are_read(clean):
 
 
 def test_a_sheet_may_leave_out_the_empty_cells_that_end_a_row(clean, tmp_path):
-    table = clean[:40].drop(columns="note").assign(readmitted=[None, *clean["readmitted"][1:40]])
+    table = clean[:40].drop(columns="height").assign(readmitted=[None, *clean["readmitted"][1:40]])
     book = openpyxl.Workbook()
     for row in [list(table), *table.values.tolist()]:
         book.active.append(row)
@@ -295,7 +296,7 @@ def test_a_note_can_be_given_without_its_count_whatever_the_file_is_called(clean
     name = "ward 3 rows {x}.csv"
     table = clean.assign(race=["Martian"] * 7 + ["Asian"] * 293, discharge_disposition_id=[11] * 7 + [1] * 293)
     (tmp_path / name).write_bytes(text()(table) + b",,\n" * 7)
-    notes = for_prediction(tables(tmp_path / name)[1][name]()).notes
+    notes = for_prediction(tables(tmp_path / name, US130)[1][name](), US130).notes
     assert [note.count for note in notes] == [7, 7, 7]
     for note in notes:
         assert note.without_count().startswith(name)
@@ -303,7 +304,7 @@ def test_a_note_can_be_given_without_its_count_whatever_the_file_is_called(clean
 
 
 def encode(table):
-    return for_prediction(tables(table)[1]["DataFrame"]())
+    return for_prediction(tables(table, US130)[1]["DataFrame"](), US130)
 
 
 def test_a_row_is_encoded_by_the_fixed_vocabulary_alone(clean):
@@ -334,7 +335,7 @@ def test_the_tutorials_clinic_and_its_platform_export_get_the_same_probabilities
     files = [real_path.with_name(name) for name in ("clinic_001.csv", "clinic_001_platform_export.csv")]
     if not all(file.exists() for file in files):
         pytest.skip("needs the tutorial's first clinic beside the real data")
-    cohorts = (for_prediction(tables(file)[1][file.name]()).cohort for file in files)
+    cohorts = (for_prediction(tables(file, US130)[1][file.name](), US130).cohort for file in files)
     plain, export = (model.predict(cohort).set_index("encounter_id").sort_index() for cohort in cohorts)
     assert len(plain) == 783
     pd.testing.assert_frame_equal(plain, export, check_exact=True)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from us130_app.choices import ATTACKS, PARTITIONS
 
 app = typer.Typer(
-    help="Federated readmission models on US-130, through the FL-Net SDK. Not for clinical use.",
+    help="Federated risk models, on US-130 or a table of your own, through the FL-Net SDK. Not for clinical use.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -27,9 +27,17 @@ Data = Annotated[
         "[default: $US130_DATA, else that download, else synthetic]",
     ),
 ]
+TaskOption = Annotated[
+    str | None,
+    Option(
+        "--task",
+        metavar="task.toml|MODULE:TASK",
+        help="The features and the outcome: a file from `us130 new-task`, or a Task in your code. [default: US-130]",
+    ),
+]
 TestData = Annotated[str | None, Option(metavar="PATH", help="Test on these rows, and train on all of --data.")]
-Clinics = Annotated[int | None, Option(min=1, help="Simulated clinics. [default: 5, or a folder's files]")]
-Partition = Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or a folder's files]")]
+Clinics = Annotated[int | None, Option(min=1, help="Simulated clinics. [default: 5, or the sites or files]")]
+Partition = Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or the sites or files]")]
 Rounds = Annotated[int | None, Option(min=1, help="Training rounds. [default: the model's own]")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same clinics and the same model.")]
 Options = Annotated[
@@ -59,6 +67,7 @@ def run(
     option: Options = None,
     prox_mu: Annotated[float | None, Option(help="FedProx: how hard clients are pulled to the global model.")] = None,
     data: Data = None,
+    task: TaskOption = None,
     test_data: TestData = None,
     clinics: Clinics = None,
     partition: Partition = None,
@@ -70,7 +79,7 @@ def run(
     out: Out = None,
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
-    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack)
+    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, _commands().chosen_task(task))
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
     _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out)
 
@@ -87,6 +96,7 @@ def compare(
     ] = None,
     option: Options = None,
     data: Data = None,
+    task: TaskOption = None,
     test_data: TestData = None,
     clinics: Clinics = None,
     partition: Partition = None,
@@ -100,30 +110,57 @@ def compare(
     out: Out = None,
 ) -> None:
     """Is the global model better? Answers in one HTML report."""
-    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack)
+    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, _commands().chosen_task(task))
     _commands().compare(setting, models or [], aggregators or [], option or [], rounds, range(seed, seed + seeds), out)
 
 
 @app.command()
 def predict(
     model: Annotated[Path, Option(metavar="DIR", help="The folder that `run` wrote.")],
-    data: Annotated[str, Option(metavar="PATH", help="Encounters; they need no label.")],
+    data: Annotated[str, Option(metavar="PATH", help="Rows to score; they need no outcome.")],
     out: Annotated[Path, Option(metavar="FILE.csv", help="Gets one row for each input row, in order.")],
+    task: Annotated[
+        str | None, Option(metavar="MODULE:TASK", help="The model's task. Needed only if it has derived features.")
+    ] = None,
 ) -> None:
-    """Give each encounter its risk of readmission in 30 days."""
-    _commands().predict(model, data, out)
+    """Give each row its risk."""
+    _commands().predict(model, data, out, task)
 
 
 @app.command()
 def split(
     out: Annotated[Path, Option(metavar="DIR", help="Gets clinic_001.csv, clinic_002.csv, ...")],
     data: Data = None,
-    clinics: Annotated[int, Option(min=1, help="Files to write.")] = 5,
-    partition: Annotated[str, Option(help=f"{', '.join(PARTITIONS)}.")] = "iid",
+    task: TaskOption = None,
+    clinics: Annotated[int | None, Option(min=1, help="Files to write. [default: 5, or one a site]")] = None,
+    partition: Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or the sites]")] = None,
     seed: Seed = 0,
 ) -> None:
     """Deal one table out to one CSV a clinic."""
-    _commands().split(data, clinics, partition, seed, out)
+    _commands().split(data, clinics, partition, seed, out, task)
+
+
+@app.command("new-task")
+def new_task(
+    data: Annotated[str, Option(metavar="PATH", help="A sample of the table, with both outcomes.")],
+    outcome: Annotated[str, Option(metavar="COLUMN", help="The yes-or-no outcome.")],
+    out: Annotated[Path, Option(metavar="FILE.toml", help="The task file. It must not exist yet.")] = Path("task.toml"),
+    positive: Annotated[
+        list[str] | None, Option(metavar="VALUE", help="A value that means yes. Repeatable. [default: 1, yes, true]")
+    ] = None,
+    site: Annotated[
+        str | None, Option(metavar="COLUMN", help="Names each row's hospital, and makes the clinics.")
+    ] = None,
+    patient: Annotated[str | None, Option(metavar="COLUMN", help="Tells which rows are one patient's.")] = None,
+    split: Annotated[
+        str | None, Option(metavar="COLUMN", help="Says train or test. [default: a fifth is held out]")
+    ] = None,
+    features: Annotated[
+        list[str] | None, Option(metavar="A,B", help="The columns to learn from. [default: all that can be]")
+    ] = None,
+) -> None:
+    """Draft a task file for a table of your own."""
+    _commands().new_task(data, outcome, positive or [], site, patient, split, features or [], out)
 
 
 @app.command("list")

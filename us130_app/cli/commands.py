@@ -1,5 +1,6 @@
 """What each `us130` command does."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,16 +14,36 @@ from clients.learners.exact import ExactLinear
 from clients.model import Model
 from clients.run.options import CLIENT, parse_options
 from clients.run.plan import fitting_aggregators
+from clients.tables.task import Task
+from clients.task_file import read_task
+from clients.us130.task import US130
 from us130_app.choices import ATTACKS, PARTITIONS
 from us130_app.cli.code import imported, named_aggregators
 from us130_app.cli.terminal import progress, say, table
 from us130_app.data.dataset import load
+from us130_app.data.drafting import DISCLOSURE, Choices, read_as, write_draft
 from us130_app.data.export import write_clinics, write_predictions
 from us130_app.data.partitions import Federation, partition
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, title
 from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
+
+
+def chosen_task(target: str | None) -> Task:
+    """What --task names: a task file, or a `Task` in a team's module."""
+    if target is None:
+        return US130
+    if not re.fullmatch(r".+:[\w.]+", target) or Path(target).is_file() or target.endswith(".toml"):
+        if target.endswith(".py"):
+            raise InputError(f"--task {printable(target)}: name the task in it too, such as {printable(target)}:TASK")
+        return read_task(Path(target))
+    task = imported(target)
+    if not isinstance(task, Task):
+        raise InputError(
+            f'--task {printable(target)}: is a {type(task).__name__}; name a Task, such as US130.without("race")'
+        )
+    return task
 
 
 @dataclass(frozen=True)
@@ -35,10 +56,12 @@ class Setting:
     scheme: str | None
     attackers: int | None
     attack: str | None
+    task: Task = US130
 
     def reader(self) -> Callable[[int], Federation]:
         """Reads the files once, and gives the federation for any seed."""
-        dataset, test = load(self.data), load(self.test_data) if self.test_data else None
+        dataset = load(self.data, task=self.task)
+        test = load(self.test_data, task=self.task) if self.test_data else None
         return lambda seed: partition(dataset, self.clinics, self.scheme, seed=seed, test=test)
 
 
@@ -52,7 +75,9 @@ def _introduce(federation: Federation) -> None:
         *(f"Left out a file. {item['cause']}" for item in data["unreadable"]),
         *data["notes"],
     )
-    if data["source"] == "synthetic":
+    if data["real_clinics"]:
+        say(f"The clinics are real: the sites in the column {data['site_column']}.")
+    if data["source"] == "synthetic" and data["task"]["credit"]:
         say("For the real data set, add --data uci.")
 
 
@@ -67,7 +92,7 @@ def _show_drivers(result: Result) -> None:
         columns = ("feature", "odds_ratio", "standard_error", "ci_low", "ci_high", "note")
         lines = ([line[name] for name in columns] for line in clearest_odds_ratios(result.findings, 10))
         table(["clearest effects (all: odds_ratios.csv)", "odds ratio", "SE (log)", "95% from", "to", ""], lines)
-        say(predictor.caveat())
+        say(predictor.caveat(result.model.task))
     elif result.findings["too_few_rows"]:
         return
     elif used := [line["feature"] for line in result.findings["importance"] if line["importance"]]:
@@ -137,13 +162,15 @@ def compare(
     )
     table(["AUROC", "local (mean)", "federated", "pooled"], lines)
     say(*(f"{question} {text}" for question, text in answer(findings).items()), *failures)
+    if findings[0]["leak"]:
+        say(findings[0]["leak"])
     say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")
 
 
-def predict(folder: Path, data: str, out: Path) -> None:
+def predict(folder: Path, data: str, out: Path, task: str | None = None) -> None:
     if out.is_dir():
         raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
-    model = Model.load(folder)
+    model = Model.load(folder, task=chosen_task(task) if task else None)
     predictions, notes = write_predictions(model, data, out)
     say(
         *notes,
@@ -151,13 +178,35 @@ def predict(folder: Path, data: str, out: Path) -> None:
         * model.synthetic,
     )
     flagged = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
-    say(f"{len(predictions):,} encounters, {flagged}: {out}")
+    say(f"{len(predictions):,} {model.task.words.row}s, {flagged}: {out}")
 
 
-def split(data: str | None, clinics: int, scheme: str, seed: int, out: Path) -> None:
+def split(data: str | None, clinics: int | None, scheme: str | None, seed: int, out: Path, task: str | None) -> None:
     require_writable(out)
-    source, sizes, notes = write_clinics(data, clinics, scheme, seed, out)
-    say(*notes, f"Wrote {clinics} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
+    source, scheme, sizes, notes = write_clinics(data, clinics, scheme, seed, out, chosen_task(task))
+    say(*notes, f"Wrote {len(sizes)} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
+
+
+def new_task(
+    data: str,
+    outcome: str,
+    positive: list[str],
+    site: str | None,
+    patient: str | None,
+    split: str | None,
+    features: list[str],
+    out: Path,
+) -> None:
+    require_writable(out.parent)
+    columns = [name.strip() for value in features for name in value.split(",") if name.strip()]
+    task, remarks = write_draft(data, Choices(outcome, positive, site, patient, split, columns), out)
+    table(["feature", "read as"], ([feature.column, read_as(feature)] for feature in task.features))
+    say(
+        f"The outcome {task.outcome} is yes for {', '.join(task.positive)}, and no for {', '.join(task.negative)}.",
+        *remarks,
+        DISCLOSURE,
+        f"Wrote {out}. Read it, edit it, and then try: us130 run --task {out} --data {data}",
+    )
 
 
 def summary(kind: type) -> str:

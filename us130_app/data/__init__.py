@@ -1,1 +1,1 @@
-"""Where encounters come from, and how they are dealt out to simulated clinics."""
+"""Where rows come from, and how they are dealt out to simulated clinics."""

@@ -1,9 +1,9 @@
-"""Finding and reading the encounters that a command was pointed at."""
+"""Finding and reading the rows that a command was pointed at."""
 
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -14,12 +14,15 @@ import pandas as pd
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.tables.cohort import Cohort
-from clients.tables.encoder import Encoded, for_training
+from clients.tables.encoder import Encoded, advice, for_training
 from clients.tables.files import Rows, sources
+from clients.tables.header import Header
 from clients.tables.notes import Note
 from clients.tables.table import Table, frame_rows, read_table
+from clients.tables.task import Task
+from clients.task_file import as_task
+from clients.us130.task import US130, Readmission
 from us130_app.data import uci
-from us130_app.data.synthetic import synthetic_table
 
 Data: TypeAlias = str | Path | pd.DataFrame | None
 
@@ -30,34 +33,43 @@ class Tables(NamedTuple):
     notes: list[Note]
 
 
-def find_rows(data: Data, rows: int | None = None) -> tuple[str, dict[str, Callable[[], Rows]], list[Note]]:
+def _default_source(task: Task) -> str:
+    if not isinstance(task, Readmission):
+        raise InputError('this task needs its table; give its path as --data, or "synthetic" for made-up rows')
+    if given := os.environ.get("US130_DATA"):
+        if given not in ("uci", "synthetic") and not Path(given).exists():
+            raise InputError(f"US130_DATA is {printable(given)}, which does not exist; correct or unset it")
+        return given
+    return "uci" if uci.cached() else "synthetic"
+
+
+def find_rows(
+    data: Data, header: Header, task: Task = US130, rows: int | None = None
+) -> tuple[str, dict[str, Callable[[], Rows]], list[Note]]:
     """The name of the source; by table, a function that gives its rows of text; and notes on what was passed over."""
     if isinstance(data, pd.DataFrame):
         return "DataFrame", {"DataFrame": partial(frame_rows, data)}, []
     if not isinstance(data, str | Path | None):
         raise InputError('data: give a path, a DataFrame, "uci" or "synthetic"')
-    if data is None and (given := os.environ.get("US130_DATA")):
-        data = given
-        if given not in ("uci", "synthetic") and not Path(given).exists():
-            raise InputError(f"US130_DATA is {printable(given)}, which does not exist; correct or unset it")
-    data = data or ("uci" if uci.cached() else "synthetic")
+    data = data or _default_source(task)
     if data == "synthetic":
-        return data, {data: lambda: frame_rows(synthetic_table(rows or 20_000))}, []
-    found, notes = sources(uci.fetch() if data == "uci" else Path(data))
+        return data, {data: lambda: frame_rows(task.made_up(rows or 20_000))}, []
+    found, notes = sources(uci.fetch() if data == "uci" else Path(data), header)
     return printable(data, 1000), {source.name: source.rows for source in found}, notes
 
 
-def tables(data: Data, rows: int | None = None) -> Tables:
+def tables(data: Data, task: Task, rows: int | None = None) -> Tables:
     def reader(name: str, produce: Callable[[], Rows]) -> Callable[[], Table]:
-        return lambda: read_table(produce(), name)
+        return lambda: read_table(produce(), name, task.header)
 
-    source, producers, notes = find_rows(data, rows)
+    source, producers, notes = find_rows(data, task.header, task, rows)
     return Tables(source, {name: reader(name, produce) for name, produce in producers.items()}, notes)
 
 
 @dataclass(frozen=True, repr=False)
 class Dataset:
     source: str
+    task: Task
     #: By file: its usable rows, or why it cannot be read.
     files: dict[str, Cohort | InputError]
     left_out: Counter[str] = field(default_factory=Counter)
@@ -84,6 +96,7 @@ class Dataset:
     def describe(self) -> dict[str, Any]:
         return {
             "source": self.source,
+            "task": self.task.describe(),
             "synthetic": self.synthetic,
             "rows_left_out": dict(self.left_out),
             "unreadable": [{"file": name, "cause": cause} for name, cause in self.unreadable.items()],
@@ -91,34 +104,52 @@ class Dataset:
         }
 
 
+def are_distinctive(cohort: Cohort) -> bool:
+    """Whether two rows with equal features are probably one row. With a few coarse features, they are not."""
+    evident = len(cohort) >= 100 or len(cohort.task.features) >= 20
+    return evident and bool(pd.DataFrame(cohort.values).duplicated().mean() < 0.005)
+
+
 def _repeats(name: str, encoded: Encoded, first_seen: dict[int, str]) -> list[str]:
     """Refuses a file that is mostly a copy of earlier ones. Ids may be a clinic's own, so the values must match too."""
     cohort = encoded.cohort
     rows = pd.DataFrame(cohort.values).assign(encounter=cohort.encounters if encoded.has_encounter_ids else "")
+    if cohort.task.patient is None and not are_distinctive(cohort):
+        rows = rows.assign(patient=cohort.patients)
     keys = np.unique(pd.util.hash_pandas_object(rows, index=False)).tolist()
     earlier = [first_seen[key] for key in keys if key in first_seen]
     if 2 * len(earlier) > len(keys):
-        raise InputError(f"{name}: repeats the encounters of {earlier[0]}; keep each clinic's rows in one file")
+        raise InputError(
+            f"{name}: repeats the {cohort.task.words.row}s of {earlier[0]}; keep each clinic's rows in one file"
+        )
     first_seen.update(dict.fromkeys(keys, name))
     if not earlier:
         return []
     return [f"{name}: {len(earlier)} rows are in another file too, such as {earlier[0]}; they are kept"]
 
 
-def load(data: Data = None, *, rows: int | None = None) -> Dataset:
-    """Read a file, a folder with one file a clinic, a DataFrame, "uci" (downloaded once) or "synthetic".
+def load(data: Data = None, *, rows: int | None = None, task: Task | str | Path | None = None) -> Dataset:
+    """Reads a table under a task.
 
-    With None: the path in US130_DATA, else an earlier download, else the synthetic cohort.
-    `rows` is the size of the synthetic cohort, and caps the rows taken from each real file.
+    Args:
+        data: A file, a folder with one file a clinic, a DataFrame, "uci" (downloaded once) or "synthetic". For US-130,
+            the default is the path in US130_DATA, else an earlier download, else the synthetic cohort.
+        rows: The size of the synthetic cohort, and a cap on the rows taken from each real file.
+        task: A `Task`, or the path of a task file. By default, `clients.US130`.
+
+    >>> load("synthetic", rows=100, task=US130.without("race")).cohort.values.shape[1]
+    30
     """
+    task = as_task(task)
     if rows is not None and rows < 1:
         raise InputError("rows: must be at least 1")
-    source, readers, notes = tables(data, rows)
-    dataset = Dataset(source, {}, notes=[str(note) for note in notes])
+    source, readers, notes = tables(data, task, rows)
+    dataset = Dataset(source, task, {}, notes=[str(note) for note in notes])
     first_seen: dict[int, str] = {}
+    read_files: dict[str, Encoded] = {}
     for name, read in readers.items():
         try:
-            encoded = for_training(read())
+            encoded = for_training(read(), task)
             if len(readers) > 1:
                 dataset.notes.extend(_repeats(name, encoded, first_seen))
         except InputError as error:
@@ -127,10 +158,17 @@ def load(data: Data = None, *, rows: int | None = None) -> Dataset:
             dataset.files[name] = InputError(str(error))  # without the traceback, which holds the table
             continue
         dataset.files[name] = encoded.cohort.take(slice(rows))
+        read_files[name] = encoded
         dataset.left_out.update(encoded.left_out)
         dataset.notes.extend(map(str, encoded.notes))
         if not encoded.has_patient_ids:
             dataset.without_patient_ids.append(name)
     if len(dataset.unreadable) == len(readers):
         raise InputError(f"no file in {source} can be read. The first: {next(iter(dataset.unreadable.values()))}")
+    dataset.notes.extend(map(str, advice(read_files.values())))
+    # A leak that shows in one clinic's rows is a fault of the model that all of them train.
+    leaks = tuple(dict.fromkeys(leak for encoded in read_files.values() for leak in encoded.cohort.leaks))
+    dataset.files.update(
+        {name: replace(part, leaks=leaks) for name, part in dataset.files.items() if isinstance(part, Cohort)}
+    )
     return dataset

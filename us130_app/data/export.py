@@ -1,6 +1,7 @@
 """The commands that write tables: one file a clinic, and predictions."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,15 @@ from aggregators.errors import printable
 from clients.errors import InputError
 from clients.model import Model
 from clients.storage import csv_line, replace_files, restore, write_csv
-from clients.tables.encoder import every_row, for_prediction
+from clients.tables.derived import leak_warning
+from clients.tables.encoder import advice, every_row, for_prediction
 from clients.tables.files import filled_width
+from clients.tables.notes import Note
 from clients.tables.table import read_table, whole_rows
+from clients.tables.task import Task
+from clients.us130.task import US130
 from us130_app.data.dataset import Data, find_rows, tables
-from us130_app.data.partitions import assign, clinic_name
+from us130_app.data.partitions import SITES, assign, clinic_name, sites_to_keep
 
 
 def _require_no_clinics(out: Path) -> list[str]:
@@ -23,21 +28,39 @@ def _require_no_clinics(out: Path) -> list[str]:
     return []
 
 
-def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -> tuple[str, list[int], list[str]]:
-    """Deal out all rows of one table, with their cells as they are. Returns the source, each file's size, and notes."""
-    source, producers, _ = find_rows(data)
+class Written(NamedTuple):
+    source: str
+    scheme: str
+    sizes: list[int]
+    notes: list[str]
+
+
+def write_clinics(
+    data: Data, clinics: int | None, scheme: str | None, seed: int, out: Path, task: Task = US130
+) -> Written:
+    """Deal out all rows of one table, with their cells as they are. A site column decides, unless told otherwise."""
+    source, producers, _ = find_rows(data, task.header, task)
     if len(producers) > 1:
         raise InputError(f"{source} holds {len(producers)} tables; give the one to split")
     restore(out)
     _require_no_clinics(out)
     ((name, produce),) = producers.items()
-    table = read_table(produce(), name)
-    encoded = every_row(table)
-    homes = assign(encoded.cohort, clinics, scheme, seed)
+    table = read_table(produce(), name, task.header)
+    encoded = every_row(table, task)
+    notes = [str(note) for note in (*encoded.notes, *advice([encoded]))]
+    if sites := sites_to_keep(encoded.cohort, clinics, scheme):
+        if (unplaced := encoded.cohort.sites == "").any():
+            row = table.numbers[unplaced.argmax()]
+            raise InputError(f"{name}, row {row}: has no {task.site}, so it belongs to no clinic; fill it in")
+        clinics, scheme, homes = len(sites), SITES, pd.Index(sites).get_indexer(encoded.cohort.sites)
+        notes += [f"{clinic_name(index)}.csv is {site}." for index, site in enumerate(sites)]
+    else:
+        clinics, scheme = clinics or 5, scheme or "iid"
+        homes = assign(encoded.cohort, clinics, scheme, seed)
     sizes: list[int] = np.bincount(homes, minlength=clinics).tolist()
     if not all(sizes):
         raise InputError(f"{len(table)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics")
-    rows = whole_rows(produce(), name)
+    rows = whole_rows(produce(), name, task.header)
     header = next(rows)
     width = filled_width(header)
     lines: list[list[str]] = [[] for _ in sizes]
@@ -47,7 +70,7 @@ def write_clinics(data: Data, clinics: int, scheme: str, seed: int, out: Path) -
     first_line = csv_line(header[:width])
     texts = {f"{clinic_name(index)}.csv": first_line + "".join(own) for index, own in enumerate(lines)}
     replace_files(out, texts, lambda: _require_no_clinics(out))
-    return source, sizes, [str(note) for note in encoded.notes]
+    return Written(source, scheme, sizes, notes)
 
 
 def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame, list[str]]:
@@ -55,8 +78,8 @@ def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame,
         raise InputError(f"{printable(out)}: predictions are written as CSV; give --out a name that ends in .csv")
     if out.exists() and Path(data).exists() and (out.samefile(data) or out.resolve().parent.samefile(data)):
         raise InputError("--out is a file of --data; choose another, or the data would be lost")
-    _, readers, notes = tables(data)
-    encoded = {name: for_prediction(read()) for name, read in readers.items()}
+    _, readers, notes = tables(data, model.task)
+    encoded = {name: for_prediction(read(), model.task) for name, read in readers.items()}
     parts = [
         model.predict(part.cohort).assign(**{"file": name} if len(readers) > 1 else {})
         for name, part in encoded.items()
@@ -64,4 +87,6 @@ def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame,
     predictions = pd.concat(parts, ignore_index=True)
     write_csv(out, predictions)
     notes += [note for part in encoded.values() for note in part.notes]
+    if leaks := dict.fromkeys([*model.leaks, *(leak for part in encoded.values() for leak in part.cohort.leaks)]):
+        notes.append(Note(leak_warning(list(leaks))))
     return predictions, [str(note) for note in notes]

@@ -1,4 +1,4 @@
-"""Test rows, and simulated clinics. The data has no hospital id, so every partition is made up."""
+"""Test rows, and clinics: those that a site column or a folder's files name, or made-up ones."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -13,12 +13,13 @@ from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cohort import Cohort, held_out
 from us130_app.choices import PARTITIONS
-from us130_app.data.dataset import Dataset
+from us130_app.data.dataset import Dataset, are_distinctive
 
-#: The largest clinic of `size-skew` over the smallest; the same for the readmissions of `label-skew`.
+#: The largest clinic of `size-skew` over the smallest; the same for the events of `label-skew`.
 _SIZE_RANGE, _LABEL_RANGE = 14, 6
-#: The first levels of age are its decades; the one after them is for an age that is not recorded.
-_DECADES = 10
+#: The partition in which a site column makes the clinics.
+SITES = "site"
+_MAX_SITES, _FEW_ROWS = 1000, 10
 
 
 def clinic_name(index: int) -> str:
@@ -34,6 +35,8 @@ def _deal(order: Array, sizes: Array) -> Array:
 
 def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
     """Each row's clinic. Only `round-robin` may send one patient to several."""
+    if scheme == SITES:
+        raise InputError("the partition site needs a task with a site column, and takes no number of clinics")
     if scheme not in PARTITIONS:
         raise InputError(f"there is no partition '{printable(scheme, 60)}'; choose from {', '.join(PARTITIONS)}")
     if not 1 <= clinics <= 10_000 or seed < 0:
@@ -43,30 +46,43 @@ def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
     _, first_rows, patient = np.unique(cohort.patients, return_index=True, return_inverse=True)
     order, equal = np.random.default_rng(seed).permutation(len(first_rows)), np.ones(clinics)
     if scheme in ("age", "specialty"):
-        trait = cohort.feature("age" if scheme == "age" else "medical_specialty")[first_rows]
-        if scheme == "age" and (known := trait < _DECADES).any():
+        if (ordering := cohort.task.ordering(cohort, scheme)) is None:
+            raise InputError(f"the partition {scheme} needs a feature named {scheme}; choose another, such as iid")
+        trait = ordering[first_rows]
+        if (known := ~np.isnan(trait)).any():
             # Patients of unknown age would sort as the oldest, so they are spread like the others.
             trait[~known] = np.random.default_rng(seed).choice(trait[known], (~known).sum())
         order = order[trait[order].argsort(kind="stable")]
     chosen = _deal(order, np.geomspace(_SIZE_RANGE, 1, clinics) if scheme == "size-skew" else equal)
     if scheme == "label-skew":
-        readmitted = order[np.bincount(patient, cohort.labels > 0)[order] > 0]
-        chosen[readmitted] = _deal(np.arange(len(readmitted)), np.geomspace(_LABEL_RANGE, 1, clinics))
+        with_event = order[np.bincount(patient, cohort.labels > 0)[order] > 0]
+        chosen[with_event] = _deal(np.arange(len(with_event)), np.geomspace(_LABEL_RANGE, 1, clinics))
     rows: Array = chosen[patient]
     return rows
 
 
-def _mean_age(cohort: Cohort) -> float:
-    """Of the rows that have an age, each at the middle of its decade; NaN if none has."""
-    decades = cohort.feature("age")
-    known = decades[decades < _DECADES]
-    return round(float(10 * known.mean() + 5)) if len(known) else np.nan
+def sites_to_keep(cohort: Cohort, clinics: int | None, scheme: str | None) -> list[str]:
+    """The sites that the rows name, if those are to be the clinics."""
+    sites = sorted(set(cohort.sites) - {""})
+    if scheme not in (None, SITES) or clinics not in (None, len(sites)):
+        sites = []
+    if len(sites) > _MAX_SITES:
+        raise InputError(
+            f"column {cohort.task.site} names {len(sites):,} sites, and the limit is {_MAX_SITES}; "
+            "check that it names hospitals, or join small ones"
+        )
+    return sites
 
 
-def _test_rows(patients: Array) -> Array:
-    """The reference split where the ids allow it, so that figures can be compared; it ignores the seed."""
-    fifth: Array = patients % 5 == 0
-    return fifth if 0.1 <= fifth.mean() <= 0.3 else held_out(patients, 0.2)
+def _test_rows(cohort: Cohort) -> tuple[Array, str]:
+    """The rows that the table marks; else the reference split where the ids allow it, so that figures can be compared.
+
+    Neither depends on the seed.
+    """
+    if (cohort.tested >= 0).any():
+        return cohort.tested == 1, f"column {cohort.task.split}"
+    fifth: Array = cohort.patients % 5 == 0
+    return fifth if 0.1 <= fifth.mean() <= 0.3 else held_out(cohort.patients, 0.2), "held out"
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,8 +110,8 @@ class Federation:
             name: {
                 "rows": len(part),
                 "patients": len(np.unique(part.patients)),
-                "readmitted": round(float(part.labels.mean()), 3),
-                "mean age": _mean_age(part),
+                part.task.words.rate: round(float(part.labels.mean()), 3),
+                **part.task.case_mix(part),
             }
             for name, part in self.readable.items()
         }
@@ -107,6 +123,8 @@ class Federation:
     def describe(self) -> dict[str, Any]:
         return self.dataset.describe() | {
             "partition": self.scheme,
+            "real_clinics": self.scheme == SITES and not self.dataset.synthetic,
+            "site_column": self.dataset.task.site if self.scheme == SITES else None,
             "clinics": len(self.readable),
             "train_rows": sum(map(len, self.readable.values())),
             "test_rows": len(self.test),
@@ -116,19 +134,34 @@ class Federation:
         }
 
 
-def _separate_test_rows(test: Dataset, train: Cohort) -> tuple[Cohort, list[str]]:
+def _separate_test_rows(test: Dataset, train: Cohort, said: list[str]) -> tuple[Cohort, list[str]]:
     if test.unreadable:
         raise InputError(next(iter(test.unreadable.values())))
-    rows, notes = test.cohort, list(test.notes)
+    if test.task.fingerprint != train.task.fingerprint:
+        raise InputError("the test data was read under another task; give load() the same task= for both")
+    rows, notes = test.cohort, [note for note in test.notes if note not in said]
     notes += [f"test data: {count} rows left out for {cause}" for cause, count in test.left_out.items()]
-    shared = np.isin(rows.patients, train.patients)
+    return _without_training_patients(rows, train, notes)
+
+
+def _row_hashes(cohort: Cohort) -> Array:
+    hashes: Array = pd.util.hash_pandas_object(
+        pd.DataFrame(cohort.values).assign(label=cohort.labels), index=False
+    ).to_numpy()
+    return hashes
+
+
+def _without_training_patients(rows: Cohort, train: Cohort, notes: list[str]) -> tuple[Cohort, list[str]]:
+    shared, why = np.isin(rows.patients, train.patients), "their patient ids are in the training data"
+    if train.task.patient is None and are_distinctive(train):
+        shared, why = shared | np.isin(_row_hashes(rows), _row_hashes(train)), "the training data has the same rows"
     if shared.all():
         raise InputError(
             "every patient of the test data is in the training data too; give test rows of other patients, "
             "or ids of their own if each file numbers its patients from 1"
         )
     if shared.any():
-        notes.append(f"test data: {shared.sum()} rows left out, because their patient ids are in the training data")
+        notes.append(f"test data: {shared.sum()} rows left out, because {why}")
     return rows.take(~shared), notes
 
 
@@ -142,25 +175,38 @@ def partition(
 ) -> Federation:
     """Hold out a fifth of the patients (or use `test`), and deal the rest out to clinics.
 
-    One table goes to 5 `iid` clinics by default. Several files stay the clinics that they are, unless
-    `scheme` or another number of `clinics` is given.
+    One table goes to 5 `iid` clinics by default. The sites of a task's site column, or else several files, stay the
+    clinics that they are, unless `scheme` or another number of `clinics` is given.
     """
     if not isinstance(dataset, Dataset) or not isinstance(test, Dataset | None):
         raise InputError("partition takes loaded data; wrap the table or path in us130_app.load(...)")
     if not isinstance(clinics, Integral | None) or not isinstance(seed, Integral):
         raise InputError('clinics and seed must be whole numbers, as in partition(data, 5, "age", seed=1)')
     everything = dataset.cohort
-    tested = _test_rows(everything.patients) if test is None else np.zeros(len(everything), bool)
+    tested, test_source = _test_rows(everything) if test is None else (np.zeros(len(everything), bool), test.source)
     train = everything.take(~tested)
-    test_rows, notes = (everything.take(tested), []) if test is None else _separate_test_rows(test, train)
+    if test is not None:
+        test_rows, notes = _separate_test_rows(test, train, dataset.notes)
+    elif everything.task.patient and (everything.tested == 1).any() and not tested.all():
+        test_rows, notes = _without_training_patients(everything.take(tested), train, [])
+    else:
+        test_rows, notes = everything.take(tested), []
     parts: dict[str, Cohort | InputError] = {}
-    if len(dataset.files) > 1 and scheme is None and clinics in (None, len(dataset.files)):
+    if (unplaced := everything.sites == "").any() and everything.task.site and scheme in (None, SITES):
+        notes.append(f"{unplaced.sum()} rows have no column {everything.task.site}, so the clinics are not its sites")
+    if not unplaced.any() and (sites := sites_to_keep(everything, clinics, scheme)):
+        scheme, test_homes = SITES, test_rows.sites
+        parts = {site: train.take(train.sites == site) for site in sites}
+        if tiny := [site for site in sites if (everything.sites == site).sum() < _FEW_ROWS]:
+            notes.append(f"sites with under {_FEW_ROWS} rows: {printable(', '.join(tiny))}; check their spelling")
+    elif len(dataset.files) > 1 and scheme is None and clinics in (None, len(dataset.files)):
         scheme, stems = "files", [PurePosixPath(file).stem[:200] for file in dataset.files]
         names = stems if len(set(stems)) == len(stems) else [f"{i + 1}-{stem}" for i, stem in enumerate(stems)]
         sizes = [len(part) if isinstance(part, Cohort) else 0 for part in dataset.files.values()]
         for name, part, end in zip(names, dataset.files.values(), np.cumsum(sizes), strict=True):
             parts[name] = part if isinstance(part, InputError) else part.take(~tested[end - len(part) : end])
-        test_homes = np.repeat(names, sizes)[tested] if test is None else np.full(len(test_rows), "")
+        whole = test is None and len(test_rows) == tested.sum()
+        test_homes = np.repeat(names, sizes)[tested] if whole else np.full(len(test_rows), "")
     else:
         scheme, clinics = scheme or "iid", 5 if clinics is None else clinics
         homes = assign(train, clinics, scheme, seed)
@@ -168,7 +214,7 @@ def partition(
         test_homes = np.array(list(parts))[assign(test_rows, clinics, scheme, seed)]
     for name, part in parts.items():
         if isinstance(part, Cohort) and not len(part):
-            if scheme != "files":
+            if scheme not in ("files", SITES):
                 raise InputError(
                     f"{len(train)} training rows are too few for {clinics} clinics under {scheme}; use fewer clinics"
                 )
@@ -178,5 +224,4 @@ def partition(
             "the test rows need both outcomes, and some rows must be left to train; give more data, or --test-data"
         )
     apart = not dataset.without_patient_ids and not (test and test.without_patient_ids)
-    test_source = "held out" if test is None else test.source
     return Federation(dataset, scheme, parts, test_rows, test_homes, test_source, notes, apart)

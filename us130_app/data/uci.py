@@ -10,15 +10,12 @@ import pooch
 from clients.errors import InputError
 from clients.storage import naming
 from clients.tables.files import sources
+from clients.us130.task import US130
 
 URL = "https://archive.ics.uci.edu/static/public/296/diabetes+130-us+hospitals+for+years+1999-2008.zip"
 #: Of the CSV, because copies of the zip around it differ.
 SHA256 = "0689e7ec031237dc63031b938805c48377748761a3b26acab621567afa24df97"
 FILE = "diabetic_data.csv"
-CREDIT = (
-    "Diabetes 130-US Hospitals for Years 1999-2008, by Clore, Cios, DeShazo and Strack (2014); "
-    "UCI Machine Learning Repository, DOI 10.24432/C5230J, CC BY 4.0."
-)
 
 
 def _cache_file() -> Path:
@@ -42,7 +39,7 @@ def fetch() -> Path:
             pooch.HTTPDownloader(timeout=60)(url, str(archive), None)
         except OSError as error:
             raise InputError(f"{url} could not be downloaded ({type(error).__name__}); {fix}") from None
-        copies = (source.read() for source in sources(archive)[0] if source.name.endswith(FILE))
+        copies = (source.read() for source in sources(archive, US130.header)[0] if source.name.endswith(FILE))
         content = next((copy for copy in copies if hashlib.sha256(copy).hexdigest() == SHA256), None)
         if content is None:
             raise InputError(f"the download holds no {FILE} with the expected checksum; try again, or {fix}")

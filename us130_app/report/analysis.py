@@ -14,17 +14,17 @@ from clients.evaluation import Ranking, evaluate
 from clients.learners.exact import ExactLinear
 from clients.model import Model
 from clients.tables.cohort import Cohort
+from clients.tables.derived import leak_warning
 
 VERSIONS = {"local_mean": "local (mean)", "federated": "federated", "pooled": "pooled"}
 #: What the bootstrap resamples, in order.
 _COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")
 _GROUP_FIGURES = ("recall", "false_positive_rate", "mean_probability", "event_rate", "auroc")
-_DECISION_THRESHOLDS = np.arange(2, 41) / 100
 NO_VERDICT = "there are too few test rows to judge the models by: that takes 100 rows, with 10 of each outcome"
 
 
 def can_judge(test: Cohort) -> bool:
-    """On a handful of rows or readmissions, chance looks like a clear difference, even to the bootstrap."""
+    """On a handful of rows or events, chance looks like a clear difference, even to the bootstrap."""
     return is_publishable(len(test), int(test.labels.sum()))
 
 
@@ -62,9 +62,14 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def drivers(model: Model, rows: Cohort) -> dict[str, Any]:
-    found: dict[str, Any] = {"importance": records(model.importance(rows))}
+    found: dict[str, Any] = {"importance": records(model.importance(rows)), "task": model.task.describe()}
+    leaks = list(dict.fromkeys([*model.leaks, *rows.leaks]))
+    found["leak"] = leak_warning(leaks) if leaks else None
     if isinstance(predictor := model.predictor, ExactLinear):
-        found |= {"odds_ratios": records(predictor.odds_ratios()), "odds_ratio_caveat": predictor.caveat()}
+        found |= {
+            "odds_ratios": records(predictor.odds_ratios(model.task)),
+            "odds_ratio_caveat": predictor.caveat(model.task),
+        }
     return found
 
 
@@ -112,7 +117,7 @@ def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Ar
 
 
 def _draws(patients: Array, count: int) -> Array:
-    """Row 0 is the test set as it is. The others resample patients, who bring all their encounters."""
+    """Row 0 is the test set as it is. The others resample patients, who bring all their rows."""
     distinct, patient = np.unique(patients, return_inverse=True)
     random, draws = np.random.default_rng(0), np.ones((count + 1, len(patients)), np.uint8)
     for draw in draws[1:]:
@@ -134,9 +139,14 @@ def _calibration(model: Scored, labels: Array) -> Array:
     return np.array([(model.probabilities[rows].mean(), labels[rows].mean()) for rows in bands])
 
 
+def _decision_thresholds(labels: Array) -> Array:
+    """Nobody would wait for a risk of 80% before acting on a rare outcome."""
+    return np.arange(2, 41 if labels.mean() < 0.2 else 91) / 100
+
+
 def _net_benefit(probabilities: Array, labels: Array) -> Array:
-    """True positives less false ones, priced at the threshold's odds, for each encounter."""
-    gains = (np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _DECISION_THRESHOLDS)
+    """True positives less false ones, priced at the threshold's odds, for each row."""
+    gains = (np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _decision_thresholds(labels))
     return np.array([gain / len(labels) for gain in gains])
 
 
@@ -176,6 +186,7 @@ def analyse(
         }
 
     return {
+        "task": test.task.describe(),
         "resamples": len(draws) - 1,
         "too_few_rows": not enough,
         "compared": {
@@ -197,7 +208,7 @@ def analyse(
             for name, models in versions.items()
         },
         "decision": {
-            "thresholds": _DECISION_THRESHOLDS.tolist(),
+            "thresholds": _decision_thresholds(labels).tolist(),
             "everyone": _net_benefit(np.ones(len(labels)), labels).tolist(),
             **{
                 name: np.mean([_net_benefit(m.probabilities, labels) for m in models], axis=0).tolist()

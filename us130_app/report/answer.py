@@ -18,6 +18,11 @@ def title(run: Findings) -> str:
     return f"{run['model']} ({run['aggregator']})"
 
 
+def group_titles(run: Findings) -> str:
+    *others, last = run["task"]["groups"] or [""]
+    return f"{', '.join(others)} and {last}" if others else str(last)
+
+
 def judge(interval: dict[str, float] | None, figure: str = "auroc") -> str:
     if interval is None or interval["low"] <= 0 <= interval["high"] or abs(interval["value"]) < _NEGLIGIBLE:
         return UNCLEAR
@@ -44,14 +49,14 @@ def _names(chosen: list[Findings], runs: list[Findings]) -> str:
 
 def _claims(runs: list[Findings], rival: str, figure: str, wording: dict[str, str], style: str) -> list[str]:
     """One sentence for each verdict that occurs, with the figures of the runs that it is true of."""
-    sentences = []
+    sentences, words = [], {"groups": group_titles(runs[0]), "event": runs[0]["task"]["event"]}
     for verdict, phrase in wording.items():
         intervals = [(run, _difference(run, rival, figure)) for run in runs]
         if chosen := [run for run, interval in intervals if interval and judge(interval, figure) == verdict]:
             ours, theirs = (
                 _span([run["compared"][who][figure] for run in chosen], style) for who in ("federated", rival)
             )
-            sentences.append(phrase.format(names=_names(chosen, runs), ours=ours, theirs=theirs))
+            sentences.append(phrase.format(names=_names(chosen, runs), ours=ours, theirs=theirs, **words))
     return sentences
 
 
@@ -81,9 +86,9 @@ def _better(runs: list[Findings]) -> list[str]:
 def _fairer(runs: list[Findings]) -> list[str]:
     figures = "{names} ({ours} against {theirs})."
     wording = {
-        "better": "The gap in recall between groups of sex, race and age is narrower than the local models'" + figures,
-        UNCLEAR: "There is no clear difference in the gap in recall between groups of sex, race and age" + figures,
-        "worse": "The gap in recall between groups of sex, race and age is wider than the local models'" + figures,
+        "better": "The gap in recall between groups of {groups} is narrower than the local models'" + figures,
+        UNCLEAR: "There is no clear difference in the gap in recall between groups of {groups}" + figures,
+        "worse": "The gap in recall between groups of {groups} is wider than the local models'" + figures,
     }
     sentences = _claims(runs, "local_mean", "recall_gap", wording, ".0%")
     gains = [judge(clinic["gain"]) for run in runs for clinic in run["clinics"] if clinic["gain"]]
@@ -109,7 +114,7 @@ def seed_spread(run: Findings) -> dict[str, float] | None:
 
 
 def seeds_keep_clinics(run: Findings) -> bool:
-    return run["data"]["partition"] in ("files", "round-robin")
+    return run["data"]["partition"] in ("files", "site", "round-robin")
 
 
 def _stable(runs: list[Findings]) -> list[str]:
@@ -136,7 +141,7 @@ def _stable(runs: list[Findings]) -> list[str]:
 
 
 def _useful(runs: list[Findings]) -> list[str]:
-    start = "The top tenth by risk holds {ours} of readmissions{names}: "
+    start = "The top tenth by risk holds {ours} of {event}s{names}: "
     wording = {
         "better": start + "more than the local models' {theirs}.",
         UNCLEAR: start + "no clear difference from the local models' {theirs}.",

@@ -5,7 +5,6 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from us130_app.data.uci import CREDIT
 from us130_app.report import answer, plots
 from us130_app.report.analysis import VERSIONS
 
@@ -26,7 +25,7 @@ def _environment() -> Environment:
     pages.filters["number"] = _number
     pages.globals.update(
         versions=VERSIONS,
-        credit=CREDIT,
+        group_titles=answer.group_titles,
         title=answer.title,
         judge=answer.judge,
         seed_spread=answer.seed_spread,
@@ -40,11 +39,13 @@ def _environment() -> Environment:
 
 def render(runs: list[answer.Findings], failures: Sequence[str] = (), **more: Any) -> str:
     """`more` may hold `answers` in place of the usual ones, and the `federation`'s own evaluation."""
-    values = {"answers": answer.answer(runs), "federation": None} | more
+    values = {"answers": answer.answer(runs), "federation": None, "task": runs[0]["task"]} | more
     return (
         _environment().get_template("report.html").render(runs=runs, data=runs[0]["data"], failures=failures, **values)
     )
 
 
 def render_prediction(run: answer.Findings) -> str:
-    return _environment().get_template("prediction.html").render(runs=[run], run=run, data=run["data"])
+    return (
+        _environment().get_template("prediction.html").render(runs=[run], run=run, data=run["data"], task=run["task"])
+    )

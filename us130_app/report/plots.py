@@ -100,8 +100,8 @@ def _recall(axes: Any, run: Findings) -> None:
                 label=VERSIONS[name],
                 markersize=5,
             )
-    axes.set_yticks(range(len(groups)), [group["group"] for group in groups], fontsize=8)
-    axes.set(xlabel="readmissions flagged", xlim=(0, 1))
+    axes.set_yticks(range(len(groups)), [printable(group["group"], 32) for group in groups], fontsize=8)
+    axes.set(xlabel=f"{run['task']['event']}s flagged", xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="y", alpha=0.25)
     axes.invert_yaxis()
@@ -140,7 +140,9 @@ def _drivers(axes: Any, run: Findings) -> None:
     lines = run["importance"][:_SHOWN]
     axes.barh(range(len(lines)), [100 * line["importance"] for line in lines], color=_BLUE)
     axes.set_yticks(
-        range(len(lines)), [line["feature"].removesuffix(" in the past year") for line in lines], fontsize=8
+        range(len(lines)),
+        [printable(line["feature"].removesuffix(" in the past year"), 32) for line in lines],
+        fontsize=8,
     )
     axes.set(xlabel="points of risk moved")
     axes.invert_yaxis()
@@ -170,6 +172,8 @@ def draw(kind: str, run: Findings) -> Figure:
         heading = title(run)
         if run["data"]["synthetic"]:
             heading += ", synthetic data"
+        if run.get("leak"):
+            heading += ", possible leak"
         if run["too_few_rows"] and kind != "weights":
             heading += "\ntoo few test rows to judge by"
         figure.suptitle(heading, fontsize=10)

@@ -16,6 +16,8 @@ from clients.learners.exact import ExactLinear
 from clients.model import MODEL_FILE, Model
 from clients.run.plan import Plan
 from clients.storage import csv_text, json_text
+from clients.tables.derived import leak_warning
+from clients.task_file import task_content
 from us130_app.data.partitions import Federation
 from us130_app.report import analysis
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
@@ -81,6 +83,7 @@ class Result:
             "model": self.plan.learner.name,
             "aggregator": self.plan.aggregator_name,
             "data": self.federation.describe(),
+            "leaks": list(self.model.leaks),
             **analysis.headline(self.scored, self.baselines, self.federation.test.labels),
             "attack": {"kind": self.attack, "clinics": self.attackers} if self.attackers else None,
             "set_aside": [{"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()],
@@ -133,7 +136,7 @@ class Result:
     def odds_ratios(self) -> pd.DataFrame:
         if not isinstance(self.model.predictor, ExactLinear):
             raise InputError("only the model logistic-exact has standard errors; use it, or see importance()")
-        return self.model.predictor.odds_ratios()
+        return self.model.predictor.odds_ratios(self.model.task)
 
     def plot(self, kind: str = "course") -> "Figure":
         """One of: course, weights, gain, recall, calibration, decision, drivers."""
@@ -145,6 +148,8 @@ class Result:
         """What a reader of the table must know."""
         metrics = self.metrics
         lines = [SYNTHETIC_NOTICE] * self.model.synthetic
+        if self.model.leaks:
+            lines.append(leak_warning(self.model.leaks))
         lines += [f"{item['clinic']} dropped out: {item['cause']}" for item in metrics["failed_clinics"]]
         lines += [
             f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: "
@@ -181,6 +186,7 @@ class Result:
         plan = self.plan
         return {name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")} | {
             "options": plan.options | plan.aggregator.coordinators_options,
+            "task": task_content(self.model.task),
             "rounds": plan.rounds,
             "seed": plan.seed,
             "versions": {name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")},

@@ -18,9 +18,11 @@ from clients.run.clinic import Clinic
 from clients.run.options import parse_options
 from clients.run.plan import Plan
 from clients.tables.cohort import Cohort, held_out
-from clients.tables.encoder import Encoded, for_prediction, for_training
+from clients.tables.encoder import Encoded, advice, for_prediction, for_training
 from clients.tables.files import sources
 from clients.tables.table import Table, read_table
+from clients.tables.task import Task
+from clients.us130.task import US130
 from us130_app.runtime.app import ClinicApp
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
@@ -32,11 +34,11 @@ from us130_app.tool.monitor import Monitor
 TEST_DATA = Path("test_data/synthetic.csv")
 
 
-def _table(path: Path) -> Table:
-    (source, *others), notes = sources(path)
+def _table(path: Path, task: Task) -> Table:
+    (source, *others), notes = sources(path, task.header)
     if others:
         raise InputError(f"{printable(path.name)} holds several tables; give the tool this clinic's one")
-    table = read_table(source.rows(), source.name)
+    table = read_table(source.rows(), source.name, task.header)
     table.notes.extend(notes)
     return table
 
@@ -104,7 +106,8 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         )  # fmt: skip
 
     def _prepare(self, path: Path) -> tuple[Encoded, Monitor]:
-        encoded = for_training(_table(path))
+        encoded = for_training(_table(path, US130), US130)
+        encoded.notes.extend(advice([encoded]))
         kept = held_out(encoded.cohort.patients, self._settings().validation_share)
         if kept.all() or not kept.any():
             raise InputError(f"{printable(path.name)}: has too few patients to hold some out; give it more rows")
@@ -167,7 +170,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
     def run_prediction(self, data: ToolInput) -> ToolOutput:
         self._load()
         assert self.model is not None
-        encoded = for_prediction(_table(data.data))
+        encoded = for_prediction(_table(data.data, self.model.task), self.model.task)
         notes = [note.without_count() for note in encoded.notes]
         return outputs.after_prediction(self.resolve_local_output_path, self.model, encoded.cohort, notes)
 

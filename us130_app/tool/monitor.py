@@ -10,7 +10,6 @@ from aggregators.errors import printable
 from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
-from clients import COLUMN_NAMES
 from clients.evaluation import evaluate
 from clients.model import Model
 from clients.run.stages import Step
@@ -87,7 +86,9 @@ class Monitor:
         sizes = {MetricName.N_SAMPLES_TRAIN: secure_count(len(self.train)), MetricName.N_SAMPLES_VAL: rows}
         # Rounded, since an exact rate would give the counts away.
         rate = round(float(self.held_out.labels.mean()), 2) if rows else None
-        self._send({**sizes, MetricName.N_FEATURES: len(COLUMN_NAMES), MetricName.VAL_POSITIVE_RATE: rate}, 0)
+        self._send(
+            {**sizes, MetricName.N_FEATURES: len(self.train.task.column_names), MetricName.VAL_POSITIVE_RATE: rate}, 0
+        )
 
     def finish(self, model: Model, local: Model | None) -> None:
         """The federation's calibrated model is the last point; the clinic's own stands at round 0, if rows allow."""

@@ -8,7 +8,6 @@ import pandas as pd
 
 from aggregators.errors import printable
 from aggregators.sdk import secure_count
-from clients import COLUMN_NAMES
 from clients.learners.exact import ExactLinear
 from clients.learners.linear import Linear
 from clients.model import Model
@@ -29,9 +28,11 @@ def _write(
 ) -> ToolOutput:
     predictor, table = model.predictor, pd.DataFrame(drivers["importance"])
     if isinstance(predictor, ExactLinear):
-        table = predictor.odds_ratios()
+        table = predictor.odds_ratios(model.task)
     elif isinstance(predictor, Linear):
-        table = pd.DataFrame({"feature": COLUMN_NAMES, "coefficient": model.calibration.slope * predictor.weights})
+        table = pd.DataFrame(
+            {"feature": model.task.column_names, "coefficient": model.calibration.slope * predictor.weights}
+        )
     paths = [place(name) for name in ("predictions.csv", "coefficients.csv", "explanation.html")]
     texts = csv_text(model.predict(rows)), csv_text(table.assign(**model.mark)), page
     replace_files(paths[0].parent, {path.name: text for path, text in zip(paths, texts, strict=True)})
@@ -61,7 +62,8 @@ def after_training(
 
 def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str]) -> ToolOutput:
     count = f"About {secure_count(len(rows)):,}" if secure_count(len(rows)) else "Under 100"
-    summary = f"{count} encounters were scored by {model.name}; the threshold is {model.calibration.threshold:.1%}."
+    scored = f"{count} {model.task.words.row}s were scored by {model.name}"
+    summary = f"{scored}; the threshold is {model.calibration.threshold:.1%}."
     run = {
         "model": model.name,
         "aggregator": "global",

@@ -12,7 +12,7 @@ from pathlib import Path
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import write_csv
-from us130_app.data.synthetic import synthetic_table
+from clients.us130.synthetic import synthetic_table
 from us130_app.tool.app import TEST_DATA
 from us130_app.tool.config import app_yml
 
