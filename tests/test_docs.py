@@ -10,8 +10,7 @@ import pytest
 import aggregators
 from aggregators.payloads.limits import Limits
 from clients.learners.catalogue import LEARNERS
-from clients.run.options import CLIENT
-from us130_app.cli.commands import option_lines
+from us130_app.cli.commands import learner_option_lines, option_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,7 +37,7 @@ def options_page():
     made = {name: aggregators.create(name) for name in aggregators.names()}
     servers = {name: option_lines(one.settings_for({}).parts) for name, one in made.items()}
     servers = {name: [[o, "mean" if o == "rule" else d, m] for o, d, m in lines] for name, lines in servers.items()}
-    learners = {name: option_lines([kind.settings_kind()], CLIENT) for name, kind in LEARNERS.items()}
+    learners = {name: learner_option_lines(kind) for name, kind in LEARNERS.items()}
     header = ["option", "default", "meaning", "for"]
     return (
         "# Options\n\nGenerated from the code by `python tests/test_docs.py`. `us130 list NAME` shows the same.\n\n"

@@ -13,6 +13,7 @@ from aggregators.payloads.fields import Options
 from aggregators.pipeline.contract import Contract
 from clients.messages import Message, Reply
 from clients.tables.cohort import Cohort
+from clients.tables.task import Task
 
 _ROWS_AT_ONCE = 20_000
 
@@ -32,6 +33,9 @@ class Predictor(Schema):
     def size(self) -> int:
         """How many numbers it has."""
         return _count(self)
+
+    def require_fit(self, task: Task) -> None:
+        """Raises `PayloadError` if these numbers cannot be for the task's columns."""
 
     @abstractmethod
     def _scores(self, cohort: Cohort) -> Array: ...
@@ -114,7 +118,7 @@ class Learner(ABC):
         return None
 
     @classmethod
-    def validate_template(cls, template: Any) -> None:
+    def validate_template(cls, template: Any, task: Task) -> None:
         """Raise `InputError` if a team's own model would train, but not as they expect."""
         return
 
@@ -123,7 +127,7 @@ class Learner(ABC):
         return cls.default_rounds
 
     @classmethod
-    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any) -> dict[str, Any]:
+    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any, task: Task) -> dict[str, Any]:
         """The aggregator's options that follow from the run, unless the user gives others."""
         return {"horizon": rounds} if "crowd" in contract.methods and "horizon" in contract.options else {}
 

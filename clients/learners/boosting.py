@@ -16,7 +16,8 @@ from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
 from clients.learners.base import Job, Learner, Predictor
 from clients.messages import Message, Reply, checked
-from clients.tables.cohort import BINS, CATEGORICAL, Cohort
+from clients.tables.cohort import Cohort
+from clients.tables.task import Task
 
 _MAX_NODES = 2**11
 Node = Annotated[Count, Field(lt=_MAX_NODES - 1)]
@@ -78,11 +79,9 @@ class Boosted(Predictor):
     base_score: Bounded
     trees: list[BoostedTree]
 
-    @model_validator(mode="after")
-    def _fits_the_encoding(self) -> Self:
+    def require_fit(self, task: Task) -> None:
         for tree in self.trees:
-            tree.require_features(len(BINS))
-        return self
+            tree.require_features(len(task.features))
 
     def binned_scores(self, binned: Array) -> Array:
         scores = np.full(binned.shape[1], self.base_score)
@@ -186,11 +185,11 @@ class BoostingLearner(Learner):
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
-        self.client = HistogramClient(cohort.binned(), cohort.labels, BINS, CATEGORICAL)
+        self.client = HistogramClient(cohort.binned(), cohort.labels, cohort.task.bins, cohort.task.categorical)
         self.min_bin_rows = job.contract.options.get("min_bin_rows", 0)
 
     @classmethod
-    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any) -> dict[str, Any]:
+    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any, task: Task) -> dict[str, Any]:
         return {"exchanges": rounds + 1, "seed": seed}
 
     @classmethod

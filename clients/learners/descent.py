@@ -13,7 +13,6 @@ from clients.learners.base import Job, Learner
 from clients.learners.dialect import Dialect, Parameters, minus
 from clients.messages import Message, Reply
 from clients.tables.cohort import Cohort
-from clients.us130.vocabulary import COLUMN_NAMES
 
 Steps = Annotated[PositiveCount, Field(le=100_000)]
 
@@ -34,7 +33,7 @@ class DescentLearner(Learner):
         super().__init__(cohort, job)
         self.features, self.random = cohort.design(), job.random()
         self.model = self.initial()
-        self.dialect = Dialect(self.family_for(job.contract) or "", lambda: self.model, COLUMN_NAMES)
+        self.dialect = Dialect(self.family_for(job.contract) or "", lambda: self.model, self.cohort.task.column_names)
         #: Training rounds that are completed.
         self.rounds_done = 0
         #: Added to the gradient in every local step. SCAFFOLD's mod sets it.

@@ -1,14 +1,15 @@
 """Exact logistic regression: the pooled fit, with standard errors."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 from scipy.special import expit, ndtri
 
 from aggregators import pack
+from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Reals, Schema, Wholes
 from aggregators.payloads.fields import NonNegative, Real
@@ -17,9 +18,8 @@ from clients.learners.base import Job, Learner
 from clients.learners.linear import Linear
 from clients.messages import Message, Reply, checked
 from clients.tables.cohort import Cohort
-from clients.us130.vocabulary import COLUMN_NAMES
+from clients.tables.task import Task
 
-_SIZE = 1 + len(COLUMN_NAMES)
 _ROWS_AT_ONCE = 4096
 #: l2 x SE^2 is the share by which the penalty shrinks a coefficient that is independent of the others.
 _NOTABLE_SHRINKAGE = 0.1
@@ -64,24 +64,27 @@ class _Reply(Schema):
     standard_errors: Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_zero_for_null)]
     unsettled: Wholes
 
-    @model_validator(mode="after")
-    def _fits_the_encoding(self) -> Self:
-        if self.coefficients.shape != (_SIZE,) or len(self.standard_errors) != _SIZE:
-            raise ValueError(f"coefficients and standard_errors: must be {_SIZE} numbers each")
-        return self
+    def require_size(self, size: int) -> None:
+        if self.coefficients.shape != (size,) or len(self.standard_errors) != size:
+            raise PayloadError(f"coefficients and standard_errors: must be {size} numbers each")
 
 
 class ExactLinear(Linear):
     kind = "exact-linear"
     #: The intercept's first. 0 for a column that was left out or has not settled.
-    standard_errors: Annotated[list[Annotated[Real, Field(ge=0)]], Field(min_length=_SIZE, max_length=_SIZE)]
+    standard_errors: list[Annotated[Real, Field(ge=0)]]
     unsettled: Wholes
     l2: NonNegative
 
-    def odds_ratios(self) -> pd.DataFrame:
+    def require_fit(self, task: Task) -> None:
+        super().require_fit(task)
+        if len(self.standard_errors) != 1 + len(self.weights):
+            raise PayloadError(f"standard_errors: must be {1 + len(self.weights)} numbers")
+
+    def odds_ratios(self, task: Task) -> pd.DataFrame:
         """With 95% Wald intervals. A column that cannot be estimated has a note in place of figures."""
         errors = np.array(self.standard_errors[1:])
-        unsettled = np.isin(np.arange(1, _SIZE), self.unsettled)
+        unsettled = np.isin(np.arange(1, 1 + len(errors)), self.unsettled)
         # An empty column's error is exactly the penalty's, and says nothing of the data.
         empty = (errors == 0) | np.isclose(errors**2 * self.l2, 1, rtol=1e-9, atol=0)
         weights, errors = (np.where(empty | unsettled, np.nan, values) for values in (self.weights, errors))
@@ -99,7 +102,7 @@ class ExactLinear(Linear):
         )
         return pd.DataFrame(
             {
-                "feature": COLUMN_NAMES,
+                "feature": task.column_names,
                 **ratios,
                 "coefficient": weights,
                 "standard_error": errors,
@@ -107,8 +110,10 @@ class ExactLinear(Linear):
             }
         )
 
-    def caveat(self) -> str:
-        text = "The intervals are too narrow: they treat a patient's repeat encounters as independent."
+    def caveat(self, task: Task) -> str:
+        text = f"The intervals are too narrow: they treat a patient's repeat {task.words.row}s as independent."
+        if task.patient is None:
+            text = "The intervals take each row for another patient, and are too narrow if patients recur."
         shrunk = (
             f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1, those of rare levels by more than their"
             " intervals show; before quoting one, rerun with the option l2=0."
@@ -129,7 +134,10 @@ class ExactLearner(Learner):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
         self.features = cohort.design()
-        self.last = checked(_Reply, {"coefficients": [0] * _SIZE, "standard_errors": [0] * _SIZE, "unsettled": []})
+        self.size = 1 + self.features.shape[1]
+        self.last = checked(
+            _Reply, {"coefficients": [0] * self.size, "standard_errors": [0] * self.size, "unsettled": []}
+        )
         self.l2 = job.contract.options.get("l2", 0.0)
 
     @classmethod
@@ -142,6 +150,7 @@ class ExactLearner(Learner):
 
     def receive(self, reply: Reply) -> None:
         self.last = checked(_Reply, reply)
+        self.last.require_size(self.size)
         self.l2 = reply.options.get("l2", self.l2)
         unsettled = len(self.last.unsettled)
         note = f"{unsettled} coefficients have not settled; run more rounds, or under separation set l2 above 0"

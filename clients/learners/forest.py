@@ -5,10 +5,11 @@ from numbers import Integral
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, StrictBool, model_validator
 from scipy.special import logit
 
 from aggregators import pack
+from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count, Fraction, Options, PositiveCount
@@ -18,7 +19,7 @@ from clients.learners.base import Job, Learner, Predictor
 from clients.learners.folds import held_out_folds
 from clients.messages import Message, Reply, checked
 from clients.tables.cohort import Cohort
-from clients.us130.vocabulary import COLUMN_NAMES
+from clients.tables.task import Task
 
 _TREES_IN_ALL = 200
 _PRIVATE_LEAF_ROWS = 20
@@ -116,6 +117,10 @@ class Forest(Predictor):
             raise ValueError("forest: the weights must add up to 1")
         return self
 
+    def require_fit(self, task: Task) -> None:
+        if self.n_features != len(task.column_names):
+            raise PayloadError(f"n_features: must be {len(task.column_names)}")
+
     def probabilities(self, features: Array) -> Array:
         features = np.ascontiguousarray(features, np.float32)  # as scikit-learn compares them
         if features.shape[1:] != (self.n_features,) or not np.isfinite(features).all():
@@ -156,10 +161,11 @@ class ForestSettings(Options):
     )
     min_leaf_rows: Annotated[Count, Field(ge=1)] = Field(_PRIVATE_LEAF_ROWS, description="the fewest rows in a leaf")
     max_depth: Annotated[PositiveCount, Field(le=128)] = Field(24, description="levels of a tree")
+    random_splits: StrictBool = Field(False, description="draw thresholds at random, which suits large clinics")
 
 
 class ForestLearner(Learner):
-    """A forest of extremely randomized trees: the union of every clinic's trees."""
+    """A random forest: the union of every clinic's trees."""
 
     name = "forest"
     default_aggregator = "forest_union"
@@ -175,10 +181,12 @@ class ForestLearner(Learner):
         self.fitted: Any = None
 
     def estimator(self) -> Any:
-        from sklearn.ensemble import ExtraTreesClassifier
+        from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
         settings = self.job.settings
-        return ExtraTreesClassifier(
+        # At a small clinic, most random thresholds would leave too few rows for a leaf.
+        kind = ExtraTreesClassifier if settings.random_splits else RandomForestClassifier
+        return kind(
             settings.trees or max(_TREES_IN_ALL // self.job.clinics, 4),
             min_samples_leaf=settings.min_leaf_rows,
             max_depth=settings.max_depth,
@@ -205,8 +213,7 @@ class ForestLearner(Learner):
 
     def receive(self, reply: Reply) -> None:
         self.union = checked(Forest, reply)
-        if self.union.n_features != len(COLUMN_NAMES):
-            raise InputError(f"n_features: must be {len(COLUMN_NAMES)}")
+        self.union.require_fit(self.cohort.task)
 
     def predictor(self) -> Forest:
         return self.union
@@ -241,7 +248,7 @@ class OwnForestLearner(ForestLearner):
     settings_kind = Options
 
     @classmethod
-    def validate_template(cls, template: Any) -> None:
+    def validate_template(cls, template: Any, task: Task) -> None:
         if not hasattr(template, "predict_proba"):
             raise InputError(f"{type(template).__name__} is no classifier; use one such as RandomForestClassifier")
 

@@ -5,12 +5,13 @@ from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 from scipy.special import expit
 
+from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive
@@ -21,15 +22,9 @@ from clients.learners.dialect import Parameters, minus, plus
 from clients.learners.folds import held_out_folds
 from clients.messages import Reply, checked
 from clients.tables.cohort import Cohort
-from clients.us130.columns import DISCHARGE
-from clients.us130.vocabulary import COLUMN_NAMES, FEATURES, Category
+from clients.tables.task import Task
 
-#: The counts and the discharge carry most of the signal; the other columns are many, and weak.
-_WEAK = np.array([isinstance(f, Category) and f.column != DISCHARGE for f in FEATURES for _ in f.names])
-_WEAK_HELP = "how much harder the penalty is on all but the counts and the discharge"
-#: The SVM's class weights, for about one readmission in nine. They are not taken from a clinic's own
-#: rows, so that all clinics minimize the same loss, even one that has a single class.
-_POSITIVE_WEIGHT, _NEGATIVE_WEIGHT = 4.5, 0.5625
+_WEAK_HELP = "how much harder the penalty is on the task's weak columns, which by default are its categories"
 #: Simulated clinics are threads. Local steps are many tiny numpy calls, and switching threads at each
 #: costs more than the call, so the clinics take turns.
 _ONE_AT_A_TIME = threading.Lock()
@@ -40,11 +35,9 @@ class Linear(Predictor):
     weights: Reals
     bias: Bounded
 
-    @model_validator(mode="after")
-    def _fits_the_encoding(self) -> Self:
-        if self.weights.shape != (len(COLUMN_NAMES),):
-            raise ValueError(f"weights: must be {len(COLUMN_NAMES)} numbers")
-        return self
+    def require_fit(self, task: Task) -> None:
+        if self.weights.shape != (len(task.column_names),):
+            raise PayloadError(f"weights: must be {len(task.column_names)} numbers")
 
     def _scores(self, cohort: Cohort) -> Array:
         scores: Array = cohort.design() @ self.weights + self.bias
@@ -53,32 +46,36 @@ class Linear(Predictor):
 
 class LogisticSettings(DescentSettings):
     steps: Steps = Field(60, description="local steps a round, at every clinic")
-    lr: Positive = Field(1.2, description="the first round's local step size")
-    l2: NonNegative = Field(10.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
-    weak_factor: NonNegative = Field(20.0, description=_WEAK_HELP)
+    lr: Positive = Field(0.3, description="the first round's local step size")
+    l2: NonNegative = Field(3.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    weak_factor: NonNegative = Field(1.0, description=_WEAK_HELP)
 
 
 class SVMSettings(DescentSettings):
-    lr: Positive = Field(0.06, description="the first round's local step size")
-    l2: NonNegative = Field(800.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
+    lr: Positive = Field(0.02, description="the first round's local step size")
+    l2: NonNegative = Field(20.0, description="the penalty l2/2 |w|^2 on the loss summed over all clinics")
     weak_factor: NonNegative = Field(1.0, description=_WEAK_HELP)
 
 
 class LinearLearner(DescentLearner):
     families: ClassVar[tuple[str, ...]] = ("delta", "gradient", "coef", "weights", "state_dict", "parameters", "vector")
-    initial_bias = 0.0
 
-    @staticmethod
+    @property
+    def initial_bias(self) -> float:
+        return 0.0
+
     @abstractmethod
-    def slopes(scores: Array, labels: Array) -> Array:
+    def slopes(self, scores: Array, labels: Array) -> Array:
         """The derivative of each row's loss by its score."""
 
     def initial(self) -> Parameters:
-        return {"weights": np.zeros(len(COLUMN_NAMES)), "bias": np.array(self.initial_bias)}
+        return {"weights": np.zeros(len(self.cohort.task.column_names)), "bias": np.array(self.initial_bias)}
 
     @cached_property
     def _decay(self) -> Any:
-        return self.decay(np.where(_WEAK, self.job.settings.weak_factor, 1))
+        task = self.cohort.task
+        weak = [task.is_weak(feature) for feature in task.features for _ in feature.names]
+        return self.decay(np.where(weak, self.job.settings.weak_factor, 1))
 
     def _gradient(self, weights: Array, bias: float, rows: Array | slice) -> tuple[Array, float]:
         features = self.features[rows]
@@ -111,10 +108,12 @@ class LogisticLearner(LinearLearner):
     name = "logistic"
     default_aggregator = "linear"
     settings_kind: ClassVar[type[Options]] = LogisticSettings
-    initial_bias = -2.0
 
-    @staticmethod
-    def slopes(scores: Array, labels: Array) -> Array:
+    @property
+    def initial_bias(self) -> float:
+        return self.cohort.task.first_guess
+
+    def slopes(self, scores: Array, labels: Array) -> Array:
         slopes: Array = expit(scores) - labels
         return slopes
 
@@ -128,10 +127,12 @@ class SVMLearner(LinearLearner):
     #: The squared hinge's score is about half the log-odds.
     calibration = {"max_slope": 2.5}
 
-    @staticmethod
-    def slopes(scores: Array, labels: Array) -> Array:
+    def slopes(self, scores: Array, labels: Array) -> Array:
         shortfall = np.maximum(1 - np.where(labels, scores, -scores), 0)
-        slopes: Array = shortfall * np.where(labels, -2 * _POSITIVE_WEIGHT, 2 * _NEGATIVE_WEIGHT)
+        # The classes are balanced by the task's usual rate, and not by a clinic's own rows. So all clinics minimize
+        # the same loss, even one that has a single class.
+        rate = self.cohort.task.usual_rate
+        slopes: Array = shortfall * np.where(labels, -1 / rate, 1 / (1 - rate))
         return slopes
 
 

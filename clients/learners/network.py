@@ -20,12 +20,12 @@ from aggregators.payloads.limits import Limits
 from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
 from clients.learners.base import Job, Predictor
-from clients.learners.descent import DescentLearner, DescentSettings
+from clients.learners.descent import DescentLearner, DescentSettings, Steps
 from clients.learners.dialect import Parameters
 from clients.messages import checked
 from clients.mods.fedoui import PROBE_ROWS, oui
 from clients.tables.cohort import Cohort
-from clients.us130.vocabulary import COLUMN_NAMES
+from clients.tables.task import Task
 
 _TORCH = threading.Lock()
 _MAX_GRADIENT_NORM = 5.0
@@ -65,10 +65,13 @@ class Network(Predictor):
     @model_validator(mode="after")
     def _layers_fit(self) -> Self:
         units = self.hidden_bias.size
-        shapes = (self.hidden_weights.shape, self.hidden_bias.shape, self.output_weights.shape)
-        if shapes != ((units, len(COLUMN_NAMES)), (units,), (units,)):
-            raise ValueError("the layers' shapes do not fit one another or the encoding")
+        if {self.hidden_weights.shape[:-1], self.hidden_bias.shape, self.output_weights.shape} != {(units,)}:
+            raise ValueError("the layers' shapes do not fit one another")
         return self
+
+    def require_fit(self, task: Task) -> None:
+        if self.hidden_weights.shape[1] != len(task.column_names):
+            raise PayloadError(f"hidden_weights: must have {len(task.column_names)} columns")
 
     def _scores(self, cohort: Cohort) -> Array:
         hidden = np.maximum(cohort.design() @ self.hidden_weights.T + self.hidden_bias, 0)
@@ -103,8 +106,9 @@ def _one_logit_a_row(output: Any, rows: int) -> Any:
 
 
 class OwnNetworkSettings(DescentSettings):
-    lr: Positive = Field(1.0, description="the first round's local step size")
-    l2: NonNegative = Field(40.0, description="the penalty l2/2 |W|^2 on the loss summed over all clinics")
+    steps: Steps = Field(30, description="local steps a round, at every clinic")
+    lr: Positive = Field(0.1, description="the first round's local step size")
+    l2: NonNegative = Field(3.0, description="the penalty l2/2 |W|^2 on the loss summed over all clinics")
 
 
 class NetworkSettings(OwnNetworkSettings):
@@ -124,19 +128,19 @@ class NetworkLearner(DescentLearner):
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         with _seeded(job.seed) as torch:
-            self.module = self.build(torch.nn, job)
+            self.module = self.build(torch.nn, job, cohort.task)
         super().__init__(cohort, job)
         self.probe = self.features[job.random().permutation(len(cohort))[:PROBE_ROWS]]
 
-    def build(self, nn: Any, job: Job) -> Any:
+    def build(self, nn: Any, job: Job, task: Task) -> Any:
         units = job.settings.hidden
         module = nn.Sequential(
-            nn.Linear(len(COLUMN_NAMES), units),
+            nn.Linear(len(task.column_names), units),
             nn.ReLU(),
             nn.Dropout(job.settings.dropout),
             nn.Linear(units, 1),
         )
-        nn.init.constant_(module[3].bias, -2.0)
+        nn.init.constant_(module[3].bias, task.first_guess)
         return module
 
     def initial(self) -> Parameters:
@@ -176,7 +180,7 @@ class NetworkLearner(DescentLearner):
 
     def oui(self) -> float:
         with _seeded(0):
-            return oui(self.module, np.resize(self.probe, (PROBE_ROWS, len(COLUMN_NAMES))))
+            return oui(self.module, np.resize(self.probe, (PROBE_ROWS, self.features.shape[1])))
 
     def predictor(self) -> Predictor:
         hidden_weights, hidden_bias, output_weights, output_bias = self.model.values()
@@ -205,20 +209,21 @@ def _copied(torch: Any, module: Any) -> Any:
         ) from error
 
 
-def _trial_output(torch: Any, module: Any) -> Any:
+def _trial_output(torch: Any, module: Any, task: Task) -> Any:
+    width = len(task.column_names)
     try:
-        return module.eval()(torch.zeros(_TRIAL_ROWS, len(COLUMN_NAMES)))
+        return module.eval()(torch.zeros(_TRIAL_ROWS, width))
     except Exception as error:  # a team's forward() may raise anything
         raise InputError(
-            f"the module cannot take rows of {len(COLUMN_NAMES)} columns ({type(error).__name__}: {printable(error)}); "
-            "its forward() gets one float32 matrix, with len(clients.COLUMN_NAMES) columns"
+            f"the module cannot take rows of {width} columns ({type(error).__name__}: {printable(error)}); "
+            "its forward() gets one float32 matrix, with len(task.column_names) columns"
         ) from error
 
 
-def _working_copy(torch: Any, template: Any) -> Any:
+def _working_copy(torch: Any, template: Any, task: Task) -> Any:
     module = _copied(torch, template).cpu().float()
     if any(map(torch.nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
-        _trial_output(torch, module)  # a lazy layer makes its weights when it first sees rows
+        _trial_output(torch, module, task)  # a lazy layer makes its weights when it first sees rows
     return module
 
 
@@ -253,11 +258,11 @@ class OwnNetworkLearner(NetworkLearner):
             )
 
     @classmethod
-    def validate_template(cls, template: Any) -> None:
+    def validate_template(cls, template: Any, task: Task) -> None:
         with _seeded(0) as torch:
-            module = _working_copy(torch, template)
+            module = _working_copy(torch, template, task)
             sendable = _sendable(module)
-            output = _trial_output(torch, module)
+            output = _trial_output(torch, module, task)
         _one_logit_a_row(output, _TRIAL_ROWS)
         trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
         if not trained:
@@ -275,33 +280,34 @@ class OwnNetworkLearner(NetworkLearner):
             raise InputError("the module returns probabilities, but must return logits; remove its sigmoid or softmax")
 
     @classmethod
-    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any) -> dict[str, Any]:
-        wishes = super().wishes(contract, rounds, seed, template)
+    def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any, task: Task) -> dict[str, Any]:
+        wishes = super().wishes(contract, rounds, seed, template, task)
         if "buffers" in contract.options:  # the server knows only the usual names, such as running_var
-            wishes["buffers"] = ",".join(name for name in cls.buffer_names(template) if not is_buffer(name))
+            wishes["buffers"] = ",".join(name for name in cls.buffer_names(template, task) if not is_buffer(name))
         return wishes
 
     @classmethod
-    def buffer_names(cls, template: Any) -> list[str]:
+    def buffer_names(cls, template: Any, task: Task) -> list[str]:
         """The float tensors that a clinic sends for the module `template`, and that are not parameters.
 
         They are measured, not learned, so a server optimizer must average them and never step them.
 
         >>> import torch
-        >>> OwnNetworkLearner.buffer_names(torch.nn.BatchNorm1d(4))
+        >>> from clients import US130
+        >>> OwnNetworkLearner.buffer_names(torch.nn.BatchNorm1d(4), US130)
         ['running_mean', 'running_var']
         """
         with _seeded(0) as torch:
-            module = _working_copy(torch, template)
+            module = _working_copy(torch, template, task)
         parameters = dict(module.named_parameters(remove_duplicate=False))
         return [
             name for name, values in _sendable(module).items() if values.dtype.kind == "f" and name not in parameters
         ]
 
-    def build(self, nn: Any, job: Job) -> Any:
+    def build(self, nn: Any, job: Job, task: Task) -> Any:
         import torch
 
-        return _working_copy(torch, job.template)
+        return _working_copy(torch, job.template, task)
 
     @cached_property
     def _sent(self) -> list[str]:

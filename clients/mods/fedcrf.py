@@ -1,35 +1,33 @@
 """FedCRF at a clinic. Nothing leaves it that averages fewer than 20 distinct patients."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import AfterValidator
 
+from aggregators.errors import PayloadError
 from aggregators.kernels import fedcrf
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Reals, Schema
 from clients.messages import Send, checked
 from clients.tables.cohort import Cohort
-from clients.us130.vocabulary import COLUMN_NAMES
+from clients.tables.task import Task
 
 SETUP = ("prototypes", "cells")
 
 
-def _fit_the_encoding(centres: Array) -> Array:
-    if centres.size and centres.shape[1:] != (len(COLUMN_NAMES),):
-        raise ValueError(f"must have {len(COLUMN_NAMES)} columns")
-    return centres
-
-
-Centres = Annotated[Reals, AfterValidator(_fit_the_encoding)]
+def require_centres_fit(centres: Array, task: Task) -> None:
+    if centres.size and centres.shape[1:] != (len(task.column_names),):
+        raise PayloadError(f"centres: must have {len(task.column_names)} columns")
 
 
 class _Reply(Schema):
-    centres: Centres
+    centres: Reals
 
 
-def read_centres(reply: dict[str, Any]) -> Array:
-    return checked(_Reply, reply).centres
+def read_centres(reply: dict[str, Any], task: Task) -> Array:
+    centres = checked(_Reply, reply).centres
+    require_centres_fit(centres, task)
+    return centres
 
 
 def _large_enough(features: Array, patients: Array, centres: Array) -> dict[int, Array]:
@@ -44,7 +42,7 @@ def _large_enough(features: Array, patients: Array, centres: Array) -> dict[int,
 def set_up(cohort: Cohort, seed: int, send: Send) -> Array:
     """Take part in the two set-up exchanges, and return the federation's centres."""
     features = cohort.design()
-    centres = read_centres(send(setup_payload(features, cohort, None, seed)))
+    centres = read_centres(send(setup_payload(features, cohort, None, seed)), cohort.task)
     send(setup_payload(features, cohort, centres, seed))
     return centres
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from clients.model import Model
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
 from clients.run.stages import Evaluation, Mods, Step, Work
+from clients.tables.agreement import task_difference
 from clients.tables.cohort import Cohort
 
 
@@ -67,10 +68,15 @@ class Clinic:
             with suppress(RunError):
                 exchange.greet({"plan": plan.terms()})
             raise
+        plan = replace(plan, task=train.task)  # the others must hear how the rows were really read
         reply = exchange.greet({"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic})
         agreement = exchange.agreement
         assert agreement is not None
         if not reply.accepted:
+            if difference := task_difference(plan.task, agreement.plan):
+                raise InputError(
+                    f"this clinic's task differs from the majority's: {difference}; use one task everywhere"
+                )
             difference = _difference(plan.terms(), agreement.plan) or reply.rejection
             raise InputError(f"this clinic's settings differ from the majority's. {difference}")
         job = plan.job(exchange.client_id, agreement.clients, max(agreement.approximate_rows, len(train)))
@@ -92,7 +98,8 @@ def _difference(mine: dict[str, str], agreed: dict[str, str]) -> str | None:
 def replay(plan: Plan, replies: list[dict[str, Any]]) -> Model:
     """The global model, from a run's replies alone: for a coordinator that has no rows of its own."""
     handshake, *later = replies
-    work = Work(plan.learner(Cohort.empty(), plan.job()), Cohort.empty(), handshake["synthetic"])
+    no_rows = Cohort.empty(plan.task)
+    work = Work(plan.learner(no_rows, plan.job()), no_rows, handshake["synthetic"])
     remaining = (Reply(reply, accepted=False, options=reply["receipt"]["options"]) for reply in later)
     with suppress(StopIteration):
         for stage in plan.stages:

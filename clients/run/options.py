@@ -8,6 +8,7 @@ from aggregators.payloads.fields import Options
 from aggregators.pipeline.settings import build_settings
 from clients.errors import InputError
 from clients.learners.base import Learner
+from clients.tables.task import Task
 
 CLIENT = "client."
 
@@ -37,14 +38,15 @@ def aggregators_part(options: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if not key.startswith(CLIENT)}
 
 
-def learner_settings(learner: type[Learner], options: Mapping[str, Any]) -> Options:
-    """The learner's settings, from its part of the `options`."""
+def learner_settings(learner: type[Learner], options: Mapping[str, Any], task: Task) -> Options:
+    """The learner's settings, from its part of the `options`; else those tuned for the task; else its defaults."""
     own = {key.removeprefix(CLIENT): value for key, value in options.items() if key.startswith(CLIENT)}
     known = learner.settings_kind.model_fields
     if unknown := sorted(own.keys() - known.keys()):
         fix = f"choose from {', '.join(CLIENT + name for name in known)}" if known else "leave it out"
         raise InputError(f"option {CLIENT}{printable(unknown[0], 60)}: {learner.name} has no such option; {fix}")
+    tuned = {key: value for key, value in task.tuned_settings(learner.tuned_as or learner.name).items() if key in known}
     try:
-        return build_settings([learner.settings_kind], own).parts[0]
+        return build_settings([learner.settings_kind], tuned | own).parts[0]
     except OptionError as error:
         raise InputError(f"option {CLIENT}{error.option}: {error.cause}") from None

@@ -16,12 +16,14 @@ from aggregators.registry import as_aggregator
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
 from clients.learners.catalogue import learner_for
+from clients.learners.defaults import AGGREGATOR_OPTIONS
 from clients.learners.descent import DescentLearner
 from clients.mods import fedcrf
 from clients.run.options import CLIENT, aggregators_part, learner_settings
 from clients.run.stages import Calibrate, Cluster, Evaluate, SetUp, Stage, Train
-from clients.us130.defaults import AGGREGATOR_OPTIONS
-from clients.us130.vocabulary import ENCODER_VERSION
+from clients.tables.agreement import task_terms
+from clients.tables.task import ENCODER_VERSION, Task
+from clients.us130.task import US130
 
 #: These options are about the other clinics, so a clinic that trains alone has no use for them.
 _ABOUT_THE_OTHERS = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", CLIENT + "prox_mu")
@@ -46,6 +48,7 @@ class Plan:
     seed: int
     #: Whether the run ends with an exchange that evaluates the model on held-out rows.
     evaluates: bool
+    task: Task
 
     @classmethod
     def build(
@@ -59,6 +62,7 @@ class Plan:
         seed: int = 0,
         evaluates: bool = False,
         extra: Mapping[str, Any] | None = None,
+        task: Task = US130,
     ) -> "Plan":
         """`rounds` counts training rounds. `exchanges` counts everything, as the platform's `federated_rounds` does."""
         learner, template = learner_for(model), None if isinstance(model, str) else model
@@ -71,9 +75,9 @@ class Plan:
             if exchanges is not None:
                 rounds = _rounds_within(exchanges, 2 + len(contract.setup) + evaluates, learner, name)
             rounds, seed = _rounds(rounds, learner, contract, given), int(seed)
-            settings = learner_settings(learner, options or {})
-            learner.validate_template(template)
-            usual = _usual_options(learner, contract) | learner.wishes(contract, rounds, seed, template)
+            settings = learner_settings(learner, options or {}, task)
+            learner.validate_template(template, task)
+            usual = _usual_options(learner, contract, task) | learner.wishes(contract, rounds, seed, template, task)
             wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
             contract = instance.contract(wishes)
         except OptionError as error:
@@ -81,7 +85,7 @@ class Plan:
         except AggregationError as error:
             raise InputError(str(error)) from None
         learner.check_options(contract.options, rounds)
-        return cls(learner, template, name, instance, wishes, contract, settings, rounds, seed, evaluates)
+        return cls(learner, template, name, instance, wishes, contract, settings, rounds, seed, evaluates, task)
 
     @property
     def stages(self) -> list[Stage]:
@@ -124,7 +128,7 @@ class Plan:
             "seed": str(self.seed),
             "options": json.dumps(self.options, sort_keys=True, default=lambda number: number.item()),
             "schedule": json.dumps(self.schedule),
-        }
+        } | task_terms(self.task)
 
     def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0) -> Job:
         return Job(self.contract, self.settings, self.rounds, self.seed, client_id, clinics, total_rows, self.template)
@@ -140,7 +144,7 @@ class Plan:
         name, limits = self.learner.default_aggregator, self.aggregator.limits.model_dump()
         model = self.learner.name if self.template is None else self.template
         extra = {name: aggregators.create(name, **limits)}
-        return Plan.build(model, name, options, rounds=rounds, seed=self.seed, extra=extra)
+        return Plan.build(model, name, options, rounds=rounds, seed=self.seed, extra=extra, task=self.task)
 
     def require_clinics(self, usable: int, enrolled: int) -> None:
         if quorum := self.aggregator.missed_quorum(self.aggregator.settings_for(self.wishes), enrolled, usable):
@@ -187,10 +191,11 @@ def _rounds(asked: int | None, learner: type[Learner], contract: Contract, given
     return int(min(asked or learner.rounds_for(contract), learner.max_rounds))
 
 
-def _usual_options(learner: type[Learner], contract: Contract) -> dict[str, Any]:
-    """The options that suit the data, for each method that the aggregator is made of."""
+def _usual_options(learner: type[Learner], contract: Contract, task: Task) -> dict[str, Any]:
+    """The options that suit the task, for each method that the aggregator is made of."""
     usual: dict[str, Any] = {}
+    table = task.tuned_options() or AGGREGATOR_OPTIONS
     for method in contract.methods:
-        usual |= AGGREGATOR_OPTIONS.get(method, {}).get(learner.tuned_as or learner.name, {})
+        usual |= table.get(method, {}).get(learner.tuned_as or learner.name, {})
     # A team's method may have the name of one of ours, and other options.
     return {name: value for name, value in usual.items() if name in contract.options}

@@ -125,7 +125,7 @@ class Cluster(_WithTheAggregator):
         learner.centres = fedcrf.set_up(learner.cohort, learner.job.seed, lambda one: send(self._signed(work, one)))
 
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
-        work.learner.centres = fedcrf.read_centres(next(replies))
+        work.learner.centres = fedcrf.read_centres(next(replies), work.learner.cohort.task)
         next(replies)
 
 
@@ -161,7 +161,8 @@ class Calibrate:
 
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
         learner, calibration = work.learner, checked(Calibration, next(replies))
-        work.model = Model(learner.name, learner.predictor(), calibration, learner.centres, work.synthetic)
+        task, leaks = learner.cohort.task, learner.cohort.leaks
+        work.model = Model(learner.name, learner.predictor(), calibration, learner.centres, work.synthetic, task, leaks)
 
 
 class Evaluate:

@@ -113,7 +113,7 @@ def _listed(values: pd.Series) -> list[Any]:
 
 
 def _outputs(task: Task, inputs: pd.DataFrame) -> dict[str, list[Any]]:
-    outputs = {}
+    outputs: dict[str, list[Any]] = {}
     for derivation in task.derivations:
         derived = derivation.of(inputs)
         inputs = inputs.assign(**derived)

@@ -41,6 +41,8 @@ ENCODER_VERSION = 1
 MAX_DESIGN_COLUMNS = 4000
 #: The `metrics` aggregator takes 64 groups, one of which is everyone.
 MAX_GROUPS = 63
+#: Aggregators' options by method, under the names in an aggregator's contract, and then by model.
+OptionTable = dict[str, dict[str, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -267,9 +269,13 @@ class Task:
         """Whether a linear model's `weak_factor` applies to it."""
         return isinstance(feature, Category)
 
-    def defaults(self, model: str) -> dict[str, Any]:
-        """The options that were tuned for this task, as `--option` names them. They replace the general defaults."""
+    def tuned_settings(self, model: str) -> dict[str, Any]:
+        """The learner's settings that were tuned for this task. They replace the general defaults."""
         return {}
+
+    def tuned_options(self) -> OptionTable | None:
+        """The aggregators' options that were tuned for this task; None if the general ones apply."""
+        return None
 
     # What clinics and saved models must agree on
 

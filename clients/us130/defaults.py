@@ -1,22 +1,17 @@
-"""Aggregators' options that suit US-130, tuned on the training rows of the reference split.
-
-They are listed by method, under the names in an aggregator's contract, and then by model.
-"""
+"""The options that suit US-130, tuned on the training rows of the reference split."""
 
 from typing import Any
 
-Table = dict[str, dict[str, dict[str, Any]]]
+from clients.learners.defaults import adaptive_options
+from clients.tables.task import OptionTable
 
-
-def _adaptive(factor: int) -> dict[str, dict[str, Any]]:
-    step_sizes = {"logistic": 0.03, "svm": 0.01, "mlp": 0.01}
-    return {model: {"lr": factor * lr, "beta1": 0.5, "tau": 1e-3} for model, lr in step_sizes.items()}
-
-
-AGGREGATOR_OPTIONS: Table = {
-    "adam": _adaptive(1),
-    "yogi": _adaptive(1),
-    "adagrad": _adaptive(5),  # its denominator only grows, so it needs longer steps
+AGGREGATOR_OPTIONS: OptionTable = adaptive_options({"logistic": 0.03, "svm": 0.01, "mlp": 0.01}) | {
     "gradient_step": {"logistic": {"lr": 2.0}, "svm": {"lr": 0.15}},
     "logistic_newton": {"logistic-exact": {"l2": 30.0}},
+}
+LEARNER_SETTINGS: dict[str, dict[str, Any]] = {
+    "logistic": {"lr": 1.2, "l2": 10.0, "weak_factor": 20.0},
+    "svm": {"lr": 0.06, "l2": 800.0},
+    "mlp": {"steps": 100, "lr": 1.0, "l2": 40.0},
+    "forest": {"random_splits": True},
 }

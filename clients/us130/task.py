@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,10 @@ from clients.tables.features import Feature
 from clients.tables.header import Header
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.tables.task import Task, Words
+from clients.tables.task import OptionTable, Task, Words
 from clients.us130.cells import label
 from clients.us130.columns import ALIASES, DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT, UNUSED
+from clients.us130.defaults import AGGREGATOR_OPTIONS, LEARNER_SETTINGS
 from clients.us130.features import Coded
 from clients.us130.synthetic import synthetic_table
 from clients.us130.vocabulary import FEATURES, died
@@ -45,6 +47,12 @@ class Readmission(Task):
     def is_weak(self, feature: Feature) -> bool:
         """The counts and the discharge carry most of the signal; the other columns are many, and weak."""
         return isinstance(feature, Coded) and feature.column != DISCHARGE
+
+    def tuned_settings(self, model: str) -> dict[str, Any]:
+        return LEARNER_SETTINGS.get(model, {})
+
+    def tuned_options(self) -> OptionTable:
+        return AGGREGATOR_OPTIONS
 
     def names_of(self, column: str) -> tuple[str, ...]:
         return (column, *(ALIASES | UNUSED).get(column, ()))

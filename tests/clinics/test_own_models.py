@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from clients import COLUMN_NAMES, InputError
+from clients import COLUMN_NAMES, US130, InputError
 from clients.learners.network import OwnNetworkLearner
 from clients.mods.fedoui import oui
 from clients.run.plan import Plan
@@ -203,4 +203,4 @@ def test_buffer_names_are_the_float_buffers_that_are_sent():
     module.output.requires_grad_(False)
     module.register_buffer("spread", torch.ones(4))
     module.register_buffer("scratch", torch.ones(4), persistent=False)
-    assert OwnNetworkLearner.buffer_names(module) == ["spread", "norm.running_mean", "norm.running_var"]
+    assert OwnNetworkLearner.buffer_names(module, US130) == ["spread", "norm.running_mean", "norm.running_var"]

@@ -64,7 +64,7 @@ def test_columns_that_nothing_uses_are_named_once(alive, tmp_path):
     (note,) = load(tmp_path).notes
     assert "not used: the columns bmi, smoker." in note
     assert 'adding(Number("bmi"' in note
-    (note,) = load(tmp_path, task=deriving(lambda rows: rows["bmi"].astype(float) * rows["num_procedures"])).notes
+    (note,) = load(tmp_path, task=deriving(lambda rows: rows["bmi"].astype(float) / 25 * rows["num_procedures"])).notes
     assert "the columns smoker." in note
     assert load(tmp_path, task=US130.adding(Number("bmi", centre=25), Category("smoker", ["no", "yes"]))).notes == []
 

@@ -156,7 +156,10 @@ def test_a_draft_leaves_out_what_is_no_feature_and_says_what_to_check(us130, war
                    "grade: its value settles", "missing = [-9]", "come from the sample, and everyone"):  # fmt: skip
         assert remark in out
     assert "exists, and may hold your edits" in us130(*DRAFT)[2]
-    assert "say which mean yes, with --positive" in us130("new-task", "--data", "ward.csv", "--outcome", "ward", "--out", "b")[2]
+    assert (
+        "say which mean yes, with --positive"
+        in us130("new-task", "--data", "ward.csv", "--outcome", "ward", "--out", "b")[2]
+    )
 
 
 MINIMAL = '[outcome]\ncolumn = "y"\n[features.x]\ntitle = "Größe"\ncentre = 3\nmissing = -9\n'
@@ -197,7 +200,7 @@ def test_a_task_survives_being_written(sepsis):
 
 
 def test_no_output_of_a_whole_run_speaks_of_us130(us130, ward, tmp_path):
-    ward.to_csv("ward.csv", index=False)
+    pd.concat([ward, ward.assign(MRN=ward["MRN"] + 100_000)]).to_csv("ward.csv", index=False)  # enough for all plots
     ward.drop(columns=["sepsis", "hospital"]).to_csv("new.csv", index=False)
     given = ("--task", "task.toml", "--data", "ward.csv")
     commands = [
@@ -235,9 +238,10 @@ def test_a_row_without_any_value_keeps_its_place_among_the_predictions(ward, sep
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_the_general_defaults_work_on_500_rows(name, sepsis):
-    train, test = (load(table, task=sepsis) for table in np.split(sepsis.made_up(2500).assign(MRN=range(2500)), [500]))
+    rows = sepsis.made_up(2500).assign(MRN=range(2500))
+    train, test = (load(table, task=sepsis) for table in (rows[:500], rows[500:]))
     clinics = partition(train, test=test)
-    result = simulate(clinics, name, baselines=False, rounds=100 if name == "boosting" else None)
+    result = simulate(clinics, name, baselines=False)
     reference = LogisticRegression().fit(train.cohort.design(), train.cohort.labels)
     auroc = roc_auc_score(test.cohort.labels, reference.decision_function(test.cohort.design()))
     assert result.metrics["federated"]["auroc"] > auroc - (0.04 if name in ("forest", "boosting") else 0.015)

@@ -9,10 +9,11 @@ import aggregators
 from aggregators.errors import printable
 from aggregators.payloads.fields import Options
 from clients.errors import InputError
+from clients.learners.base import Learner
 from clients.learners.catalogue import LEARNERS
 from clients.learners.exact import ExactLinear
 from clients.model import Model
-from clients.run.options import CLIENT, parse_options
+from clients.run.options import CLIENT, learner_settings, parse_options
 from clients.run.plan import fitting_aggregators
 from clients.tables.task import Task
 from clients.task_file import read_task
@@ -110,7 +111,7 @@ def run(
     out: Path | None,
 ) -> None:
     ((name, chosen),) = named_aggregators([aggregator or ""]).items()
-    plan = make_plan(model, chosen, parse_options(options), rounds, seed, name)
+    plan = make_plan(model, chosen, parse_options(options), rounds, seed, name, setting.task)
     out = choose_folder(out, model, setting.data)
     study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
     _introduce(study.federation)
@@ -145,7 +146,7 @@ def compare(
 
     models, given = _names(models) or list(LEARNERS), parse_options(options)
     by_name = named_aggregators(_names(chosen))
-    plans = {seed: comparison.plans_for(models, by_name, given, rounds, seed) for seed in seeds}
+    plans = {seed: comparison.plans_for(models, by_name, given, rounds, seed, setting.task) for seed in seeds}
     out = choose_folder(out, "compare", setting.data)
     federation_for = setting.reader()
     _introduce(federation_for(seeds[0]))
@@ -225,11 +226,22 @@ def option_lines(parts: Iterable[Options], prefix: str = "") -> list[list[object
     ]
 
 
+def learner_option_lines(learner: type[Learner]) -> list[list[object]]:
+    """With US-130's defaults, and the general ones where they differ."""
+    tuned, general = (
+        option_lines([one], CLIENT) for one in (learner_settings(learner, {}, US130), learner.settings_kind())
+    )
+    return [
+        [name, ours if ours == other else f"{ours}; {other} for other tasks", meaning]
+        for (name, ours, meaning), (_, other, _) in zip(tuned, general, strict=True)
+    ]
+
+
 def show(name: str | None) -> None:
     if name in LEARNERS:
         learner = LEARNERS[name]
         say(summary(learner), f"Aggregators: {', '.join(fitting_aggregators(learner))}")
-        table(["option", "default", ""], option_lines([learner.settings_kind()], CLIENT))
+        table(["option", "default", ""], learner_option_lines(learner))
     elif name is not None:
         try:
             aggregator = aggregators.create(name)

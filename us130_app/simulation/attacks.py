@@ -18,7 +18,7 @@ from clients.messages import Message, Reply, Send
 from clients.run.plan import Plan
 from clients.run.stages import Mods
 from clients.tables.cohort import Cohort
-from clients.us130.vocabulary import FEATURES, Number
+from clients.tables.features import Number
 from us130_app.choices import ATTACKS
 from us130_app.runtime.federate import Fault
 from us130_app.simulation import informed
@@ -45,9 +45,9 @@ def _missed_events(attacker: Attacker, cohort: Cohort) -> Cohort:
 
 def _miscalibrated(attacker: Attacker, cohort: Cohort) -> Cohort:
     values, random = cohort.values.copy(), attacker.random
-    for feature, column in zip(FEATURES, values.T, strict=True):
+    for feature, column in zip(cohort.task.features, values.T, strict=True):
         if isinstance(feature, Number):
-            column[:] = column * random.uniform(0.5, 2) + random.uniform(0, 2) * (feature.unit or 1)
+            column[:] = column * random.uniform(0.5, 2) + random.uniform(0, 2) * feature.unit
     return cohort.with_values(values)
 
 

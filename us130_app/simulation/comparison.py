@@ -12,6 +12,8 @@ from clients.errors import InputError, RunError
 from clients.learners.catalogue import learner_for
 from clients.run.plan import Plan, fitting_aggregators
 from clients.storage import json_text
+from clients.tables.task import Task
+from clients.us130.task import US130
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines
 from us130_app.report.answer import answer
@@ -21,7 +23,12 @@ from us130_app.simulation.study import Progress, Study, make_plan, train_baselin
 
 
 def plans_for(
-    models: list[str], aggregators: Mapping[str, Any], options: dict[str, Any], rounds: int | None, seed: int
+    models: list[str],
+    aggregators: Mapping[str, Any],
+    options: dict[str, Any],
+    rounds: int | None,
+    seed: int,
+    task: Task = US130,
 ) -> list[Plan]:
     """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has.
 
@@ -29,7 +36,7 @@ def plans_for(
     """
 
     def plan(model: str, name: str, options: Mapping[str, Any]) -> Plan:
-        return make_plan(model, aggregators.get(name), options, rounds, seed, name)
+        return make_plan(model, aggregators.get(name), options, rounds, seed, name, task)
 
     def fits(model: str, name: str) -> bool:
         learner, own = learner_for(model), aggregators[name]

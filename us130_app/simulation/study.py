@@ -15,6 +15,8 @@ from clients.learners.catalogue import learner_for
 from clients.run.plan import Plan
 from clients.run.stages import Step
 from clients.tables.cohort import Cohort
+from clients.tables.task import Task
+from clients.us130.task import US130
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.runtime.federate import federate
@@ -29,7 +31,13 @@ _TAKEN_NAMES = ("handshake", "calibration", "metrics")
 
 
 def make_plan(
-    model: Any, aggregator: Any, options: Mapping[str, Any], rounds: int | None, seed: int, name: str | None = None
+    model: Any,
+    aggregator: Any,
+    options: Mapping[str, Any],
+    rounds: int | None,
+    seed: int,
+    name: str | None = None,
+    task: Task = US130,
 ) -> Plan:
     """`aggregator` is a name, an instance or a rule function. `name` is what to call one of the last two."""
     options = dict(options)
@@ -45,7 +53,7 @@ def make_plan(
             name = f"own {name}" if name in _TAKEN_NAMES else name
     except AggregationError as error:
         raise InputError(str(error) if isinstance(aggregator, str) else f"aggregator: {error}") from None
-    return Plan.build(model, name, options, rounds=rounds, seed=seed, extra={name: instance})
+    return Plan.build(model, name, options, rounds=rounds, seed=seed, extra={name: instance}, task=task)
 
 
 def train_baselines(federation: Federation, plan: Plan, progress: Progress) -> Baselines:
@@ -79,8 +87,6 @@ class Study:
 
     @classmethod
     def of(cls, federation: Federation, plan: Plan, attackers: int | None, attack: str | None) -> "Study":
-        if not isinstance(federation, Federation):
-            raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
         plan.require_clinics(len(federation.readable), len(federation.clinics))
         return cls(federation, plan, attack, attackers_among(list(federation.readable), attackers, attack, plan))
 
@@ -128,7 +134,7 @@ def simulate(
     Args:
         clinics: What `partition` gives.
         model: A name, or an unfitted scikit-learn linear model or forest, or a torch module that maps
-            `len(clients.COLUMN_NAMES)` inputs to one logit. It is copied, and never changed.
+            `len(task.column_names)` inputs to one logit. It is copied, and never changed.
         aggregator: A name, an instance or a rule function; by default, the model's own. It is never changed.
         options: Those of `us130 run --option`, such as `{"trim": 2, "client.lr": 0.1}`.
         rounds: Training rounds; by default, the model's own number.
@@ -142,6 +148,9 @@ def simulate(
     >>> list(result.table().index)
     ['local (mean)', 'federated', 'pooled']
     """
-    study = Study.of(clinics, make_plan(model, aggregator, options or {}, rounds, seed), attackers, attack)
+    if not isinstance(clinics, Federation):
+        raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
+    plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task)
+    study = Study.of(clinics, plan, attackers, attack)
     result = study.run(quietly)
     return replace(result, baselines=train_baselines(clinics, study.plan, quietly)) if baselines else result
