@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -67,9 +68,13 @@ def test_a_pages_links_lead_somewhere_and_its_code_runs(page, us130, frame, tmp_
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     frame.to_csv(tmp_path / "rows.csv", index=False)
     monkeypatch.setenv("US130_DATA", str(tmp_path / "rows.csv"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
+            if file := re.match(r"# (\w+)\.py\n", code):  # a team's file, which the page's commands name
+                (tmp_path / f"{file[1]}.py").write_text(code)
+                monkeypatch.delitem(sys.modules, file[1], raising=False)
             exec(code, {"__name__": "example"})
         for command in re.findall(r"^us130 (.*)", code, re.MULTILINE) if language == "sh" else ():
             assert us130(*shlex.split(command))[0] == 0, command

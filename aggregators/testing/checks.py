@@ -139,7 +139,7 @@ def check_aggregator(
     """
     advice = "the factory must take no arguments and return an aggregator; give its class, or a lambda"
     if not is_factory(factory):
-        factory = as_aggregator(factory).for_a_new_run if callable(factory) else partial(copy_of, factory)
+        factory = partial(copy_of, factory if hasattr(factory, "aggregate") else as_aggregator(factory))
     try:
         made = factory()
     except Exception as error:

@@ -156,7 +156,7 @@ class Exchange:
 
     def withdraw(self, error: BaseException, stop_when_idle: bool = False) -> None:
         """Finish after an error. Its text may quote a patient's data, so the others are told only its kind."""
-        cause = f"it hit a {type(error).__name__}"
+        cause = f"its code raised {type(error).__name__}"
         if isinstance(error, InputError | PayloadError):
             cause = (
                 "its data or settings cannot be used" if isinstance(error, InputError) else "it could not use a reply"
@@ -187,6 +187,11 @@ class Exchange:
             self._fail(f"{where} failed: {printable(envelope.error, 2000)}")
         if name is None:
             return Reply(fields, accepted=False), envelope
+        if self._routed and envelope.aggregator != name:
+            raise InputError(
+                f"this clinic sent to {printable(name)} while the others sent to {printable(envelope.aggregator)}; "
+                "call the same aggregators in the same order everywhere"
+            )
         # A tutorial-style aggregator does not number its rounds, and a routed id has no number to lend it.
         if envelope.aggregator != name or envelope.round not in (number, None if self._routed else number):
             raise PayloadError(f"the reply is not for round {number} of {name}", "round")

@@ -146,7 +146,7 @@ def test_the_check_takes_a_teams_own_payloads_and_refuses_what_it_cannot_run():
         DenseAggregator, [{"n_samples": 2, "vector": [v]} for v in range(4)], examples=10
     ).kinds == ["your own"]
     for factory in (object, 5, lambda: aggregators.create("krum", f=50)):
-        with pytest.raises(AggregationError, match="factory|honest payloads"):
+        with pytest.raises(AggregationError, match="factory|honest payloads|give an instance"):
             check_aggregator(factory)
 
 
