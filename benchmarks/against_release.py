@@ -28,10 +28,10 @@ def serve():
 
     import aggregators
 
-    payloads_for = cache(workload)
+    models_for = cache(workload)
     for line in sys.stdin:
         name, clients, parameters = json.loads(line)
-        payloads = [{"n_samples": 100 + i, "state_dict": m} for i, m in enumerate(payloads_for(clients, parameters))]
+        payloads = [{"state_dict": m, "n_samples": n} for m, n in zip(*models_for(clients, parameters), strict=True)]
         aggregator, started = aggregators.create(name, device="cpu"), time.process_time()
         aggregator.aggregate(payloads, clients)
         print(time.process_time() - started, flush=True)
