@@ -11,13 +11,13 @@ from aggregators.dense.context import Context
 from aggregators.dense.families import Bundle, DensePayload, Key, restore
 from aggregators.dense.global_model import GlobalModel
 from aggregators.dense.optimizers import Optimizer, Step
-from aggregators.dense.rules import Rule
+from aggregators.dense.rules import Mean, Rule
 from aggregators.dense.stack import Stack, split
 from aggregators.dense.weightings import Weighting
 from aggregators.kernels.devices import Array, Device, DeviceArray, to_host
 from aggregators.kernels.mean import shares
 from aggregators.payloads.codec import Tensor
-from aggregators.payloads.replies import cut_off
+from aggregators.payloads.replies import cut_off, is_small
 from aggregators.pipeline.round import Outcome, Round, checked_weights
 from aggregators.pipeline.settings import Cap
 
@@ -140,9 +140,13 @@ class Combination:
     def _as_sent(self, update: DeviceArray) -> dict[str, Any]:
         """The reply's fields without an optimizer: the combined update, in the family that the payloads are in."""
         stack, values = self.stack, to_host(update)
-        self._cut_off(values)
+        # On a first try, the rule has just found every update well within the bound. Then so is their mean.
+        small = (type(self.rule) is Mean and not self.this.screened) or is_small(values, self.parts.bound)
+        if not small:
+            self._cut_off(values)
+        floats = split(values, stack.floats, is_finite=small)
         bundles: dict[str, Bundle] = defaultdict(dict)
-        for key, tensor in (stack.patterns | split(values, stack.floats) | stack.counters(self.rule.robust)).items():
+        for key, tensor in (stack.patterns | floats | stack.counters(self.rule.robust)).items():
             bundles[key.field][key.name] = tensor
         return {name: restore(bundle) for name, bundle in bundles.items()}
 

@@ -1,7 +1,7 @@
 """The dense families: payloads that are a fixed set of tensors."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,10 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         return self.field if self.name is None else f"{self.field}[{self.name!r}]"
+
+
+#: Every round of a run has the same keys, and making a named tuple is slow.
+_key = lru_cache(4096, typed=True)(Key)
 
 
 def _read_all(items: Mapping[Any, Any], decoder: Decoder) -> Bundle:
@@ -116,7 +120,7 @@ class DensePayload(Payload):
     def tensors(self) -> dict[Key, Tensor]:
         """The model's tensors, without the named coefficients."""
         bundles = ((field, getattr(self, field) or {}) for field in _MODEL_FIELDS)
-        return {Key(field, name): tensor for field, bundle in bundles for name, tensor in bundle.items()}
+        return {_key(field, name): tensor for field, bundle in bundles for name, tensor in bundle.items()}
 
     def aligned(self, names: Sequence[str]) -> dict[Key, Tensor]:
         """The tensors, and the coefficients as one vector with 0 for a name that is absent."""

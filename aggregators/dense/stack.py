@@ -2,36 +2,48 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 import numpy as np
 
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array, Device
-from aggregators.payloads.codec import Tensor, commonest, commonest_form, value_range
+from aggregators.payloads.codec import Form, Tensor, commonest, commonest_form, value_range
 
 K = TypeVar("K")
 
 
 def pattern(tensors: list[Tensor]) -> Tensor:
     """The shape, type and form that most of them have, without any values. Ties go to the wider type."""
+    kinds = {(tensor.values.shape, tensor.dtype, tensor.form) for tensor in tensors}
+    if len(kinds) == 1:
+        return _without_values(*kinds.pop())
     shape = commonest([tensor.values.shape for tensor in tensors], lambda shape: (-sum(shape), shape))
     dtype = commonest([tensor.dtype for tensor in tensors], lambda name: (value_range(name)[1], name))
-    return Tensor(np.ndarray(shape, bool, b"\0", strides=(0,) * len(shape)), dtype, commonest_form(tensors))
+    return _without_values(shape, dtype, commonest_form(tensors))
+
+
+@lru_cache(4096)
+def _without_values(shape: tuple[int, ...], dtype: str, form: Form) -> Tensor:
+    return Tensor(np.ndarray(shape, bool, b"\0", strides=(0,) * len(shape)), dtype, form)
 
 
 def working_type(patterns: Iterable[Tensor]) -> str:
     return "float64" if any(tensor.dtype == "float64" for tensor in patterns) else "float32"
 
 
-def split(flat: Array, patterns: Mapping[K, Tensor]) -> dict[K, Tensor]:
-    """Cut a flat result, which the caller must own, into tensors like the patterns."""
+def split(flat: Array, patterns: Mapping[K, Tensor], is_finite: bool = False) -> dict[K, Tensor]:
+    """Cut a flat result, which the caller must own, into tensors like the patterns.
+
+    `is_finite` says that all of it is known to be finite in float32.
+    """
     tensors, start = {}, 0
     for key, like in patterns.items():
         values = flat[start : start + like.values.size].reshape(like.values.shape)
         if like.dtype.endswith("float16") and np.isfinite(values).all():
             np.clip(values, *value_range(like.dtype), out=values)
-        tensors[key] = replace(like, values=values)
+        tensors[key] = Tensor(values, like.dtype, like.form, is_finite)
         start += like.values.size
     return tensors
 
@@ -66,10 +78,10 @@ class Stack(Generic[K]):
         """A counter is one number. More integers may be quantized weights, which users expect to be averaged."""
         differing = [
             str(key)
-            for key, (first, *others) in self.tensors.items()
-            if first.kind != "float"
-            and first.values.size > 1
-            and not all(np.array_equal(first.values, other.values) for other in others)
+            for key, tensors in self.tensors.items()
+            if key not in self.floats
+            and tensors[0].values.size > 1
+            and not all(np.array_equal(tensors[0].values, other.values) for other in tensors)
         ]
         if not differing:
             return []

@@ -49,6 +49,8 @@ class Tensor:
     values: Array
     dtype: str
     form: Form
+    #: Whether the values are already known to be finite in its type, so that no check need read them again.
+    is_finite: bool = False
 
     @property
     def kind(self) -> str:
@@ -141,13 +143,13 @@ class Decoder:
 
     def tensor(self, value: Any, name: object = None) -> Tensor:
         """Decode without looking at the values: `screen` does, or a rule as it reads them."""
-        if is_series(value):
-            value = value.to_numpy()
         if isinstance(value, np.ndarray):
             self._charge(value.shape)
             return _from_numpy(value)
         if is_packed(value):
             return self._from_packed(value)
+        if is_series(value):
+            return self.tensor(value.to_numpy())
         if is_array(value):
             self._charge(tuple(value.shape))
             return _from_torch(value)
@@ -157,7 +159,7 @@ class Decoder:
         limits = self.limits
         self._tensors += 1
         # An empty tensor of shape (10**9, 0) would still become 10**9 lists on the wire.
-        self._elements += math.prod(filter(None, shape))
+        self._elements += math.prod(shape) or math.prod(filter(None, shape))
         if len(shape) > limits.max_nesting:
             raise ValueError(f"has more than max_nesting={limits.max_nesting} dimensions; flatten it")
         if self._tensors > limits.max_tensors:
@@ -223,6 +225,8 @@ class Decoder:
 
 def _from_numpy(array: Array) -> Tensor:
     dtype = _NAMES.get(array.dtype)
+    if dtype is not None and type(array) is np.ndarray:
+        return Tensor(array, dtype, "array")
     if dtype is None or hasattr(array, "mask"):
         raise ValueError("must be a plain array of floats, integers or booleans")
     return Tensor(np.asarray(array), dtype, "array")

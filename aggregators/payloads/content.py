@@ -11,11 +11,8 @@ from aggregators.payloads.codec import Tensor
 
 
 def _pieces(value: Any, forms: bool) -> Iterator[bytes]:
-    if isinstance(value, BaseModel):
-        for name, item in vars(value).items():
-            if item is not None and name in value.model_fields:
-                yield name.encode()
-                yield from _pieces(item, forms)
+    if type(value) in (str, int, float):
+        yield repr(value).encode()
     elif isinstance(value, dict):
         yield b"dict %d" % len(value)
         for name in sorted(value):
@@ -35,6 +32,11 @@ def _pieces(value: Any, forms: bool) -> Iterator[bytes]:
         while start < flat.size:
             yield flat[start : start + step].tobytes()
             start, step = start + step, min(step * 16, 1 << 18)
+    elif isinstance(value, BaseModel):
+        for name, item in vars(value).items():
+            if item is not None and name in value.model_fields:
+                yield name.encode()
+                yield from _pieces(item, forms)
     else:
         yield repr(value).encode()
 

@@ -12,14 +12,21 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Tensor, encode, is_array, value_range
 from aggregators.payloads.packing import unpack
 
+_PLAIN_TYPES = {str, int, float, bool, type(None)}
 
-def _is_small(tensor: Tensor) -> bool:
-    """A quick proof of finiteness: one dot product, where the exact check takes two passes."""
-    return tensor.dtype in ("float32", "float64") and bool(np.vdot(tensor.values, tensor.values) < 1e38)
+
+def is_small(values: Array, bound: float = math.inf) -> bool:
+    """A quick proof that all values are finite in float32, and within `bound`. If it fails, they still may be.
+
+    It takes one dot product, where the exact check takes two passes.
+    """
+    return bool(np.vdot(values, values) < min(bound / 2, 1e19) ** 2)
 
 
 def require_finite(value: Any, what: str) -> None:
     """Raise unless every number in a result or a state is finite."""
+    if isinstance(value, Tensor) and value.is_finite:
+        return
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             require_finite(item, what)
@@ -28,7 +35,9 @@ def require_finite(value: Any, what: str) -> None:
         require_finite(vars(value), what)
         return
     if isinstance(value, Tensor):
-        finite = _is_small(value) or value.within(*value_range(value.dtype))
+        finite = (value.dtype in ("float32", "float64") and is_small(value.values)) or value.within(
+            *value_range(value.dtype)
+        )
     elif is_array(value):
         finite = 0 in value.shape or (math.isfinite(value.min()) and math.isfinite(value.max()))
     else:
@@ -42,7 +51,7 @@ def cut_off(values: Array, bound: float) -> bool:
 
     Clients refuse a reply past the limit on payloads. Payloads at the limit must not carry a reply over it.
     """
-    if np.vdot(values, values) < (bound / 2) ** 2 or not np.isfinite(values).all():
+    if is_small(values, bound) or not np.isfinite(values).all():
         return False
     # The nearest float32 or bfloat16 may lie above the bound, so narrower numbers stop just short of it.
     largest = bound if values.dtype == np.float64 else bound * (1 - 2**-7)
@@ -87,6 +96,8 @@ def _sendable_key(key: Any, where: str) -> Any:
 
 def plain(value: Any) -> Any:
     """A fresh structure of JSON values. A `Tensor` takes its own form; a bare array becomes lists."""
+    if type(value) in _PLAIN_TYPES:
+        return value
     if isinstance(value, Tensor):
         return encode(value)
     if isinstance(value, dict):
