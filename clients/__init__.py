@@ -1,6 +1,8 @@
 """What a clinic runs. What is listed in `__all__` is public; the modules inside are not."""
 
 from clients.errors import InputError, RunError
+from clients.learners.base import Learner, Predictor
+from clients.learners.catalogue import register_learner
 from clients.learners.exact import newton_statistics
 from clients.learners.forest import export_forest, predict_forest
 from clients.model import Model
@@ -17,8 +19,10 @@ __all__ = [
     "Category",
     "Cohort",
     "InputError",
+    "Learner",
     "Model",
     "Number",
+    "Predictor",
     "RunError",
     "Session",
     "Task",
@@ -26,4 +30,5 @@ __all__ = [
     "newton_statistics",
     "oui",
     "predict_forest",
+    "register_learner",
 ]

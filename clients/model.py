@@ -8,20 +8,19 @@ from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, Field, StrictBool, StrictStr
+from pydantic import Field, StrictBool, StrictStr
 from scipy.special import expit
 
-from aggregators import pack
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from aggregators.kernels.fedcrf import nearest
-from aggregators.payloads.codec import Tensor
 from aggregators.payloads.envelope import Bounded, Name, Reals, Schema
 from aggregators.payloads.fields import Count, Fraction, Positive
 from clients.errors import InputError
 from clients.learners.base import Predictor
 from clients.learners.catalogue import PREDICTORS
 from clients.messages import checked
+from clients.model_numbers import KINDS, opened_predictor, saved_predictor, stored
 from clients.model_task import SavedTask, saved_task
 from clients.mods.fedcrf import require_centres_fit
 from clients.storage import restore, write_atomically
@@ -33,7 +32,8 @@ from clients.tables.task import ENCODER_VERSION, Task, difference
 from clients.task_file import as_task, task_content
 from clients.us130.task import US130
 
-#: Format 2 adds `task` and `leaks`. A model of the built-in task is saved as format 1, which every release opens.
+#: Format 2 adds `task`, `leaks`, and the kinds of a team's own models. One of our models on the built-in task is
+#: saved as format 1, which every release opens.
 FORMAT_VERSION = 2
 MODEL_FILE = "model.json"
 _MAX_BYTES = 1 << 30
@@ -58,14 +58,6 @@ class _File(Schema):
     parameters: Annotated[dict[str, Any], Field(strict=True)]
     task: SavedTask | None = None
     leaks: list[Name] = []
-
-
-def _stored(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        return {name: _stored(item) for name, item in value if name in value.model_fields}
-    if isinstance(value, list):
-        return [_stored(item) for item in value]
-    return pack(value.values) if isinstance(value, Tensor) else pack(value) if isinstance(value, np.ndarray) else value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -167,21 +159,18 @@ class Model:
 
     def to_json(self) -> str:
         """The content of the model's file."""
-        if self.predictor.kind not in PREDICTORS:
-            raise InputError(
-                "your own torch module cannot be saved without pickle; save model.predictor.module.state_dict()"
-            )
+        kind, parameters = saved_predictor(self.predictor, self.task)
         content = {
             "format_version": 1,
             "encoder_version": ENCODER_VERSION,
             "name": self.name,
             "synthetic": self.synthetic,
-            "calibration": _stored(self.calibration),
-            "centres": _stored(self.centres),
-            "kind": self.predictor.kind,
-            "parameters": _stored(self.predictor),
+            "calibration": stored(self.calibration),
+            "centres": stored(self.centres),
+            "kind": kind,
+            "parameters": parameters,
         }
-        if task_content(self.task) != task_content(US130):
+        if kind not in PREDICTORS or task_content(self.task) != task_content(US130):
             content |= {"format_version": 2, "task": saved_task(self.task), "leaks": list(self.leaks)}
         return json.dumps(content, allow_nan=False)
 
@@ -192,13 +181,15 @@ class Model:
         return path
 
     @classmethod
-    def load(cls, path: str | Path, task: Task | str | Path | None = None) -> "Model":
+    def load(cls, path: str | Path, task: Task | str | Path | None = None, module: Any = None) -> "Model":
         """Opens a saved model.
 
         Args:
             path: A run's folder, or the model file itself.
             task: The task that it was trained with. The file holds the task but no code, so this is needed only if
                 a feature is derived. A task that does not fit is refused, with the difference.
+            module: For a team's own network or learner, what it was trained from: the factory, the module or the
+                `Learner` class; or a dict of those by the models' names. Other models need none, and ignore it.
         """
         given = None if task is None else as_task(task)
         file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
@@ -211,13 +202,16 @@ class Model:
             if type(version) is not int or version < 1:
                 raise ValueError("it has no format_version")
             content = checked(_File, raw) if version <= FORMAT_VERSION else None
-            if content is None or content.encoder_version != ENCODER_VERSION or content.kind not in PREDICTORS:
+            if content is None or content.encoder_version != ENCODER_VERSION or content.kind not in KINDS:
                 raise InputError(f"{printable(file)}: was saved by a newer version; upgrade flnet-aggregators")
             saved = content.task or checked(SavedTask, saved_task(US130))
             if cause := saved.incompatibility(given):
                 raise InputError(f"{printable(file)}: {printable(cause, 2000)}")
             own = given or (saved.build() if content.task else US130)
-            predictor = checked(PREDICTORS[content.kind], content.parameters)
+            try:
+                predictor = opened_predictor(content.kind, content.name, content.parameters, own, module)
+            except InputError as error:
+                raise InputError(f"{printable(file)}: {error}") from None
             predictor.require_fit(own)
             if content.centres is not None:
                 require_centres_fit(content.centres, own)

@@ -11,6 +11,7 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.contract import Contract
+from clients.errors import InputError
 from clients.messages import Message, Reply
 from clients.tables.cohort import Cohort
 from clients.tables.task import Task
@@ -21,13 +22,28 @@ _ROWS_AT_ONCE = 20_000
 def _count(value: Any) -> int:
     if isinstance(value, Schema):
         return sum(_count(item) for name, item in value if name in value.model_fields)
-    return sum(map(_count, value)) if isinstance(value, list) else int(np.size(getattr(value, "values", value)))
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_count, value.values() if isinstance(value, dict) else value))
+    return int(np.size(getattr(value, "values", value)))
 
 
 class Predictor(Schema):
-    """A trained model's numbers. Its fields are what is saved."""
+    """A trained model's numbers, and how they score rows. It is a pydantic model, whose fields are what is saved.
 
-    kind: ClassVar[str]
+    A subclass declares its fields and writes `log_odds`. A field may hold a numeric `np.ndarray`, a number, text,
+    or a list or dict of those.
+
+    >>> class Flat(Predictor):
+    ...     rate: float
+    ...     def log_odds(self, cohort):
+    ...         return np.full(len(cohort), np.log(self.rate / (1 - self.rate)))
+    >>> import us130_app
+    >>> Flat(rate=0.5).scores(us130_app.load("synthetic", rows=100).cohort)[:3]
+    array([0., 0., 0.])
+    """
+
+    #: Tells a model file's reader which class to fill. A team's classes all have this one, since a file names no code.
+    kind: ClassVar[str] = "own-predictor"
 
     @property
     def size(self) -> int:
@@ -38,13 +54,21 @@ class Predictor(Schema):
         """Raises `PayloadError` if these numbers cannot be for the task's columns."""
 
     @abstractmethod
-    def _scores(self, cohort: Cohort) -> Array: ...
+    def log_odds(self, cohort: Cohort) -> Array:
+        """One score a row, on about the scale of log-odds. Calibration turns them into probabilities."""
 
     def scores(self, cohort: Cohort) -> Array:
-        """Uncalibrated, on about the scale of log-odds."""
-        starts = range(0, len(cohort), _ROWS_AT_ONCE)
-        parts = [self._scores(cohort.take(slice(start, start + _ROWS_AT_ONCE))) for start in starts]
-        return np.concatenate([np.zeros(0), *parts])
+        """`log_odds` of any number of rows, worked out a part at a time."""
+        parts = [np.zeros(0)]
+        for start in range(0, len(cohort), _ROWS_AT_ONCE):
+            rows = cohort.take(slice(start, start + _ROWS_AT_ONCE))
+            parts.append(np.asarray(self.log_odds(rows)))
+            if parts[-1].shape != (len(rows),):
+                raise InputError(
+                    f"{type(self).__name__}.log_odds gives shape {parts[-1].shape} for {len(rows)} rows; "
+                    "return one number a row"
+                )
+        return np.concatenate(parts)
 
 
 @dataclass(frozen=True)
@@ -63,16 +87,50 @@ class Job:
     total_rows: int = 0
     #: A team's own estimator or module.
     template: Any = None
+    #: What the finished model is called.
+    model_name: str = ""
 
     def random(self) -> np.random.Generator:
+        """A new generator, which follows the seed and differs from clinic to clinic."""
         return np.random.default_rng([self.seed, *self.client_id.encode()])
 
 
 class Learner(ABC):
-    """One clinic's side of training: a payload for each exchange, and what it makes of each reply."""
+    """One clinic's side of training: a payload for each exchange, and what it makes of each reply.
 
+    A subclass sets `default_aggregator`, `families` and `predictor_kind`, and writes `payload`, `receive` and
+    `predictor`. The class itself is then a model, for `simulate` and for `--model module:attribute`.
+
+    Args:
+        cohort: The clinic's training rows. A coordinator without data has none, and is only given the replies.
+        job: The run's `rounds` and `seed`, the learner's `settings`, the number of `clinics`, and `random()`.
+
+    >>> class Flat(Predictor):
+    ...     rate: float
+    ...     def log_odds(self, cohort):
+    ...         return np.full(len(cohort), np.log(self.rate / (1 - self.rate)))
+    >>> class EventRate(Learner):
+    ...     default_aggregator, families, predictor_kind, default_rounds = "sum", ("sums",), Flat, 1
+    ...     def payload(self):
+    ...         return {"sums": {"events": self.cohort.labels.sum(), "rows": len(self.cohort)}}
+    ...     def receive(self, reply):
+    ...         self.rate = reply["sums"]["events"] / reply["sums"]["rows"]
+    ...     def predictor(self):
+    ...         return Flat(rate=self.rate)
+    >>> from us130_app import load, partition, simulate
+    >>> simulate(partition(load("synthetic", rows=1000), 2), EventRate, baselines=False).model
+    Model(EventRate, trained on synthetic data)
+    """
+
+    #: By default, the class's own.
     name: ClassVar[str]
-    default_aggregator: ClassVar[str]
+    #: One of `aggregators.names()`. A learner that only works with its team's own aggregator leaves it empty.
+    default_aggregator: ClassVar[str] = ""
+    #: The class that `predictor` returns, which a team's saved model is opened with.
+    predictor_kind: ClassVar[type[Predictor]]
+    #: Whether it decodes a reply's packed tensors itself, to check them as it does so. If not, it gets arrays.
+    unpacks_replies: ClassVar[bool] = False
+    #: Its fields are the options `client.NAME`, and arrive as `job.settings`.
     settings_kind: ClassVar[type[Options]] = Options
     #: The shapes of payload that it can write, best first. It fits an aggregator whose contract has one of them.
     families: ClassVar[tuple[str, ...]]
@@ -89,6 +147,10 @@ class Learner(ABC):
     #: With fewer rounds than this, the deployed tool refuses to start.
     min_rounds: ClassVar[int] = 1
     max_rounds: ClassVar[int] = 100_000
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         self.cohort, self.job = cohort, job
@@ -121,6 +183,11 @@ class Learner(ABC):
     def validate_template(cls, template: Any, task: Task) -> None:
         """Raise `InputError` if a team's own model would train, but not as they expect."""
         return
+
+    @classmethod
+    def terms(cls, template: Any, task: Task) -> dict[str, str]:
+        """What the clinics' copies of a team's own model must have in common. The handshake compares it."""
+        return {}
 
     @classmethod
     def rounds_for(cls, contract: Contract) -> int:

@@ -91,7 +91,7 @@ class Boosted(Predictor):
             tree.add_to(scores, members)
         return scores
 
-    def _scores(self, cohort: Cohort) -> Array:
+    def log_odds(self, cohort: Cohort) -> Array:
         return self.binned_scores(cohort.binned())
 
 
@@ -176,6 +176,7 @@ class BoostingLearner(Learner):
     """Gradient-boosted trees that equal the pooled ones."""
 
     name = "boosting"
+    unpacks_replies = True
     default_aggregator = "boosting_histogram"
     families, extras = ("histograms",), ("bins",)
     #: Its probabilities are the pooled model's own.

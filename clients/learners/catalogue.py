@@ -1,16 +1,19 @@
-"""The model families by name. A new family is one module, and a line in each table."""
+"""The learners by name. A new one of ours is one module, and a line in each table; a team registers its own."""
 
-import sys
-from typing import Any
+from inspect import isabstract
+from typing import TypeVar
 
+import aggregators
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.base import Learner, Predictor
 from clients.learners.boosting import Boosted, BoostingLearner
 from clients.learners.exact import ExactLearner, ExactLinear
-from clients.learners.forest import Forest, ForestLearner, OwnForestLearner
-from clients.learners.linear import Linear, LogisticLearner, OwnLinearLearner, SVMLearner
-from clients.learners.network import Network, NetworkLearner, OwnNetworkLearner
+from clients.learners.forest import Forest, ForestLearner
+from clients.learners.linear import Linear, LogisticLearner, SVMLearner
+from clients.learners.network import Network, NetworkLearner
+
+L = TypeVar("L", bound=type[Learner])
 
 _LEARNERS: list[type[Learner]] = [
     LogisticLearner,
@@ -23,21 +26,54 @@ _LEARNERS: list[type[Learner]] = [
 _PREDICTORS: list[type[Predictor]] = [Linear, Network, ExactLinear, Forest, Boosted]
 LEARNERS = {learner.name: learner for learner in _LEARNERS}
 PREDICTORS = {predictor.kind: predictor for predictor in _PREDICTORS}
+#: The teams' own.
+REGISTERED: dict[str, type[Learner]] = {}
 
 
-def learner_for(model: Any) -> type[Learner]:
-    """For a family's name, or for a team's own unfitted estimator or torch module."""
-    torch = sys.modules.get("torch")
-    if isinstance(model, str):
-        if model in LEARNERS:
-            return LEARNERS[model]
-        raise InputError(f"there is no model '{printable(model, 60)}'; choose from {', '.join(LEARNERS)}")
-    if torch is not None and isinstance(model, torch.nn.Module):
-        return OwnNetworkLearner
-    if hasattr(model, "get_params") and not isinstance(model, type):
-        parameters = model.get_params(deep=False)
-        if "min_samples_leaf" in parameters and "learning_rate" not in parameters:
-            return OwnForestLearner
-        if "fit_intercept" in parameters:
-            return OwnLinearLearner
-    raise InputError("model: give a name, or an instance of a scikit-learn linear model or forest, or a torch module")
+def is_subclass(thing: object, base: type) -> bool:
+    return isinstance(thing, type) and issubclass(thing, base)
+
+
+def validate_learner(learner: type[Learner]) -> None:
+    """Refuses a team's class that lacks something, before any training is lost to it."""
+    name, predictor = learner.__name__, getattr(learner, "predictor_kind", object)
+    if isabstract(learner):
+        raise InputError(f"{name} lacks {' and '.join(sorted(learner.__abstractmethods__))}; write each as a method")
+    if not isinstance(families := getattr(learner, "families", None), tuple | list) or not families:
+        raise InputError(f'{name} needs families: the main fields of its payloads, such as families = ("sums",)')
+    if not is_subclass(predictor, Predictor) or isabstract(predictor):
+        raise InputError(f"{name} needs predictor_kind: the Predictor class, with log_odds, that predictor() returns")
+    if learner.default_aggregator not in ("", *aggregators.names()):
+        raise InputError(f"{name}.default_aggregator: give a name from `us130 list`, or leave it out and pass yours")
+
+
+def register_learner(learner: L) -> L:
+    """Makes a team's learner known by its `name`, as a model and to `Model.load`, until Python ends.
+
+    It can be used as a class decorator. A later learner of the same name takes the earlier one's place.
+
+    Args:
+        learner: A subclass of `Learner`.
+
+    >>> @register_learner
+    ... class Unfinished(Learner):
+    ...     def payload(self): ...
+    Traceback (most recent call last):
+    clients.errors.InputError: Unfinished lacks predictor and receive; write each as a method
+    """
+    if not is_subclass(learner, Learner):
+        raise InputError("register_learner takes a subclass of clients.Learner; pass other models as they are")
+    validate_learner(learner)
+    if learner.name in LEARNERS:
+        raise InputError(f"the name {learner.name} is one of our models'; give your learner another")
+    REGISTERED[learner.name] = learner
+    return learner
+
+
+def learner_named(name: str) -> type[Learner]:
+    known = LEARNERS | REGISTERED
+    if name not in known:
+        raise InputError(
+            f"there is no model '{printable(name, 60)}'; choose from {', '.join(known)}, or give one of your own"
+        )
+    return known[name]

@@ -27,17 +27,22 @@ class DescentLearner(Learner):
     """Works with every dense aggregator: it sends updates where it may, and else whole models."""
 
     families: ClassVar[tuple[str, ...]] = ("delta", "gradient", "state_dict", "parameters", "vector")
+    unpacks_replies = True
     extras: ClassVar[tuple[str, ...]] = ("base_state", "control_delta", "prototypes", "cells")
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
-        self.features, self.random = cohort.design(), job.random()
+        self.features, self.random = self.matrix(), job.random()
         self.model = self.initial()
         self.dialect = Dialect(self.family_for(job.contract) or "", lambda: self.model, self.cohort.task.column_names)
         #: Training rounds that are completed.
         self.rounds_done = 0
         #: Added to the gradient in every local step. SCAFFOLD's mod sets it.
         self.correction: Parameters = {}
+
+    def matrix(self) -> Array:
+        """The clinic's rows, as the model takes them."""
+        return self.cohort.design()
 
     @abstractmethod
     def initial(self) -> Parameters:
@@ -66,9 +71,13 @@ class DescentLearner(Learner):
         return np.minimum(settings.l2 * factors / max(self.job.total_rows, 1), 1 / settings.lr)
 
     @property
+    def slowdown(self) -> float:
+        """The step size falls to a tenth over the run, so that the last rounds average out the batches' noise."""
+        return 1 - 0.9 * self.rounds_done / max(self.job.rounds - 1, 1)
+
+    @property
     def step_size(self) -> float:
-        """Falls to a tenth over the run, so that the last rounds average out the batches' noise."""
-        return float(self.job.settings.lr * (1 - 0.9 * self.rounds_done / max(self.job.rounds - 1, 1)))
+        return float(self.job.settings.lr * self.slowdown)
 
     def update_on(self, rows: Array) -> Parameters:
         """How far a round of local training on these rows moves the global model."""

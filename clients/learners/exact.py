@@ -125,6 +125,7 @@ class ExactLearner(Learner):
     """Logistic regression that equals the pooled fit, with odds ratios."""
 
     name = "logistic-exact"
+    unpacks_replies = True
     default_aggregator = "logistic_newton"
     families = ("hessian",)
     #: Its probabilities are the pooled fit's own.

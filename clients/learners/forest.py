@@ -1,7 +1,6 @@
 """Random forests: each clinic grows its own trees, and the federation joins them."""
 
 from functools import cached_property
-from numbers import Integral
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +15,6 @@ from aggregators.payloads.fields import Count, Fraction, Options, PositiveCount
 from aggregators.payloads.trees import LEAF, Tree
 from clients.errors import InputError
 from clients.learners.base import Job, Learner, Predictor
-from clients.learners.folds import held_out_folds
 from clients.messages import Message, Reply, checked
 from clients.tables.cohort import Cohort
 from clients.tables.task import Task
@@ -73,7 +71,7 @@ def export_forest(forest: Any) -> dict[str, Any]:
     return {"trees": [export(tree.tree_) for tree in trees], "n_features": int(forest.n_features_in_)}
 
 
-def _walk(tree: dict[str, Array], features: Array) -> Array:
+def leaf_probabilities(tree: dict[str, Array], features: Array) -> Array:
     """The probability in the leaf that each row reaches.
 
     All rows step down the tree together. A leaf is made its own child, so a row that has arrived stays
@@ -127,14 +125,14 @@ class Forest(Predictor):
             raise InputError(f"the forest needs {self.n_features} finite features a row; encode them as in training")
         total = np.zeros(len(features))
         for member in self.forest:
-            total += member.weight * _walk(member.arrays, features)
+            total += member.weight * leaf_probabilities(member.arrays, features)
         return total
 
-    def _scores(self, cohort: Cohort) -> Array:
-        return _log_odds(self.probabilities(cohort.design()))
+    def log_odds(self, cohort: Cohort) -> Array:
+        return clipped_logit(self.probabilities(cohort.design()))
 
 
-def _log_odds(probabilities: Array) -> Array:
+def clipped_logit(probabilities: Array) -> Array:
     scores: Array = logit(probabilities.clip(1e-6, 1 - 1e-6))
     return scores
 
@@ -168,6 +166,7 @@ class ForestLearner(Learner):
     """A random forest: the union of every clinic's trees."""
 
     name = "forest"
+    unpacks_replies = True
     default_aggregator = "forest_union"
     families = ("trees",)
     settings_kind: ClassVar[type[Options]] = ForestSettings
@@ -220,7 +219,7 @@ class ForestLearner(Learner):
 
     def _own_trees(self) -> dict[bytes, int]:
         """Each own tree's index, by its fingerprint. The union does not say which clinic grew a tree."""
-        return {_fingerprint(checked(Tree, tree).arrays()): index for index, tree in enumerate(self.own["trees"])}
+        return {fingerprint(checked(Tree, tree).arrays()): index for index, tree in enumerate(self.own["trees"])}
 
     def training_scores(self) -> Array:
         """Out of bag: each row is scored by the trees that have not seen it, or by all if there is none."""
@@ -228,66 +227,14 @@ class ForestLearner(Learner):
         unseen_sum, unseen_weight, whole_forest = np.zeros((3, len(self.cohort)))
         for member in self.union.forest:
             weights = np.full(len(self.cohort), member.weight)
-            if (index := own.get(_fingerprint(member.arrays))) is not None:
+            if (index := own.get(fingerprint(member.arrays))) is not None:
                 weights[bags[index]] = 0
-            probabilities = _walk(member.arrays, self.features)
+            probabilities = leaf_probabilities(member.arrays, self.features)
             unseen_sum += weights * probabilities
             unseen_weight += weights
             whole_forest += member.weight * probabilities
-        return _log_odds(np.divide(unseen_sum, unseen_weight, out=whole_forest, where=unseen_weight > 0))
+        return clipped_logit(np.divide(unseen_sum, unseen_weight, out=whole_forest, where=unseen_weight > 0))
 
 
-def _fingerprint(tree: dict[str, Array]) -> bytes:
+def fingerprint(tree: dict[str, Array]) -> bytes:
     return tree["probability"].tobytes()
-
-
-class OwnForestLearner(ForestLearner):
-    """A team's own scikit-learn forest."""
-
-    name = "own-forest"
-    settings_kind = Options
-
-    @classmethod
-    def validate_template(cls, template: Any, task: Task) -> None:
-        if not hasattr(template, "predict_proba"):
-            raise InputError(f"{type(template).__name__} is no classifier; use one such as RandomForestClassifier")
-
-    def estimator(self) -> Any:
-        from sklearn.base import clone
-
-        return clone(self.job.template)
-
-    def training_scores(self) -> Array:
-        """Out of bag if every row is missing from some own tree's bag, and otherwise cross-validated.
-
-        Leaving the own trees out would not do. A lone clinic has no others, and a large clinic's rows
-        would be scored by the small clinics' poor trees, which count for little in the real forest.
-        """
-        if self._every_row_is_out_of_some_bag():
-            return super().training_scores()
-        own, cross_validated = self._own_trees(), self._cross_validated()
-        total = np.zeros(len(self.cohort))
-        for member in self.union.forest:
-            is_own = _fingerprint(member.arrays) in own
-            total += member.weight * (cross_validated if is_own else _walk(member.arrays, self.features))
-        return _log_odds(total)
-
-    def _every_row_is_out_of_some_bag(self) -> bool:
-        if not getattr(self.fitted, "bootstrap", False):
-            return False
-        in_every_bag = np.ones(len(self.cohort), bool)
-        for bag in self.fitted.estimators_samples_:
-            in_every_bag &= np.bincount(bag, minlength=len(self.cohort)) > 0
-        return not in_every_bag.any()
-
-    def _cross_validated(self) -> Array:
-        """Each row's probability under a forest like this clinic's, grown without the row's patient."""
-        labels, random = self.cohort.labels, self.job.random()
-        probabilities = np.full(len(labels), labels.mean())
-        for held_out in held_out_folds(self.cohort, random):
-            forest = self.estimator().set_params(random_state=int(random.integers(2**31)))
-            if isinstance(bag_size := getattr(forest, "max_samples", None), Integral):
-                forest.set_params(max_samples=min(int(bag_size), int((~held_out).sum())))
-            forest.fit(self.features[~held_out], labels[~held_out])
-            probabilities[held_out] = forest.predict_proba(self.features[held_out]) @ (forest.classes_ == 1)
-        return probabilities

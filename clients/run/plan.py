@@ -15,9 +15,8 @@ from aggregators.pipeline.contract import Contract
 from aggregators.registry import as_aggregator
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
-from clients.learners.catalogue import learner_for
+from clients.learners.choice import Choice, choose
 from clients.learners.defaults import AGGREGATOR_OPTIONS
-from clients.learners.descent import DescentLearner
 from clients.mods import fedcrf
 from clients.run.options import CLIENT, aggregators_part, learner_settings
 from clients.run.stages import Calibrate, Cluster, Evaluate, SetUp, Stage, Train
@@ -35,8 +34,7 @@ def fitting_aggregators(learner: type[Learner]) -> list[str]:
 
 @dataclass(frozen=True)
 class Plan:
-    learner: type[Learner]
-    template: Any
+    model: Choice
     aggregator_name: str
     aggregator: Aggregator[Any, Any]
     #: The options that every payload asks for. What the aggregator has pinned overrules them.
@@ -49,6 +47,10 @@ class Plan:
     #: Whether the run ends with an exchange that evaluates the model on held-out rows.
     evaluates: bool
     task: Task
+
+    @property
+    def learner(self) -> type[Learner]:
+        return self.model.learner
 
     @classmethod
     def build(
@@ -65,18 +67,16 @@ class Plan:
         task: Task = US130,
     ) -> "Plan":
         """`rounds` counts training rounds. `exchanges` counts everything, as the platform's `federated_rounds` does."""
-        learner, template = learner_for(model), None if isinstance(model, str) else model
-        name, given = aggregator or learner.default_aggregator, aggregators_part(options or {})
-        if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
-            raise InputError("seed: must be a whole number from 0 to 4294967295")
+        model = choose(model, task, seed)
+        learner, template = model.learner, model.template
+        name, given = aggregator or model.default_aggregator, aggregators_part(options or {})
         try:
             instance = as_aggregator(extra[name]) if extra and name in extra else aggregators.create(name)
-            contract = _first_contract(learner, name, instance, given)
+            contract = _first_contract(model, name, instance, given)
             if exchanges is not None:
                 rounds = _rounds_within(exchanges, 2 + len(contract.setup) + evaluates, learner, name)
             rounds, seed = _rounds(rounds, learner, contract, given), int(seed)
             settings = learner_settings(learner, options or {}, task)
-            learner.validate_template(template, task)
             usual = _usual_options(learner, contract, task) | learner.wishes(contract, rounds, seed, template, task)
             wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
             contract = instance.contract(wishes)
@@ -85,7 +85,7 @@ class Plan:
         except AggregationError as error:
             raise InputError(str(error)) from None
         learner.check_options(contract.options, rounds)
-        return cls(learner, template, name, instance, wishes, contract, settings, rounds, seed, evaluates, task)
+        return cls(model, name, instance, wishes, contract, settings, rounds, seed, evaluates, task)
 
     @property
     def stages(self) -> list[Stage]:
@@ -122,29 +122,36 @@ class Plan:
     def terms(self) -> dict[str, str]:
         """What the clinics must agree on in the handshake."""
         return {
-            "model": self.learner.name,
+            "model": self.model.name,
             "aggregator": self.aggregator_name,
             "encoder_version": str(ENCODER_VERSION),
             "seed": str(self.seed),
+            **self.learner.terms(self.model.template, self.task),
             "options": json.dumps(self.options, sort_keys=True, default=lambda number: number.item()),
             "schedule": json.dumps(self.schedule),
         } | task_terms(self.task)
 
     def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0) -> Job:
-        return Job(self.contract, self.settings, self.rounds, self.seed, client_id, clinics, total_rows, self.template)
+        run = (self.contract, self.settings, self.rounds, self.seed)
+        return Job(*run, client_id, clinics, total_rows, self.model.template, self.model.name)
 
     def alone(self) -> "Plan":
         """The same training for one clinic by itself, with the model's own aggregator."""
         options = {key: value for key, value in self.options.items() if key not in _ABOUT_THE_OTHERS}
         rounds: int | None = self.rounds
-        if issubclass(self.learner, DescentLearner):
+        name, aggregator = self.aggregator_name, self.aggregator
+        if self.learner.default_aggregator:
+            name = self.learner.default_aggregator
+            aggregator = aggregators.create(name, **self.aggregator.limits.model_dump())
+        if isinstance(aggregator, aggregators.DenseAggregator):
             # A dense aggregator only combines models, so neither its options nor its usual rounds carry over.
             options = {key: value for key, value in options.items() if key.startswith(CLIENT)}
             rounds = None if rounds == self.learner.rounds_for(self.contract) else rounds
-        name, limits = self.learner.default_aggregator, self.aggregator.limits.model_dump()
-        model = self.learner.name if self.template is None else self.template
-        extra = {name: aggregators.create(name, **limits)}
-        return Plan.build(model, name, options, rounds=rounds, seed=self.seed, extra=extra, task=self.task)
+        # The run's aggregator may be a team's, with options that ours lacks.
+        known = aggregator.contract({}).options
+        options = {key: value for key, value in options.items() if key in known or key.startswith(CLIENT)}
+        extra = {name: aggregator}
+        return Plan.build(self.model, name, options, rounds=rounds, seed=self.seed, extra=extra, task=self.task)
 
     def require_clinics(self, usable: int, enrolled: int) -> None:
         if quorum := self.aggregator.missed_quorum(self.aggregator.settings_for(self.wishes), enrolled, usable):
@@ -154,13 +161,13 @@ class Plan:
             )
 
 
-def _first_contract(
-    learner: type[Learner], name: str, aggregator: Aggregator[Any, Any], given: Mapping[str, Any]
-) -> Contract:
+def _first_contract(model: Choice, name: str, aggregator: Aggregator[Any, Any], given: Mapping[str, Any]) -> Contract:
     """The contract under the user's own options, which may choose a rule, and so which defaults apply."""
+    learner = model.learner
     if cause := learner.incompatibility(aggregator.contract({})):
         fitting = ", ".join(fitting_aggregators(learner))
-        raise InputError(f"the model {learner.name} cannot be trained with {name}: {cause}; use one of {fitting}")
+        fix = f"use one of {fitting}" if fitting else f"use an aggregator that takes {' or '.join(learner.families)}"
+        raise InputError(f"the model {model.name} cannot be trained with {name}: {cause}; {fix}")
     try:
         return aggregator.contract(given)
     except OptionError as error:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ from pydantic import StrictBool
 
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count, Fraction
+from aggregators.payloads.packing import unpacked_tensors
 from clients.evaluation import metrics_payload, score_histograms
 from clients.learners.base import Learner
 from clients.messages import Message, Mod, Reply, Send, checked, through
@@ -76,6 +78,13 @@ class Work:
     model: Model | None = None
     evaluation: Evaluation | None = None
 
+    def deliver(self, reply: Reply) -> None:
+        """Hands a reply to the learner."""
+        if not self.learner.unpacks_replies:
+            reply = copy(reply)
+            reply.update(unpacked_tensors(reply))
+        self.learner.receive(reply)
+
 
 class Stage(Protocol):
     @property
@@ -104,7 +113,7 @@ class _WithTheAggregator:
 
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
         for _ in range(self.exchanges):
-            work.learner.receive(reply := next(replies))
+            work.deliver(reply := next(replies))
             if reply.get("done"):
                 break
 
@@ -114,7 +123,7 @@ class SetUp(_WithTheAggregator):
 
     def run(self, work: Work, send: Send) -> None:
         for _ in range(self.exchanges):
-            work.learner.receive(send(self._signed(work, work.learner.payload())))
+            work.deliver(send(self._signed(work, work.learner.payload())))
 
 
 class Cluster(_WithTheAggregator):
@@ -142,7 +151,7 @@ class Train(_WithTheAggregator):
         for number in range(1, self.exchanges + 1):
             started = time.perf_counter()
             reply = send(self._signed(work, learner.payload()))
-            learner.receive(reply)
+            work.deliver(reply)
             work.on_step(Step(number, learner, time.perf_counter() - started, waits[-1], reply))
             if reply.get("done"):
                 break
@@ -162,7 +171,8 @@ class Calibrate:
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
         learner, calibration = work.learner, checked(Calibration, next(replies))
         task, leaks = learner.cohort.task, learner.cohort.leaks
-        work.model = Model(learner.name, learner.predictor(), calibration, learner.centres, work.synthetic, task, leaks)
+        name = learner.job.model_name
+        work.model = Model(name, learner.predictor(), calibration, learner.centres, work.synthetic, task, leaks)
 
 
 class Evaluate:

@@ -9,6 +9,11 @@ _PREFIX = "task: "
 _MOST_FEATURES, _LONGEST = 90, 300
 
 
+def shortened(text: str) -> str:
+    """Short enough for a term of the handshake. Texts that differ anywhere still differ."""
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... ({digest(text)})"
+
+
 def task_terms(task: Task) -> dict[str, str]:
     listed = len(task.features) <= _MOST_FEATURES
     parts = {name: text for name, text in task.definition.items() if listed or not name.startswith("feature ")}
@@ -16,10 +21,7 @@ def task_terms(task: Task) -> dict[str, str]:
     if task.probe is not None:
         parts["the digest of what derive makes of made-up rows"] = task.probe.digest
     parts["the fingerprint"] = task.fingerprint
-    return {
-        _PREFIX + name: text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... ({digest(text)})"
-        for name, text in parts.items()
-    }
+    return {_PREFIX + name: shortened(text) for name, text in parts.items()}
 
 
 def task_difference(task: Task, agreed: Mapping[str, str]) -> str | None:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from clients import COLUMN_NAMES, US130, InputError
-from clients.learners.network import OwnNetworkLearner
+from clients.learners.own_network import OwnNetworkLearner
 from clients.mods.fedoui import oui
 from clients.run.plan import Plan
 from us130_app import load, simulate

@@ -59,7 +59,9 @@ def _commands() -> Any:
 
 @app.command()
 def run(
-    model: Annotated[str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting.")] = "logistic",
+    model: Annotated[
+        str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting; or your own, as module:attribute.")
+    ] = "logistic",
     aggregator: Annotated[
         str | None,
         Option(metavar="NAME", help="A name from `us130 list`, or module:attribute. [default: the model's own]"),
@@ -86,7 +88,9 @@ def run(
 
 @app.command()
 def compare(
-    models: Annotated[list[str] | None, Option(metavar="A,B", help="Models to train. [default: all six]")] = None,
+    models: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Names or module:attribute. [default: all six]")
+    ] = None,
     aggregators: Annotated[
         list[str] | None,
         Option(
@@ -122,9 +126,12 @@ def predict(
     task: Annotated[
         str | None, Option(metavar="MODULE:TASK", help="The model's task. Needed only if it has derived features.")
     ] = None,
+    module: Annotated[
+        str | None, Option(metavar="MODULE:NET", help="The model's code. Needed only for your own network or learner.")
+    ] = None,
 ) -> None:
     """Give each row its risk."""
-    _commands().predict(model, data, out, task)
+    _commands().predict(model, data, out, task, module)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from typing import Any
 from aggregators.errors import AggregationError, located, printable
 from aggregators.registry import as_aggregator, is_factory, names
 from clients.errors import InputError
+from clients.learners.choice import Named
 
 
 def imported(target: str) -> Any:
@@ -19,7 +20,7 @@ def imported(target: str) -> Any:
     try:
         return pkgutil.resolve_name(f"{file.name}:{name}")
     except Exception as error:  # importing runs the team's code
-        fix = "correct it, or write the target as module:attribute, such as my_rule:MyAggregator"
+        fix = "correct it, or write the target as module:attribute, such as team:Net for Net in team.py"
         raise InputError(f"{printable(target)}: {located(error)}; {fix}") from None
 
 
@@ -33,15 +34,21 @@ def _own_aggregator(target: str) -> Any:
         raise InputError(f"{printable(target)}: making it raised {located(error)}; correct that") from None
 
 
-def named_aggregators(targets: list[str]) -> dict[str, Any]:
-    """By the name that a report shows: each of our names as it is, and each team's aggregator imported.
+def _by_name(targets: list[str], ours: list[str]) -> dict[str, str]:
+    """By the name that a report shows. A team's goes by its attribute, unless that could be mistaken for another's."""
+    attributes = Counter(target.rpartition(":")[2] for target in targets) + Counter(ours)
+    shown = {target: target.rpartition(":")[2] for target in targets}
+    return {name if attributes[name] == 1 else target: target for target, name in shown.items()}
 
-    A team's goes by its attribute, unless that could be mistaken for another's.
-    """
-    attributes = Counter(target.rpartition(":")[2] for target in targets) + Counter(names())
-    found = {}
-    for target in targets:
-        attribute = target.rpartition(":")[2]
-        name = attribute if attributes[attribute] == 1 else target
-        found[name] = _own_aggregator(target) if ":" in target else target
-    return found
+
+def named_aggregators(targets: list[str]) -> dict[str, Any]:
+    """By name: each of our names as it is, and each team's aggregator imported."""
+    named = _by_name(targets, names())
+    return {name: _own_aggregator(target) if ":" in target else target for name, target in named.items()}
+
+
+def named_models(targets: list[str]) -> list[Any]:
+    """Each of our names as it is, and each team's model imported."""
+    own = {target: imported(target) for target in targets if ":" in target}
+    named = {target: Named(name, own[target]) for name, target in _by_name(list(own), []).items()}
+    return [named.get(target, target) for target in targets]

@@ -19,7 +19,7 @@ from clients.tables.task import Task
 from clients.task_file import read_task
 from clients.us130.task import US130
 from us130_app.choices import ATTACKS, PARTITIONS
-from us130_app.cli.code import imported, named_aggregators
+from us130_app.cli.code import imported, named_aggregators, named_models
 from us130_app.cli.terminal import progress, say, table
 from us130_app.data.dataset import load
 from us130_app.data.drafting import DISCLOSURE, Choices, read_as, write_draft
@@ -111,8 +111,8 @@ def run(
     out: Path | None,
 ) -> None:
     ((name, chosen),) = named_aggregators([aggregator or ""]).items()
-    plan = make_plan(model, chosen, parse_options(options), rounds, seed, name, setting.task)
-    out = choose_folder(out, model, setting.data)
+    plan = make_plan(named_models([model])[0], chosen, parse_options(options), rounds, seed, name, setting.task)
+    out = choose_folder(out, plan.model.name, setting.data)
     study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
     _introduce(study.federation)
     if study.attackers:
@@ -144,9 +144,9 @@ def compare(
 ) -> None:
     from us130_app.simulation import comparison
 
-    models, given = _names(models) or list(LEARNERS), parse_options(options)
+    every_model, given = named_models(_names(models) or list(LEARNERS)), parse_options(options)
     by_name = named_aggregators(_names(chosen))
-    plans = {seed: comparison.plans_for(models, by_name, given, rounds, seed, setting.task) for seed in seeds}
+    plans = {seed: comparison.plans_for(every_model, by_name, given, rounds, seed, setting.task) for seed in seeds}
     out = choose_folder(out, "compare", setting.data)
     federation_for = setting.reader()
     _introduce(federation_for(seeds[0]))
@@ -168,10 +168,10 @@ def compare(
     say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")
 
 
-def predict(folder: Path, data: str, out: Path, task: str | None = None) -> None:
+def predict(folder: Path, data: str, out: Path, task: str | None = None, module: str | None = None) -> None:
     if out.is_dir():
         raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
-    model = Model.load(folder, task=chosen_task(task) if task else None)
+    model = Model.load(folder, task=chosen_task(task) if task else None, module=imported(module) if module else None)
     predictions, notes = write_predictions(model, data, out)
     say(
         *notes,

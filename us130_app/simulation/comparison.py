@@ -1,6 +1,6 @@
 """Several models and aggregators on the same clinics, and over several seeds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from aggregators.errors import printable
 from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
 from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
-from clients.learners.catalogue import learner_for
+from clients.learners.choice import Choice, choose
 from clients.run.plan import Plan, fitting_aggregators
 from clients.storage import json_text
 from clients.tables.task import Task
@@ -23,7 +23,7 @@ from us130_app.simulation.study import Progress, Study, make_plan, train_baselin
 
 
 def plans_for(
-    models: list[str],
+    models: Sequence[Any],
     aggregators: Mapping[str, Any],
     options: dict[str, Any],
     rounds: int | None,
@@ -35,15 +35,16 @@ def plans_for(
     `aggregators` maps each name to itself, or to a team's own aggregator.
     """
 
-    def plan(model: str, name: str, options: Mapping[str, Any]) -> Plan:
+    def plan(model: Choice, name: str, options: Mapping[str, Any]) -> Plan:
         return make_plan(model, aggregators.get(name), options, rounds, seed, name, task)
 
-    def fits(model: str, name: str) -> bool:
-        learner, own = learner_for(model), aggregators[name]
+    def fits(model: Choice, name: str) -> bool:
+        learner, own = model.learner, aggregators[name]
         if isinstance(own, str):
             return name in fitting_aggregators(learner)
         return not learner.incompatibility(as_aggregator(own).contract({}))
 
+    models = [choose(model, task, seed) for model in models]
     fitting = {model: [name for name in aggregators if fits(model, name)] for model in models}
     for name in aggregators:
         if not any(name in names for names in fitting.values()):
@@ -79,7 +80,7 @@ def compare(
             progress(f"{label} (seed {seed})" if len(plans) > 1 else label, done, total)
 
         for study in [Study.of(federation, plan, attackers, attack) for plan in seeded]:
-            model, aggregator = key = study.plan.learner.name, study.plan.aggregator_name
+            model, aggregator = key = study.plan.model.name, study.plan.aggregator_name
             try:
                 result = study.run(shown)
             except RunError as error:  # one diverging run must not cost the others

@@ -80,7 +80,7 @@ class Result:
         remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
         return {
             "format_version": FOLDER_VERSION,
-            "model": self.plan.learner.name,
+            "model": self.plan.model.name,
             "aggregator": self.plan.aggregator_name,
             "data": self.federation.describe(),
             "leaks": list(self.model.leaks),

@@ -11,7 +11,7 @@ from aggregators.registry import as_aggregator
 from clients.errors import InputError
 from clients.evaluation import Ranking
 from clients.learners.base import Predictor
-from clients.learners.catalogue import learner_for
+from clients.learners.choice import choose
 from clients.run.plan import Plan
 from clients.run.stages import Step
 from clients.tables.cohort import Cohort
@@ -40,10 +40,10 @@ def make_plan(
     task: Task = US130,
 ) -> Plan:
     """`aggregator` is a name, an instance or a rule function. `name` is what to call one of the last two."""
-    options = dict(options)
+    model, options = choose(model, task, seed), dict(options)
     try:
         if aggregator is None or isinstance(aggregator, str):
-            name = aggregator or learner_for(model).default_aggregator
+            name = aggregator or model.default_aggregator
             # No payload may set these, but in a simulation the user is the coordinator.
             pinned = {key: options.pop(key) for key in COORDINATORS_OPTIONS & options.keys()}
             instance = aggregators.create(name, **pinned)
@@ -63,7 +63,7 @@ def train_baselines(federation: Federation, plan: Plan, progress: Progress) -> B
     def scored(name: str, cohort: Cohort) -> Scored:
         return Scored.of(federate({name: cohort}, alone).model, federation.test)
 
-    label, clinics = f"{plan.learner.name}: pooled and local baselines", federation.readable
+    label, clinics = f"{plan.model.name}: pooled and local baselines", federation.readable
     progress(label, 0, len(clinics) + 1)
     baselines = Baselines(scored("pooled", Cohort.joined(list(clinics.values()))), {}, {})
     for done, (name, cohort) in enumerate(clinics.items(), 1):
@@ -92,7 +92,7 @@ class Study:
 
     def run(self, progress: Progress) -> Result:
         plan, test = self.plan, self.federation.test
-        label = f"{plan.learner.name}: federated with {plan.aggregator_name}"
+        label = f"{plan.model.name}: federated with {plan.aggregator_name}"
         checkpoints: dict[int, Predictor] = {}
         every = -(-plan.rounds // _CHECKPOINTS)
 
@@ -133,8 +133,9 @@ def simulate(
 
     Args:
         clinics: What `partition` gives.
-        model: A name, or an unfitted scikit-learn linear model or forest, or a torch module that maps
-            `len(task.column_names)` inputs to one logit. It is copied, and never changed.
+        model: A name; a torch factory such as a class `Net(n_inputs)`, whose module gives one logit a row; a
+            `Learner` class; or a torch module or an unfitted scikit-learn linear model or forest, which is copied
+            and never changed.
         aggregator: A name, an instance or a rule function; by default, the model's own. It is never changed.
         options: Those of `us130 run --option`, such as `{"trim": 2, "client.lr": 0.1}`.
         rounds: Training rounds; by default, the model's own number.

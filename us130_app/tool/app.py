@@ -142,7 +142,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         monitor.finish(self.model, local)
         left_out = {cause: secure_count(count) for cause, count in encoded.left_out.items()}
         log = monitor.log() | {
-            "model": plan.learner.name,
+            "model": plan.model.name,
             "aggregator": plan.aggregator_name,
             "data": {
                 "synthetic": self.model.synthetic,
