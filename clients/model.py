@@ -29,7 +29,7 @@ from clients.tables.derived import leak_warning
 from clients.tables.encoder import for_prediction
 from clients.tables.table import frame_rows, read_table
 from clients.tables.task import ENCODER_VERSION, Task, difference
-from clients.task_file import as_task, task_content
+from clients.task_file import as_task
 from clients.us130.task import US130
 
 #: Format 2 adds `task`, `leaks`, and the kinds of a team's own models. One of our models on the built-in task is
@@ -62,6 +62,17 @@ class _File(Schema):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
+    """A trained, calibrated model: `result.model`, or what `Model.load` opens.
+
+    >>> import us130_app
+    >>> from clients import Number, Task
+    >>> task = Task([Number("age", centre=55, unit=10)], "disease")
+    >>> clinics = us130_app.partition(us130_app.load("synthetic", rows=500, task=task), 2)
+    >>> model = us130_app.simulate(clinics, "logistic-exact", baselines=False).model
+    >>> model.predict(pd.DataFrame({"age": [40, 70]})).columns.tolist()
+    ['row_id', 'probability', 'predicted', 'trained_on']
+    """
+
     name: str
     predictor: Predictor
     calibration: Calibration
@@ -116,14 +127,6 @@ class Model:
         Args:
             cohort: A DataFrame with the task's columns, which needs no outcome; or encoded rows. What the reader has
                 to say of a DataFrame, such as unknown values, comes as warnings. The result has its index.
-
-        >>> import us130_app
-        >>> from clients import Number, Task
-        >>> task = Task([Number("age", centre=55, unit=10)], "disease")
-        >>> clinics = us130_app.partition(us130_app.load("synthetic", rows=500, task=task), 2)
-        >>> model = us130_app.simulate(clinics, "logistic-exact", baselines=False).model
-        >>> model.predict(pd.DataFrame({"age": [40, 70]})).columns.tolist()
-        ['row_id', 'probability', 'predicted', 'trained_on']
         """
         rows = self._encoded(cohort)
         probabilities = self.probabilities(rows)
@@ -170,7 +173,7 @@ class Model:
             "kind": kind,
             "parameters": parameters,
         }
-        if kind not in PREDICTORS or task_content(self.task) != task_content(US130):
+        if kind not in PREDICTORS or (self.task.definition, self.task.row_id) != (US130.definition, US130.row_id):
             content |= {"format_version": 2, "task": saved_task(self.task), "leaks": list(self.leaks)}
         return json.dumps(content, allow_nan=False)
 

@@ -64,7 +64,7 @@ class _Feature(_Section):
             if column not in _BUILT_IN:
                 raise InputError(f"feature {printable(column, 60)}: US-130 has none of this name; leave out `reader`")
             return _BUILT_IN[column]
-        given = self.model_dump(exclude_unset=True)
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
         if self.levels is None:
             if strangers := sorted(given.keys() & {"spellings", "ordered"}):
                 raise InputError(f"feature {printable(column, 60)}: {strangers[0]} is for categories; add its levels")

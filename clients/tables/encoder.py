@@ -12,6 +12,7 @@ from clients.errors import InputError
 from clients.tables import cells
 from clients.tables.cohort import Cohort
 from clients.tables.derived import leak_warning
+from clients.tables.deriving import derive_columns
 from clients.tables.features import Feature, Number
 from clients.tables.header import is_unnamed, plain_name
 from clients.tables.notes import Note
@@ -54,20 +55,16 @@ def advice(parts: Iterable[Encoded]) -> list[Note]:
     return notes
 
 
-def _find(table: Table, task: Task, column: str | None) -> Column | None:
-    return None if column is None else table.find(*task.names_of(column))
-
-
 def _ids(table: Table, task: Task, name: str | None) -> Column | None:
     """A column of ids, unless it is absent or has no value."""
-    column = _find(table, task, name)
+    column = task.find(table, name)
     return column if column and any(map(cells.plain_value, column.values)) else None
 
 
 def _require(table: Table, task: Task, also: list[str]) -> None:
     own = [feature.column for feature in task.features if feature.column not in task.derived]
     needed = [*also, *(column for column in own if not task.may_lack(column))]
-    if missing := [column for column in needed if _find(table, task, column) is None]:
+    if missing := [column for column in needed if task.find(table, column) is None]:
         fixes = ["add it, or rename yours to match"]
         if missing != [task.outcome]:
             fixes.append("to go on without a feature, add its column with empty cells, which count as not recorded")
@@ -110,77 +107,6 @@ def _auxiliary(table: Table, task: Task, column: Column | None, feature: Feature
     return values
 
 
-def derive_inputs(table: Table, task: Task) -> pd.DataFrame:
-    """The rows as `derive` gets them: under the task's names, and without the outcome or the split."""
-    hidden = {task.outcome, task.split}
-    features = {one.column: one for one in task.features if one.column not in task.derived}
-    features |= {one.column: one for one in task.auxiliary}
-    known = {plain_name(name) for column in task.columns_read for name in task.names_of(column)}
-    columns = {name: _find(table, task, name) for name in task.columns_read if name not in hidden}
-    for name in task.other_columns():
-        if not known & set(names := list(map(plain_name, task.names_of(name)))):
-            columns[name] = _find(table, task, name)
-            known |= set(names)
-    columns |= {column.header: column for column in table.columns if plain_name(column.header) not in known}
-    inputs = {}
-    for name, column in columns.items():
-        if column is None:
-            if name in features and task.may_lack(name):
-                inputs[name] = np.full(len(table), np.nan, object)
-            continue
-        inputs[name] = table.parse(column, lambda cell: cell.strip() if cells.plain_value(cell) else np.nan, object)
-        if isinstance(feature := features.get(name), Number):
-            try:
-                # Through their shortest text, so that 1.7 is not 1.7000000477, which a comparison would tell apart.
-                distinct, places = np.unique(feature.read(table, column).values, return_inverse=True)
-                inputs[name] = distinct.astype(str).astype(float)[places]
-            except InputError:
-                if feature in task.features:
-                    raise
-    return pd.DataFrame(inputs, index=range(len(table)))
-
-
-def _derive(
-    table: Table, task: Task, unused: list[str], notes: list[Note]
-) -> tuple[dict[str, Column], tuple[str, ...], list[str]]:
-    """The derived columns as text, those among them that leak, and which of `unused` no function reads."""
-    if not task.derivations:
-        return {}, (), unused
-    rows, columns, leaks = derive_inputs(table, task), {}, []
-    patients = pd.factorize(rows[task.patient])[0] if task.patient in rows else np.arange(len(rows))
-    sites = pd.factorize(_sites(table, task))[0]
-    # A clinic has only its own rows, so each site's are derived apart.
-    clinics = [np.flatnonzero(sites == site) for site in range(sites.max() + 1)]
-    unused = [name for name in unused if name in rows]
-    for derivation in task.derivations:
-        try:
-            parts = [derivation.of(rows.iloc[own]).set_axis(own) for own in clinics]
-            leaks += [name for own in clinics for name in derivation.leaks(rows.iloc[own], patients[own])]
-            extra = derivation.undeclared(rows.iloc[clinics[0]])
-        except InputError as error:
-            raise InputError(f"{table.name}: {error}") from error.__cause__
-        if extra := [name for name in extra if name not in task.ignore]:
-            names = printable(", ".join(extra))
-            notes.append(Note(f"derive also returns {names}, which no feature takes; list it in adding(...)"))
-        unused = derivation.unread(rows, unused)
-        derived = pd.concat(parts).sort_index()
-        rows = rows.assign(**derived)
-        for name in derivation.columns:
-            texts = derived[name].astype(object).map(_derived_cell)
-            codes, values = pd.factorize(texts)
-            columns[name] = Column(name, codes, list(values))
-            if len(values) == 1 and values[0] and len(rows) >= 100:
-                notes.append(Note(f"the derived {name} is the same in every row; check its function", table.name))
-    return columns, tuple(dict.fromkeys(leaks)), unused
-
-
-def _derived_cell(value: object) -> str:
-    """Floats get an exponent, so that 1.234 cannot pass for a thousand. An infinite one counts as missing."""
-    if isinstance(value, float | np.floating):
-        return f"{value:.9e}" if np.isfinite(value) else ""
-    return "" if value is None or value is pd.NA or value is pd.NaT else str(value)
-
-
 def _sites(table: Table, task: Task) -> Array:
     column = _ids(table, task, task.site)
     if column is None:
@@ -200,14 +126,15 @@ def _unlabelled(table: Table, task: Task) -> Encoded:
         plain_name(name) for column in (*task.columns_read, *task.other_columns()) for name in task.names_of(column)
     }
     unused = [title for title in table.titles if not is_unnamed(title) and plain_name(title) not in known]
-    derived, leaks, unused = _derive(table, task, list(dict.fromkeys(unused)), notes)
+    sites = _sites(table, task)
+    derived, leaks, unused = derive_columns(table, task, sites, list(dict.fromkeys(unused)), notes)
     values = np.zeros((len(table), len(task.features)), np.float32)
     for place, feature in enumerate(task.features):
-        column = derived.get(feature.column) or _find(table, task, feature.column)
+        column = derived.get(feature.column) or task.find(table, feature.column)
         values[:, place] = _feature(table, task, column, feature, notes)
     auxiliary = np.zeros((len(table), len(task.auxiliary)), np.float32)
     for place, feature in enumerate(task.auxiliary):
-        column = _find(table, task, feature.column) or derived.get(feature.column)
+        column = task.find(table, feature.column) or derived.get(feature.column)
         auxiliary[:, place] = _auxiliary(table, task, column, feature, notes)
     if ids := _ids(table, task, task.row_id):
         encounters = table.parse(ids, cells.identifier, object)
@@ -216,7 +143,7 @@ def _unlabelled(table: Table, task: Task) -> Encoded:
         if task.row_id != Task.row_id:
             notes.append(Note(f"has no {task.row_id}, so its rows are numbered from 1", table.name))
     unknown = np.full(len(table), -1, np.int8)
-    cohort = Cohort(task, values, auxiliary, unknown, unknown, encounters, _sites(table, task), unknown, leaks)
+    cohort = Cohort(task, values, auxiliary, unknown, unknown, encounters, sites, unknown, leaks)
     return Encoded(cohort, {}, notes, bool(ids), False, tuple(unused))
 
 
@@ -244,7 +171,7 @@ def _own_patients(table: Table, cohort: Cohort, labels: Array, notes: list[Note]
 def every_row(table: Table, task: Task) -> Encoded:
     """With labels and patients, each -1 where it is missing."""
     _require(table, task, [task.outcome])
-    outcome, notes = _find(table, task, task.outcome), list[Note]()
+    outcome, notes = task.find(table, task.outcome), list[Note]()
     assert outcome is not None
     labels = task.labels(table, outcome, notes)
     encoded = _unlabelled(table, task)

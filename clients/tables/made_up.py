@@ -12,7 +12,7 @@ from scipy.special import expit
 from clients.errors import InputError
 from clients.tables.cohort import SYNTHETIC
 from clients.tables.derived import MissingColumn, same
-from clients.tables.encoder import derive_inputs
+from clients.tables.deriving import derive_inputs
 from clients.tables.features import Number
 from clients.tables.table import frame_rows, read_table
 from clients.tables.task import Task, digest

@@ -331,6 +331,9 @@ class Task:
         """The names under which a table may hold a column. The first that has any value is read."""
         return (column,)
 
+    def find(self, table: Table, column: str | None) -> Column | None:
+        return None if column is None else table.find(*self.names_of(column))
+
     @property
     def columns_read(self) -> list[str]:
         """Every column that is looked for in a table."""

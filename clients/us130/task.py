@@ -94,7 +94,7 @@ class Readmission(Task):
         return labels
 
     def excluded(self, table: Table) -> dict[str, Array]:
-        column = table.find(*self.names_of(DISCHARGE))
+        column = self.find(table, DISCHARGE)
         if column is None:
             raise InputError(
                 f"{table.name}: has no column {DISCHARGE}, which tells deaths apart even where it is no feature; "

@@ -5,7 +5,10 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from aggregators.testing.mutations import mutated
 from clients import COLUMN_NAMES, US130, Category, InputError, Model, Number
 from clients.learners.catalogue import LEARNERS
 from us130_app import load, partition, simulate
@@ -170,6 +173,17 @@ def test_a_model_file_names_no_code_and_takes_any_function_that_computes_the_sam
         Model.load(saved, task=TASK).predict(load(alive).cohort)
 
 
+@given(data=st.data())
+def test_a_model_file_with_a_mutated_task_is_refused_or_predicts_the_same(data, saved, alive):
+    content, file = json.loads(saved.read_text()), saved.with_name("mutated.json")
+    file.write_text(json.dumps(content | {"task": data.draw(mutated(content["task"]))}))
+    try:
+        model = Model.load(file, task=TASK)
+    except InputError:
+        return
+    np.testing.assert_array_equal(model.probabilities(alive[:5]), Model.load(saved, TASK).probabilities(alive[:5]))
+
+
 def test_only_a_model_that_needs_it_is_format_2_and_without_code_it_needs_no_task(model, alive, tmp_path):
     assert json.loads(model.to_json()).keys().isdisjoint({"task", "leaks"})
     assert json.loads(model.to_json())["format_version"] == 1
@@ -183,14 +197,14 @@ def test_only_a_model_that_needs_it_is_format_2_and_without_code_it_needs_no_tas
 def test_the_terminal_the_report_and_the_model_tell_of_a_leak(us130, alive, tmp_path):
     (tmp_path / "leaky_team.py").write_text(TEAM)
     alive.to_csv("rows.csv", index=False)
-    given = ("--data", "rows.csv", "--task", "leaky_team:LEAKY")
-    code, out, _ = us130("run", *given, "--clinics", 1, "--rounds", 2, "--no-baselines", "--out", "run")
+    chosen = ("--data", "rows.csv", "--task", "leaky_team:LEAKY")
+    code, out, _ = us130("run", *chosen, "--clinics", 1, "--rounds", 2, "--no-baselines", "--out", "run")
     assert code == 0
     assert "POSSIBLE LEAK: a row's stays" in out
     assert "POSSIBLE LEAK" in (tmp_path / "run/report.html").read_text()
     assert json.loads((tmp_path / "run/model.json").read_text())["leaks"] == ["stays"]
     alive[:1].to_csv("rows.csv", index=False)
-    assert "POSSIBLE LEAK" in us130("predict", "--model", "run", *given, "--out", "p.csv")[1]
+    assert "POSSIBLE LEAK" in us130("predict", "--model", "run", *chosen, "--out", "p.csv")[1]
     assert pd.read_csv("p.csv")["possible_leak"].tolist() == ["stays"]
     with pytest.warns(UserWarning, match="POSSIBLE LEAK"):
         Model.load("run", task=LEAKY).predict(alive[:1])

@@ -6,13 +6,17 @@ import os
 import re
 import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from aggregators.testing.mutations import mutated
 from clients import US130, Category, InputError, Model, Number, Task
 from clients.learners.catalogue import LEARNERS
 from clients.run.plan import Plan
@@ -142,7 +146,7 @@ def test_test_rows_that_were_copied_from_the_training_rows_are_left_out(ward, se
 def test_a_draft_leaves_out_what_is_no_feature_and_says_what_to_check(us130, ward, tmp_path):
     days = pd.date_range("2020-01-01", periods=len(ward))
     more = {"admitted": days, "line": ward.index, "grade": np.where(ward["sepsis"] == "yes", 1 + ward.index % 3, 0)}
-    table = ward.assign(**more, remark=[f"seen by {n % 400}" for n in ward.index])
+    table = ward.assign(**more, ID=[f"r{n}" for n in ward.index], remark=[f"seen by {n % 400}" for n in ward.index])
     table.loc[:1, "ward"] = "Mr Miller's room"
     table.to_csv("ward.csv", sep=";", decimal=",")
     code, out, _ = us130(*DRAFT)
@@ -151,6 +155,7 @@ def test_a_draft_leaves_out_what_is_no_feature_and_says_what_to_check(us130, war
     assert (code, list(content["features"])) == (0, ["age", "sex", "lactate", "platelets", "ward"])
     assert content["features"]["ward"]["levels"] == ["medical", "surgical", "ICU"]
     assert content["features"]["platelets"]["centre"] == pytest.approx(250, abs=8)
+    assert content["row_id"] == "ID"
     assert "Miller" not in text + out
     for remark in ("MRN: it looks like an id", "line: it looks like an id", "admitted: it holds dates",
                    "grade: its value settles", "missing = [-9]", "come from the sample, and everyone"):  # fmt: skip
@@ -191,6 +196,14 @@ def test_a_slip_in_a_task_file_is_named(text, message, tmp_path):
         read_task(tmp_path / "t.toml")
 
 
+def test_the_task_files_in_the_docs_are_valid():
+    page = (Path(__file__).parents[2] / "docs/own-task.md").read_text(encoding="utf-8")
+    own, extended = (task_from(tomllib.loads(text)) for text in re.findall(r"```toml\n(.*?)```", page, re.DOTALL))
+    groups = load("synthetic", rows=200, task=own).cohort.groups()
+    assert list(groups) == ["sex: female", "sex: male", "age: under 50", "age: 50 to under 70", "age: 70 and over"]
+    assert extended.fingerprint == US130.without("race").adding(Number("bmi", centre=28, unit=6)).fingerprint
+
+
 def test_a_task_survives_being_written(sepsis):
     odd = Category("smoker", ["None", "Other", "heavy"], spellings={"heavy": [2, 3]}, missing=[9], ordered=True)
     for task in (sepsis.without("sex").adding(odd, Number("n", log=True)), US130.without("race").adding(odd)):
@@ -199,16 +212,26 @@ def test_a_task_survives_being_written(sepsis):
     assert [odd.code(cell) for cell in ("none", "OTHER", "3,0", "9", "NA", "4")] == [0, 1, 2, 3, 3, -1]
 
 
+@given(data=st.data())
+def test_a_mutated_task_is_refused_or_can_make_and_read_a_table(data, sepsis):
+    content = json.loads(json.dumps(task_content(sepsis.without("sex"))))
+    try:
+        task = task_from(data.draw(mutated(content)))
+    except InputError:
+        return
+    assert np.isfinite(load(task.made_up(30), task=task).cohort.design()).all()
+
+
 def test_no_output_of_a_whole_run_speaks_of_us130(us130, ward, tmp_path):
     pd.concat([ward, ward.assign(MRN=ward["MRN"] + 100_000)]).to_csv("ward.csv", index=False)  # enough for all plots
     ward.drop(columns=["sepsis", "hospital"]).to_csv("new.csv", index=False)
-    given = ("--task", "task.toml", "--data", "ward.csv")
+    chosen = ("--task", "task.toml", "--data", "ward.csv")
     commands = [
         (*DRAFT, "--patient", "mrn"),
-        ("run", *given, "--model", "logistic-exact", "--attackers", 1, "--attack", "missed-events", "--out", "run"),
+        ("run", *chosen, "--model", "logistic-exact", "--attackers", 1, "--attack", "missed-events", "--out", "run"),
         ("predict", "--model", "run", "--data", "new.csv", "--out", "p.csv"),
-        ("split", *given, "--out", "sites"),
-        ("compare", *given[:3], "sites", "--models", "svm", "--rounds", 3, "--out", "both"),
+        ("split", *chosen, "--out", "sites"),
+        ("compare", *chosen[:3], "sites", "--models", "svm", "--rounds", 3, "--out", "both"),
     ]
     texts = []
     for command in commands:

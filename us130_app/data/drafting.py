@@ -141,6 +141,12 @@ def _looks_like_an_id(name: str, counts: Counter[str], numbers: Array) -> bool:
     return bool((numbers % 1 == 0).all() and (np.ptp(numbers) < 3 * len(numbers) or numbers.min() >= 1_000_000))
 
 
+def _names_each_row(column: Column) -> bool:
+    """Whether it is an id that predictions can be listed under."""
+    named = re.fullmatch(r"(?i)(row|record|case|visit|encounter|stay)?[ _]?id", column.header) is not None
+    return named and len(column.values) == len(column.codes)
+
+
 def _number(name: str, numbers: Array, remarks: list[str]) -> Number:
     usual = numbers
     for code in _USUAL_CODES:
@@ -192,10 +198,10 @@ def _feature(column: Column, asked_for: bool, remarks: list[str]) -> Feature:
     if codes or len(numbers) < 0.5 * counts.total() or len(others) > _MOST_CODES:
         return _category(name, counts, not others and all(re.fullmatch(r"-?[0-9]+", one) for one in counts), remarks)
     if others:
-        raise InputError(
-            f"column {name} holds numbers, and also '{printable(others[0], 40)}'; "
-            "correct or empty such cells in the sample, or leave the column out with --features"
-        )
+        # The cell itself is not quoted, since remarks go into the task file.
+        row = 1 + int((column.codes == column.values.index(others[0])).argmax())
+        cause = f"it holds numbers, but data row {row} has something else; correct or empty such cells"
+        raise InputError(f"--features: column {name}: {cause}") if asked_for else _LeftOut(cause)
     return _number(name, numbers, remarks)
 
 
@@ -236,6 +242,8 @@ def draft_task(data: Data, choices: Choices) -> tuple[Task, list[str]]:
     if not features:
         raise InputError(f"no column can be a feature. {' '.join(remarks[:5])}")
     used = {plain_name(feature.column) for feature in features}
+    spare = [title for name, title in titles.items() if name not in used]
+    row_id = next((title for title in spare if _names_each_row(_joined(tables, title, "--data"))), Task.row_id)
     task = Task(
         features,
         outcome.header,
@@ -245,7 +253,8 @@ def draft_task(data: Data, choices: Choices) -> tuple[Task, list[str]]:
         patient=roles.get("patient"),
         split=roles.get("split"),
         groups=[one.column for one in features if plain_name(one.column) in _GROUPS and len(one.names) <= 11],
-        ignore=[title for name, title in titles.items() if name not in used],
+        row_id=row_id,
+        ignore=[title for title in spare if title != row_id],
     )
     for table in tables:
         for_training(table, task)  # what `run` would refuse is refused here

@@ -177,6 +177,17 @@ def partition(
 
     One table goes to 5 `iid` clinics by default. The sites of a task's site column, or else several files, stay the
     clinics that they are, unless `scheme` or another number of `clinics` is given.
+
+    Args:
+        dataset: What `load` gives. If its task has a `split` column, that chooses the test rows.
+        clinics: How many to simulate.
+        scheme: How patients are dealt out. `us130 list` describes each partition.
+        seed: The same seed gives the same clinics. The test rows do not depend on it.
+        test: Rows to test on, loaded under the same task. All of `dataset` then trains.
+
+    >>> from us130_app import load
+    >>> list(partition(load("synthetic", rows=500), 2, "age").readable)
+    ['clinic_001', 'clinic_002']
     """
     if not isinstance(dataset, Dataset) or not isinstance(test, Dataset | None):
         raise InputError("partition takes loaded data; wrap the table or path in us130_app.load(...)")
