@@ -170,8 +170,8 @@ class Calibrate:
 
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
         learner, calibration = work.learner, checked(Calibration, next(replies))
-        task, leaks = learner.cohort.task, learner.cohort.leaks
-        name = learner.job.model_name
+        task, name = learner.cohort.task, learner.job.model_name
+        leaks = tuple(dict.fromkeys([*learner.cohort.leaks, *task.known_leaks]))
         work.model = Model(name, learner.predictor(), calibration, learner.centres, work.synthetic, task, leaks)
 
 

@@ -84,7 +84,9 @@ def _feature(table: Table, task: Task, column: Column | None, feature: Feature, 
     if fix and odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
         cause = f"is {flaw}, as are {odd.sum()} of the column's {recorded.sum()} values; {fix}"
         raise table.complaint(column, column.codes[odd.argmax()], cause)
-    if odd.any():
+    # A derived number has no wrong unit or missing code, so a long tail is no cause for a note.
+    is_tail = isinstance(feature, Number) and feature.column in task.derived and odd.mean() < 0.01
+    if odd.any() and not is_tail:
         text = f"{fate} (column {feature.column}, first in row {table.numbers[odd.argmax()]})"
         notes.append(Note.counting(int(odd.sum()), text, table.name))
     if doubt := task.doubt(feature, column.cells()[recorded]):

@@ -12,7 +12,7 @@ from scipy.special import expit
 from clients.errors import InputError
 from clients.tables.cohort import SYNTHETIC
 from clients.tables.derived import MissingColumn, same
-from clients.tables.deriving import derive_inputs
+from clients.tables.deriving import derive_columns, derive_inputs
 from clients.tables.features import Number
 from clients.tables.table import frame_rows, read_table
 from clients.tables.task import Task, digest
@@ -119,6 +119,14 @@ def _outputs(task: Task, inputs: pd.DataFrame) -> dict[str, list[Any]]:
         inputs = inputs.assign(**derived)
         outputs |= {name: _listed(derived[name]) for name in derived}
     return outputs
+
+
+def made_up_leaks(task: Task) -> tuple[str, ...]:
+    """The derived features that depend on other rows even in a made-up table."""
+    if task.probe is None:
+        return ()
+    table = read_table(frame_rows(made_up_table(task, PROBE_ROWS, 0)), "the made-up table", task.header)
+    return derive_columns(table, task, np.zeros(len(table)), [], [])[1]
 
 
 def make_probe(task: Task) -> Probe | None:

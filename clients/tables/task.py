@@ -287,6 +287,13 @@ class Task:
         return make_probe(self) if self.derivations else None
 
     @cached_property
+    def known_leaks(self) -> tuple[str, ...]:
+        """The leaks that show without any real row, so that a coordinator that has none still marks its model."""
+        from clients.tables.made_up import made_up_leaks
+
+        return made_up_leaks(self)
+
+    @cached_property
     def definition(self) -> dict[str, str]:
         """What a model's numbers mean, part by part, as text that two tasks can be compared by."""
         outcome = {"column": self.outcome, "positive": self.positive, "negative": self.negative}

@@ -244,7 +244,7 @@ def test_slips_in_a_notebook_name_their_fix(frame, dataset, clinics, model):
         (lambda: partition(frame, 3), "us130_app.load"),
         (lambda: partition(dataset, test="x.csv"), "us130_app.load"),
         (lambda: load(dataset), "give a path"),
-        (lambda: model.predict(frame), "takes encoded rows"),
+        (lambda: model.predict("rows.csv"), "takes a DataFrame"),
         (lambda: simulate(clinics, options={"lr": 0.1}), "write client.lr"),
         (lambda: simulate(clinics, "logistic", WrongKey()), "under the key that it was sent"),
     ):

@@ -194,6 +194,12 @@ def test_only_a_model_that_needs_it_is_format_2_and_without_code_it_needs_no_tas
     np.testing.assert_array_equal(loaded.probabilities(alive), trained.probabilities(alive))
 
 
+def test_a_model_is_marked_even_where_the_clinics_own_rows_cannot_show_the_leak(alive):
+    dataset = load(alive.drop_duplicates("patient_nbr"), task=LEAKY)
+    assert (dataset.cohort.leaks, TASK.known_leaks) == ((), ())
+    assert simulate(partition(dataset, 2), rounds=1, baselines=False).model.leaks == ("stays",)
+
+
 def test_the_terminal_the_report_and_the_model_tell_of_a_leak(us130, alive, tmp_path):
     (tmp_path / "leaky_team.py").write_text(TEAM)
     alive.to_csv("rows.csv", index=False)
