@@ -63,7 +63,11 @@ def score_histograms(scores: Array, labels: Array) -> dict[str, Any]:
     return {"positives": positives, "negatives": negatives}
 
 
-def metrics_payload(probabilities: Array, cohort: Cohort, threshold: float) -> dict[str, Any]:
+def metrics_payload(
+    probabilities: Array, cohort: Cohort, threshold: float, every_group: bool = False
+) -> dict[str, Any]:
+    """With `every_group`, a group that is absent or too small is sent as empty, so that its name shows nothing."""
+
     def summary(probabilities: Array, labels: Array) -> dict[str, Any]:
         flagged = probabilities >= threshold
         return score_histograms(logit(probabilities), labels) | {
@@ -74,6 +78,8 @@ def metrics_payload(probabilities: Array, cohort: Cohort, threshold: float) -> d
         }
 
     groups = {name: rows for name, rows in cohort.groups().items() if rows.sum() >= MIN_GROUP_ROWS}
+    if every_group:
+        groups = dict.fromkeys(cohort.groups(occurring=False), np.zeros(len(cohort), bool)) | groups
     groups[EVERYONE] = np.ones(len(cohort), bool)
     summaries = {name: summary(probabilities[rows], cohort.labels[rows]) for name, rows in groups.items()}
     return {"n_samples": len(cohort), "groups": summaries}

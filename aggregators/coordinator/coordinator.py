@@ -5,9 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from aggregators.coordinator.routing import routed
+from aggregators.coordinator.handshake import HANDSHAKE
+from aggregators.coordinator.masking import Received, SecureSum, refuse_masked
+from aggregators.coordinator.routing import require_known, routed
+from aggregators.coordinator.rows import ROW_COUNT, RowCountAggregator
 from aggregators.coordinator.runs import Run, Runs
 from aggregators.errors import AggregationError, located, printable
+from aggregators.payloads.masked import Roster
 from aggregators.payloads.replies import sendable
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.meta import CommunicationId, Meta
@@ -30,7 +34,7 @@ class Coordinator:
         """`on_reply` sees each reply with its exact weights, before they are rounded for the clinics."""
         self._aggregators = dict(aggregators)
         self._on_reply, self.save_model = on_reply, save_model
-        self.runs = Runs(self._aggregators)
+        self.runs = Runs(self._aggregators | {ROW_COUNT: RowCountAggregator()})
 
     def register(self, engine_or_runner: Any) -> None:
         for name in self._aggregators:
@@ -40,12 +44,19 @@ class Coordinator:
         described = Meta.of(meta)
         exchange = CommunicationId.parse(described.communication_id)
         try:
-            if exchange.routed:
+            run, received = self.runs[exchange.run], None
+            wanted: str | None = name
+            if run.secure_sum:
+                received = run.secure_sum.receive(data, CommunicationId.exchange_of(described.communication_id))
+                wanted = require_known(received.frame.aggregator, [*self._aggregators, ROW_COUNT]) if received else None
+            elif exchange.routed:
+                refuse_masked(data)
                 wanted, data = routed(data, self._aggregators)
-                if wanted is None:
-                    return described.envelope("idle", name, None)
+            if wanted is None:
+                return described.envelope("idle", name, None)
+            if exchange.routed:
                 name, described = wanted, replace(described, aggregator=wanted)
-            reply = self._reply(self.runs[exchange.run], name, data, n_clients, meta)
+            reply = _on_totals(run, received, meta) if received else self._reply(run, name, data, n_clients, meta)
             reply = described.envelope("ok", name, described.round) | {"report": blank_report()} | reply
             reply = dict(sendable(reply | {"aggregator": described.aggregator or reply["aggregator"]}, name))
             broadcast = reply | {"report": for_broadcast(reply["report"])}
@@ -56,17 +67,39 @@ class Coordinator:
         return broadcast
 
     def _reply(self, run: Run, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
-        aggregator = run.aggregator(name)
-        if aggregator.follows_training:
-            aggregator.trust = run.trust_for(name)
-        aggregator.receipt = None
+        aggregator = _ready(run, name)
         reply = aggregator.aggregate(data, n_clients, meta)
         if not isinstance(reply, dict):
             raise AggregationError(f"{name}.aggregate must return a dict, such as the one that it gets from super()")
         receipt = aggregator.receipt or _unchecked_receipt(data)
         if aggregator.trains:
             run.trust = receipt.trust
+        if name == HANDSHAKE and "public_keys" in reply:
+            self.runs[reply["run"]].secure_sum = SecureSum(Roster.start(reply["public_keys"], reply["plan"]))
         return reply | {"receipt": receipt.for_broadcast()}
+
+
+def _on_totals(run: Run, received: Received, meta: Any) -> dict[str, Any]:
+    """The reply to an exchange of a secure run."""
+    assert run.secure_sum is not None
+    aggregator = _ready(run, received.frame.aggregator)
+    if received.faults:
+        reply = run.secure_sum.leave(received, aggregator)
+        for other in run.aggregators.values():
+            other.note_departure()
+        return reply
+    reply = run.secure_sum.aggregate(received, aggregator, meta)
+    if aggregator.trains and aggregator.receipt:
+        run.trust = aggregator.receipt.trust
+    return reply
+
+
+def _ready(run: Run, name: str) -> Aggregator[Any, Any]:
+    aggregator = run.aggregator(name)
+    if aggregator.follows_training:
+        aggregator.trust = run.trust_for(name)
+    aggregator.receipt = None
+    return aggregator
 
 
 def _unchecked_receipt(data: list[Any]) -> Receipt:

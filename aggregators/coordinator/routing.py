@@ -14,6 +14,12 @@ from aggregators.pipeline.voting import majority
 ROUTE = "aggregator"
 
 
+def require_known(name: str, known: Collection[str]) -> str:
+    if name not in known:
+        raise AggregationError(f"there is no aggregator '{printable(name, 60)}'; choose from {', '.join(known)}")
+    return name
+
+
 def routed(data: list[Any], known: Collection[str]) -> tuple[str | None, list[Any]]:
     """The aggregator that most payloads name, or None if all abstain; and the payloads as it should see them."""
     asked = [payload.get(ROUTE) if isinstance(payload, dict) else None for payload in data]
@@ -21,8 +27,7 @@ def routed(data: list[Any], known: Collection[str]) -> tuple[str | None, list[An
     if not names:
         return None, data
     name = majority(names, "the aggregator", lambda one, other: f"{printable(one, 60)} or {printable(other, 60)}")
-    if name not in known:
-        raise AggregationError(f"there is no aggregator '{printable(name, 60)}'; choose from {', '.join(known)}")
+    require_known(name, known)
 
     def as_sent_to_it(payload: Any, wanted: Any) -> Any:
         if wanted is None:

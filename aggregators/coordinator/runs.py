@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from aggregators.coordinator.masking import SecureSum
 from aggregators.errors import AggregationError
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.receipt import Trust
@@ -18,6 +19,8 @@ class Run:
         self.aggregators: dict[str, Aggregator[Any, Any]] = {}
         #: As of its last training round.
         self.trust: Trust | None = None
+        #: Set by the handshake, if the run is secure.
+        self.secure_sum: SecureSum | None = None
 
     def aggregator(self, name: str) -> Aggregator[Any, Any]:
         if name not in self.aggregators:

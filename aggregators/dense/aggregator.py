@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
+from aggregators.dense import summing
 from aggregators.dense.combining import Combination, DenseState, Parts
 from aggregators.dense.families import FAMILIES, Bundle, DensePayload, Key, family_fields
 from aggregators.dense.functions import FunctionRule, RuleFunction, rule_kind_for
@@ -26,6 +27,7 @@ from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.settings import Cap, Quorum, Settings
+from aggregators.pipeline.summing import Summands, Summing, refuse_own_methods
 from aggregators.pipeline.voting import Entry, majority, most, present
 
 
@@ -166,6 +168,23 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
             methods=tuple(part.name for part in (parts.rule, parts.weighting, parts.optimizer) if part),
             summable=plain_mean,
         )
+
+    def summing(self, settings: Settings) -> Summing:
+        method = summing.summing(self.label, self._parts_for(settings), settings[Cap], list(self.signals))
+        refuse_own_methods(self, ("aggregate", "combine", "reconcile", "admit"))
+        return method
+
+    def summands(self, payload: DensePayload, settings: Settings, first: bool) -> Summands:
+        if first:
+            self.admit(payload, settings, None)
+        return summing.summands(payload, first)
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        return summing.from_total(total)
+
+    def state_after_departure(self, state: DenseState) -> DenseState:
+        """SCAFFOLD's controls are forgotten, and the remaining clients send theirs anew."""
+        return replace(state, optimizer=None)
 
     def read(self, raw: Mapping[Any, Any], decoder: Decoder) -> tuple[DensePayload, Collection[str]]:
         optimizer = self.optimizer_kind

@@ -182,6 +182,7 @@ class Admission(Generic[P, S]):
         if quorum := self.aggregator.missed_quorum(settings, count_senders(self.entries), count):
             reasons = common_reasons(self.entries)
             raise AggregationError(
-                f"{self.aggregator.name} needs at least {quorum.clients} clients, but has {count}; "
+                f"{self.aggregator.name} needs at least {quorum.clients} clients, but has "
+                f"{self.aggregator.summed_clients or count}; "
                 f"add clients or {quorum.fix}" + (f". Set aside: {reasons}" if reasons else "")
             )

@@ -6,6 +6,7 @@ validate -> agree -> order -> check the quorum -> combine -> check -> commit -> 
 import copy
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ from aggregators.pipeline.receipt import Receipt, Trust
 from aggregators.pipeline.report import build_report
 from aggregators.pipeline.round import Outcome, Round, S, check_outcome
 from aggregators.pipeline.settings import Quorum, RoundOptions, Settings, build_settings
+from aggregators.pipeline.summing import NotSummableError, Summands, Summing
 from aggregators.pipeline.voting import Entry, P, drop_repeats
 from aggregators.sdk import AppAggregator
 
@@ -97,6 +99,8 @@ class Aggregator(AppAggregator, Generic[P, S]):
         #: Of the last round that succeeded.
         self.receipt: Receipt | None = None
         self.trust: Trust | None = None
+        #: In a secure run each payload is a total. The coordinator then says how many clients are behind them all.
+        self.summed_clients: int | None = None
 
     def reset(self) -> None:
         """Forget the run so far."""
@@ -130,6 +134,10 @@ class Aggregator(AppAggregator, Generic[P, S]):
         """The settings of a round whose clients ask for `options`."""
         return self._build({**options, **self.pinned})
 
+    def settings_in_force(self, options: Mapping[str, Any], number: int) -> Settings:
+        """The same for round `number`. An aggregator with state keeps the options of its first round."""
+        return self.settings_for(self._memory.options if self._memory and number > 1 else options)
+
     def _build(self, options: Mapping[str, Any]) -> Settings:
         return build_settings((RoundOptions, *self.parts(options)), options)
 
@@ -153,7 +161,8 @@ class Aggregator(AppAggregator, Generic[P, S]):
         quorum = self.quorum(settings)
         if enrolled >= quorum.clients:
             quorum = self.relaxed_quorum(settings, usable)
-        quorum = max(quorum, Quorum(settings[RoundOptions].min_clients, "lower min_clients"))
+        if (self.summed_clients or usable) < (wanted := settings[RoundOptions].min_clients):
+            quorum = max(quorum, Quorum(wanted, "lower min_clients"))
         return quorum if usable < quorum.clients else None
 
     # What subclasses may refine.
@@ -191,6 +200,28 @@ class Aggregator(AppAggregator, Generic[P, S]):
     @abstractmethod
     def combine(self, this: Round[P, S]) -> Outcome[S]:
         """The result of a round, with any new state. It may be called twice, so it must change nothing."""
+
+    # Secure sums.
+
+    def summing(self, settings: Settings) -> Summing:
+        """How its payloads can be added up unseen. Raises `NotSummableError` if they cannot."""
+        raise NotSummableError(self.label, "it needs each clinic's own payload")
+
+    def summands(self, payload: P, settings: Settings, first: bool) -> Summands:
+        """What a payload adds to a secure sum. This runs at a clinic, which knows only whether the round is `first`."""
+        raise NotImplementedError
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        """The fields of the payload that one client with all the rows behind `total` would have sent."""
+        raise NotImplementedError
+
+    def state_after_departure(self, state: S) -> S:
+        """The state without whatever holds a departed client's part, which cannot be taken out of a total."""
+        return state
+
+    def note_departure(self) -> None:
+        if self._memory is not None:
+            self._memory = replace(self._memory, state=self.state_after_departure(self._memory.state))
 
     # The pipeline.
 

@@ -9,6 +9,7 @@ from aggregators.errors import printable
 from aggregators.payloads.fields import whole
 
 _RUN = re.compile(r"run-([0-9a-f]{16})-")
+_EXCHANGE = re.compile(r"run-[0-9a-f]{16}-([0-9]{1,15})-")
 _ROUND = re.compile(r"round-([0-9]{1,15})$")
 _ROUTED = "routed"
 
@@ -33,6 +34,12 @@ class CommunicationId:
         run, number = _RUN.match(text or ""), _ROUND.search(text or "")
         routed = run is not None and run.string.endswith(_ROUTED)
         return cls(run[1] if run else None, int(number[1]) or None if number else None, routed)
+
+    @staticmethod
+    def exchange_of(text: str | None) -> int:
+        """The exchange's number in its run, or 0 if the id gives none."""
+        found = _EXCHANGE.match(text or "")
+        return int(found[1]) if found else 0
 
     def text(self, exchange: int) -> str:
         """The id of the run's `exchange`th exchange. Before the handshake's reply, the run has no token yet."""

@@ -1,20 +1,23 @@
 """Aggregators that need only the sum of the clients' statistics: check each, add up, finalize."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn, cast
 
 import numpy as np
 
 from aggregators.errors import AggregationError, PayloadError, located, printable
 from aggregators.kernels.devices import Array
 from aggregators.kernels.mean import shares
-from aggregators.payloads.codec import Form, Tensor, commonest_form
+from aggregators.payloads.codec import Decoder, Form, Tensor, commonest_form
 from aggregators.payloads.envelope import Layout, Payload, Screened, named
+from aggregators.payloads.fields import validated
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
 from aggregators.pipeline.round import Outcome, Round, S
 from aggregators.pipeline.settings import Settings
+from aggregators.pipeline.summing import NotSummableError, Summands, Summing, refuse_own_methods
 from aggregators.pipeline.voting import P
 
 SUMMED = "the clients' statistics are summed, so each counts by its rows"
@@ -25,6 +28,27 @@ class SumPayload(Payload):
 
     def layout(self) -> Layout:
         return {f"sums[{name!r}]": f"of shape {tensor.values.shape}" for name, tensor in self.sums.items()}
+
+
+class _Summed(Payload):
+    """A secure total in the place of a payload. No `Summands` can cross the wire, so no client can send one."""
+
+    total: Any
+
+
+class _StateUsedError(Exception):
+    pass
+
+
+class _UnknownState:
+    """Stands for the coordinator's state at a clinic. Any use of it raises, so no code can mistake it for the state."""
+
+    def __getattribute__(self, *_: Any) -> NoReturn:
+        raise _StateUsedError
+
+    __getitem__ = __iter__ = __bool__ = __len__ = __float__ = __index__ = __neg__ = __getattribute__
+    __eq__ = __lt__ = __gt__ = __le__ = __ge__ = __pow__ = __matmul__ = __rmatmul__ = __getattribute__
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __getattribute__
 
 
 class Sums(dict[Any, Array]):
@@ -87,9 +111,34 @@ class SumAggregator(Aggregator[P, S]):
     def contract(self, wishes: Mapping[str, Any]) -> Contract:
         return replace(super().contract(wishes), summable=True)
 
+    def summing(self, settings: Settings) -> Summing:
+        refuse_own_methods(self, ("aggregate", "combine", "add_up", "reconcile", "admit", "layout", "read"))
+        return Summing(type(self).sums.__qualname__)
+
+    def summands(self, payload: P, settings: Settings, first: bool) -> Summands:
+        state = None if first else cast(S, _UnknownState())
+        with suppress(_StateUsedError):  # a check that needs the state is made on the total alone
+            self.admit(payload, settings, state)
+        try:
+            return Summands({name: np.asarray(values) for name, values in self.sums(payload, state).items()})
+        except _StateUsedError:
+            cause = "its method sums uses the state, which the clinics do not have"
+            raise NotSummableError(self.label, cause, "use the state only in check and finalize") from None
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        return {"total": total}
+
+    def read(self, raw: Mapping[Any, Any], decoder: Decoder) -> tuple[P, Collection[str]]:
+        if isinstance(raw.get("total"), Summands):
+            return cast(P, validated(_Summed, raw, decoder)), _Summed.model_fields
+        return super().read(raw, decoder)
+
+    def _sums_of(self, payload: P, state: S | None) -> Mapping[Any, Array]:
+        return cast(Summands, payload.total).arrays if isinstance(payload, _Summed) else self.sums(payload, state)
+
     def admit(self, payload: P, settings: Settings, state: S | None) -> None:
         try:
-            self.check(Sums(self.sums(payload, state), payload.n_samples or 0, settings), state)
+            self.check(Sums(self._sums_of(payload, state), payload.n_samples or 0, settings), state)
         except AggregationError:
             raise
         except ValueError as error:
@@ -101,7 +150,7 @@ class SumAggregator(Aggregator[P, S]):
         """The total of a round, with each client's sums times its factor. A name that a client lacks counts as 0."""
         total: dict[Any, Array] = {}
         for place, payload in enumerate(this.payloads):
-            for name, values in self.sums(payload, this.state).items():
+            for name, values in self._sums_of(payload, this.state).items():
                 total[name] = total.get(name, 0) + (values if factors is None else factors[place] * values)
         return Total(total, this)
 
@@ -110,6 +159,8 @@ class SumAggregator(Aggregator[P, S]):
         outcome = finalized if isinstance(finalized, Outcome) else Outcome(finalized)
         if sent := [t for p in this.payloads if isinstance(p, SumPayload) for t in p.sums.values() if t.values.ndim]:
             outcome = replace(outcome, fields=_in_form(outcome.fields, commonest_form(sent)))
+        elif isinstance(this.payloads[0], _Summed) and issubclass(self.schema, SumPayload):
+            outcome = replace(outcome, fields=_in_form(outcome.fields, "packed"))
         if outcome.explanation != Outcome.explanation:
             return outcome
         if any(payload.n_samples is None for payload in this.payloads):

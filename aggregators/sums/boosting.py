@@ -14,6 +14,7 @@ from aggregators.payloads.envelope import AnyValues, ClientId, Payload, Samples,
 from aggregators.payloads.fields import Count, NonNegative, Options, PositiveCount, Real
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.settings import Settings
+from aggregators.pipeline.summing import Summands
 from aggregators.pipeline.voting import Entry, agree, most
 from aggregators.sums.base import SumAggregator, Sums, Total
 
@@ -85,11 +86,13 @@ class Growth:
     asked: list[int] = field(default_factory=list)
     #: The last level's histograms. A client may drop out between levels, so they are kept by client, and not summed.
     parents: dict[str, dict[int, Array]] = field(default_factory=dict)
+    #: Whether the parents' histograms are totals that hold a departed client's rows, so the tree can grow no further.
+    interrupted: bool = False
 
     def at_next_root(self, options: BoostingOptions) -> "Growth":
         count = max(round(options.colsample * len(self.bins)), 1)
         features = np.random.default_rng([options.seed, self.trees]).permutation(len(self.bins))[:count]
-        return replace(self, features=np.sort(features), open={0: 0.0}, asked=[0], parents={})
+        return replace(self, features=np.sort(features), open={0: 0.0}, asked=[0], parents={}, interrupted=False)
 
     def level_of(self, payload: BoostingPayload) -> dict[int, Array]:
         """One client's histograms of all open nodes."""
@@ -127,6 +130,8 @@ class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
             raise PayloadError(f"histograms: must have shape {shape}, for the nodes and features that were asked for")
         if len(state.asked) < len(state.open) and str(payload.client_id) not in state.parents:
             raise PayloadError("histograms: this client missed a level of this tree; it rejoins with the next tree")
+        if state.interrupted:
+            return
         fewest, sent_rows = settings[BoostingOptions].min_bin_rows, payload.histograms[..., ROWS]
         if np.any((sent_rows > 0) & (sent_rows < fewest)):
             raise PayloadError(f"histograms: hold bins of under min_bin_rows={fewest} rows; send those as 0")
@@ -150,6 +155,20 @@ class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
         holds_bins_back = sums.settings[BoostingOptions].min_bin_rows > 1
         if rows.max() > sums.n_samples or (uneven and not holds_bins_back):
             raise PayloadError("histograms: every feature must add up to the same rows, and the root to n_samples")
+
+    def summands(self, payload: BoostingPayload, settings: Settings, first: bool) -> Summands:
+        if payload.histograms is not None:
+            if not boosting.is_possible(payload.histograms):
+                raise PayloadError("histograms: hold sums that no rows could give; check the gradients and their scale")
+            return Summands({"histograms": payload.histograms})
+        public = {name: getattr(payload, name).tolist() for name in ("bins", "categorical")}
+        return Summands({"positives": np.array(payload.positives)}, public)
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        return {**total.public, **total.arrays}
+
+    def state_after_departure(self, state: Growth) -> Growth:
+        return replace(state, interrupted=len(state.asked) < len(state.open))
 
     def reconcile(self, entries: list[Entry[BoostingPayload]], state: Growth | None) -> None:
         if state is None:
@@ -201,7 +220,7 @@ def _grow_level(total: Total, growth: Growth, fields: dict[str, Any]) -> Growth:
             options.min_child_weight,
             options.min_leaf_rows,
         )
-        if split is None:
+        if split is None or growth.interrupted:
             sums = max(histogram.sum(axis=1), key=lambda sums: sums[ROWS])
             unsplit_root = node == 0 and sums[ROWS] >= options.min_leaf_rows
             leaves[node] = boosting.leaf_value(sums, options.penalty) if unsplit_root else value

@@ -11,6 +11,7 @@ from aggregators.payloads.envelope import Bounded, Layout, Payload, Schema, name
 from aggregators.payloads.fields import NonNegative, Options
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.settings import Settings
+from aggregators.pipeline.summing import Summands
 from aggregators.sums.base import SumAggregator, Sums, Total
 
 
@@ -71,6 +72,10 @@ class BoostingSplitAggregator(SumAggregator[SplitPayload, None]):
             table = np.array(list(sums.values()))
             if np.ptp(table[:, :2] + table[:, 2:], axis=0).max() > 1e-6 * max(np.abs(table).max(), 1):
                 raise ValueError("candidates: left plus right differs between them; compute all on the same rows")
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        fields = Candidate.model_fields
+        return {"candidates": {name: dict(zip(fields, sums, strict=True)) for name, sums in total.arrays.items()}}
 
     def combine(self, this: Round[SplitPayload, None]) -> Outcome[None]:
         offered = len({name for payload in this.payloads for name in payload.candidates})

@@ -1,6 +1,6 @@
 """Calibration and the decision threshold, from clinics that count as they did in training."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, StrictBool, model_validator
@@ -15,6 +15,7 @@ from aggregators.payloads.envelope import Payload, Samples, Schema, Wholes
 from aggregators.payloads.fields import Options, Real
 from aggregators.pipeline.receipt import Trust
 from aggregators.pipeline.round import BY_SIZE, Outcome, Round
+from aggregators.pipeline.summing import Summands
 from aggregators.sums.base import SumAggregator, Total
 
 
@@ -64,6 +65,9 @@ class CalibrationAggregator(SumAggregator[CalibrationPayload, None]):
 
     def sums(self, payload: CalibrationPayload, state: None) -> dict[str, Array]:
         return {"positives": payload.positives, "negatives": payload.negatives}
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        return dict(total.arrays)
 
     def combine(self, this: Round[CalibrationPayload, None]) -> Outcome[None]:
         """The clinics count as training trusted them, so their histograms are scaled before they are added."""

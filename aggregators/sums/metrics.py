@@ -10,6 +10,7 @@ from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Payload, Samples, named
 from aggregators.payloads.fields import Count
+from aggregators.pipeline.summing import Summands
 from aggregators.sdk import secure_count
 from aggregators.sums.base import SumAggregator, Total
 from aggregators.sums.calibration import ScoreHistograms
@@ -97,6 +98,12 @@ class MetricsAggregator(SumAggregator[MetricsPayload, None]):
 
     def sums(self, payload: MetricsPayload, state: None) -> dict[tuple[str, str], Array]:
         return {(name, field): value for name, group in payload.groups.items() for field, value in group}
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        """In a secure sum every clinic sends every group, so some may have no rows at all."""
+        names = {name for name, _ in total.arrays}
+        groups = {name: {field: total.arrays[name, field] for field in Group.model_fields} for name in sorted(names)}
+        return {"groups": {name: g for name, g in groups.items() if g["positives"].any() or g["negatives"].any()}}
 
     def finalize(self, total: Total, state: None) -> dict[str, Any]:
         names = sorted({name for name, _ in total})

@@ -12,6 +12,8 @@ from aggregators.kernels.newton import is_possible_hessian, newton_step
 from aggregators.payloads.envelope import Bounded, Layout, Payload, Samples, decoder_of
 from aggregators.payloads.fields import NonNegative, Options
 from aggregators.pipeline.round import Outcome
+from aggregators.pipeline.settings import Settings
+from aggregators.pipeline.summing import Summands
 from aggregators.pipeline.voting import most
 from aggregators.sums.base import SumAggregator, Sums, Total
 
@@ -31,6 +33,10 @@ def _doubles(value: Any, info: ValidationInfo) -> Array:
     if not tensor.within(-bound, bound):
         raise ValueError(f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; scale the features down")
     return np.asarray(tensor.values, dtype=np.float64)
+
+
+def _upper_triangle(size: int) -> Array:
+    return np.tri(size, dtype=bool).T
 
 
 class NewtonPayload(Payload):
@@ -92,6 +98,17 @@ class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
     def check(self, sums: Sums, state: Search | None) -> None:
         if not is_possible_hessian(sums["hessian"]):
             raise ValueError("hessian: must be symmetric and positive semi-definite, as X'WX is")
+
+    def summands(self, payload: NewtonPayload, settings: Settings, first: bool) -> Summands:
+        """The Hessian is symmetric, so its upper triangle is enough."""
+        arrays = super().summands(payload, settings, first).arrays
+        return Summands(arrays | {"hessian": payload.hessian[_upper_triangle(len(payload.gradient))]})
+
+    def from_total(self, total: Summands) -> dict[str, Any]:
+        gradient = total.arrays["gradient"]
+        upper, hessian = _upper_triangle(len(gradient)), np.zeros((len(gradient),) * 2)
+        hessian[upper] = hessian.T[upper] = total.arrays["hessian"]
+        return {"gradient": gradient, "hessian": hessian, "loss": float(total.arrays["loss"])}
 
     def finalize(self, total: Total, state: Search | None) -> Outcome[Search]:
         options, last, cohort = total.settings[NewtonOptions], state, total.clients

@@ -1,20 +1,30 @@
 """One clinic's whole run: agree on the plan, and work through its stages. A fault is its own, and stalls nobody."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from aggregators.coordinator.rows import ROW_COUNT, RowCountAggregator
 from aggregators.errors import PayloadError, printable
+from aggregators.payloads.envelope import Schema
+from aggregators.payloads.fields import Count
+from aggregators.payloads.masked import COLLUDERS
 from clients.errors import InputError, RunError
-from clients.messages import Reply
+from clients.messages import Reply, checked
 from clients.model import Model
+from clients.mods.masking import Masking
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
 from clients.run.stages import Evaluation, Mods, Step, Work
 from clients.tables.agreement import task_difference
 from clients.tables.cohort import Cohort
+
+
+class _Rows(Schema):
+    approximate_rows: Count
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,11 @@ class Clinic:
                 exchange.greet({"plan": plan.terms()})
             raise
         plan = replace(plan, task=train.task)  # the others must hear how the rows were really read
-        reply = exchange.greet({"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic})
+        privacy, masking = plan.privacy, None
+        if privacy.secure:
+            known = {plan.aggregator_name: plan.aggregator, ROW_COUNT: RowCountAggregator()}
+            masking = Masking(exchange.client_id, privacy.colluders, known)
+        reply = exchange.greet({"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic}, masking)
         agreement = exchange.agreement
         assert agreement is not None
         if not reply.accepted:
@@ -79,9 +93,16 @@ class Clinic:
                 )
             difference = _difference(plan.terms(), agreement.plan) or reply.rejection
             raise InputError(f"this clinic's settings differ from the majority's. {difference}")
-        job = plan.job(exchange.client_id, agreement.clients, max(agreement.approximate_rows, len(train)))
-        work = Work(plan.learner(train, job), held_out, agreement.synthetic, self.mods, self.on_step)
-        for stage in plan.stages:
+        rows = agreement.approximate_rows
+        if privacy.secure:
+            plan.require_clinics(agreement.clients, agreement.clients)
+        if privacy.counts_rows:
+            rows = checked(_Rows, exchange.send(ROW_COUNT, {"n_samples": len(train)})).approximate_rows
+        job = plan.job(exchange.client_id, agreement.clients, max(rows, len(train)))
+        work = Work(plan.learner(train, job), held_out, agreement.synthetic, self.mods, self.on_step, exchange)
+        stages = plan.stages
+        for place, stage in enumerate(stages):
+            work.later_exchanges = sum(later.exchanges for later in stages[place + 1 :])
             stage.run(work, partial(exchange.send, stage.aggregator))
         assert work.model is not None
         return Trained(work.model, work.evaluation, work.learner.notes)
@@ -89,6 +110,9 @@ class Clinic:
 
 def _difference(mine: dict[str, str], agreed: dict[str, str]) -> str | None:
     """The schedule follows from the other terms, so it is never the one to name."""
+    if (COLLUDERS in mine) != (COLLUDERS in agreed):
+        here, there = ("on", "off") if COLLUDERS in mine else ("off", "on")
+        return f"secure is {here} here and {there} there; use the same everywhere"
     for name, value in mine.items():
         if agreed.get(name) != value and name != "schedule":
             return f"{name} is {value} here and {printable(agreed.get(name), 500)} there; use the same everywhere"
@@ -100,10 +124,13 @@ def replay(plan: Plan, replies: list[dict[str, Any]]) -> Model:
     handshake, *later = replies
     no_rows = Cohort.empty(plan.task)
     work = Work(plan.learner(no_rows, plan.job()), no_rows, handshake["synthetic"])
-    remaining = (Reply(reply, accepted=False, options=reply["receipt"]["options"]) for reply in later)
+    by_aggregator = defaultdict(list)
+    for reply in later:
+        by_aggregator[reply["aggregator"]].append(Reply(reply, accepted=False, options=reply["receipt"]["options"]))
+    remaining = {stage.aggregator: iter(by_aggregator[stage.aggregator]) for stage in plan.stages}
     with suppress(StopIteration):
         for stage in plan.stages:
-            stage.replay(work, remaining)
+            stage.replay(work, remaining[stage.aggregator])
     if work.model is None:
         raise RunError("the run ended before calibration, so there is no model")
     return work.model

@@ -1,8 +1,10 @@
 """The one exchange loop: it packs the messages, numbers the rounds, makes the ids, and leaves nobody waiting."""
 
 import json
+import logging
 import secrets
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -13,12 +15,16 @@ from aggregators.coordinator.routing import ROUTE
 from aggregators.errors import AggregationError, PayloadError, printable
 from aggregators.payloads.envelope import Name, Schema
 from aggregators.payloads.fields import Count, Fraction, PositiveCount
+from aggregators.payloads.masked import Digest, Roster
 from aggregators.payloads.packing import pack
 from aggregators.payloads.replies import sendable
 from aggregators.pipeline.meta import CommunicationId
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, checked
+from clients.mods.masking import Masking
 from clients.sdk import system_settings
+
+logger = logging.getLogger(__name__)
 
 _MAX_FORGED_REPLIES = 100
 
@@ -40,6 +46,8 @@ class _Receipt(Schema):
     weights: dict[str, Fraction | None] = {}
     options: dict[str, Any] = {}
     coordinator_exchanges: PositiveCount | None = None
+    #: After a void exchange, the clinics that go on.
+    roster: list[StrictStr] = []
 
 
 class _Line(Schema):
@@ -52,8 +60,8 @@ class _Report(Schema):
 
 
 class _Envelope(Schema):
-    #: An exchange is idle if it is routed, and every client abstains.
-    status: Literal["ok", "failed", "idle"]
+    #: An exchange is idle if it is routed, and every client abstains. A secure one is void if it must be made again.
+    status: Literal["ok", "failed", "idle", "void"]
     round: PositiveCount | None
     aggregator: StrictStr
     receipt: _Receipt | None = None
@@ -81,6 +89,8 @@ class Agreement(Schema):
     clients: PositiveCount
     approximate_rows: Count
     synthetic: StrictBool
+    #: In a secure run, by clinic.
+    public_keys: dict[StrictStr, Digest] = {}
 
 
 class Exchange:
@@ -97,6 +107,7 @@ class Exchange:
         self._schedule: list[tuple[str, int]] | None = None
         self._rounds: Counter[str] = Counter()
         self._over = False
+        self._masking: Masking | None = None
 
     @classmethod
     def of(cls, app: Any, exchanges: int) -> "Exchange":
@@ -107,9 +118,18 @@ class Exchange:
     def _routed(self) -> bool:
         return self.agreement is not None and self._schedule is None
 
-    def greet(self, greeting: Message) -> Reply:
-        """The first exchange, under a name and an id that no setting changes. It sets `agreement`."""
+    @property
+    def roster(self) -> Roster | None:
+        """In a secure run, the clinics that are summed as of now."""
+        return self._masking.roster if self._masking else None
+
+    def greet(self, greeting: Message, masking: Masking | None = None) -> Reply:
+        """The first exchange, under a name and an id that no setting changes. It sets `agreement`.
+
+        With `masking`, every later payload is masked or not sent at all, whatever the reply says.
+        """
         refuse_privacy_switches()
+        self._masking, greeting = masking, masking.greeting(greeting) if masking else greeting
         try:
             reply, envelope = self._exchange(HANDSHAKE, self._greeting() | greeting)
             agreement = checked(Agreement, reply)
@@ -122,20 +142,57 @@ class Exchange:
             self._fail(
                 f"federated_rounds is {theirs} at the coordinator and {self.total} at most clinics; make them equal"
             )
+        if masking and reply.accepted:
+            masking.enrol(agreement.public_keys, greeting["plan"])
+            logger.info("%s is in the secure session %s", self.client_id, masking.roster.session)
         return reply
 
     def send(self, aggregator: str, message: Message) -> Reply:
         """Send a message to an aggregator, and return its reply. A failed round raises `RunError`."""
+        return self.send_afresh(aggregator, lambda roster: message)
+
+    def send_afresh(self, aggregator: str, make: Callable[[Roster | None], Message]) -> Reply:
+        """The same for a message that must not leave twice, such as one with noise.
+
+        `make` is called with the `roster` before each attempt: once, and once more after each void exchange.
+        """
+        unexplained = False
+        while True:
+            self._require_an_exchange()
+            roster = self.roster
+            message = make(roster)
+            if self._masking:
+                payload = _packed(message | {"client_id": self.client_id})
+                message = self._masking.masked(aggregator, payload, self._rounds[aggregator] + 1, self.used + 1)
+            reply, envelope = self._exchange(aggregator, message)
+            if envelope.status != "void":
+                break
+            if self._masking is None or envelope.receipt is None:
+                raise PayloadError("only an exchange of a secure run can be void", "status")
+            self._rounds[aggregator] -= 1
+            self._masking.shrink(envelope.receipt.roster)
+            if self.client_id not in envelope.receipt.roster:
+                raise RunError(f"this clinic was left out of the secure sum for good: {reply.rejection}")
+            if unexplained and self.roster == roster:
+                raise RunError("the coordinator voided two exchanges in a row, and named nobody; start the run again")
+            unexplained = self.roster == roster
+        if self._masking:
+            self._masking.settle(reply, reply.accepted)
+        self._note_done(aggregator, envelope)
+        return reply
+
+    def _note_done(self, aggregator: str, envelope: _Envelope) -> None:
+        if envelope.done and self._schedule:
+            self._schedule = [stage for stage in self._schedule if stage[0] != aggregator]
+
+    def _require_an_exchange(self) -> None:
         if self._over:
             raise RunError("the run is over, so nothing more can be sent")
         if self.used >= self.total:
+            others = "the handshake and any void ones" if self._masking else "the handshake"
             raise InputError(
-                f"all {self.total} exchanges of the run are used up, the handshake among them; raise federated_rounds"
+                f"all {self.total} exchanges of the run are used up, {others} among them; raise federated_rounds"
             )
-        reply, envelope = self._exchange(aggregator, message)
-        if envelope.done and self._schedule:
-            self._schedule = [stage for stage in self._schedule if stage[0] != aggregator]
-        return reply
 
     def finish(self, abstain: str | None = None, stop_when_idle: bool = False) -> None:
         """Abstain from whatever work is left, and sit out the exchanges that nobody needs.
@@ -150,7 +207,7 @@ class Exchange:
                     if self._exchange(None, abstention)[1].status == "idle" and stop_when_idle:
                         self._stop_the_loop("all clinics have finished")
                 elif due:
-                    self.send(due, abstention)
+                    self._note_done(due, self._exchange(due, abstention)[1])
                 else:
                     self._exchange(HANDSHAKE, self._greeting() | {"plan": self.agreement.plan})
 

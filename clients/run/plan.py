@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from numbers import Integral
 from typing import Any
@@ -12,6 +12,7 @@ from aggregators.errors import AggregationError, OptionError
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
+from aggregators.pipeline.summing import NotSummableError
 from aggregators.registry import as_aggregator
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
@@ -19,6 +20,7 @@ from clients.learners.choice import Choice, choose
 from clients.learners.defaults import AGGREGATOR_OPTIONS
 from clients.mods import fedcrf
 from clients.run.options import CLIENT, aggregators_part, learner_settings
+from clients.run.privacy import COLLUDERS_OPTION, Privacy
 from clients.run.stages import Calibrate, Cluster, Evaluate, SetUp, Stage, Train
 from clients.tables.agreement import task_terms
 from clients.tables.task import ENCODER_VERSION, Task
@@ -47,6 +49,7 @@ class Plan:
     #: Whether the run ends with an exchange that evaluates the model on held-out rows.
     evaluates: bool
     task: Task
+    privacy: Privacy
 
     @property
     def learner(self) -> type[Learner]:
@@ -65,27 +68,33 @@ class Plan:
         evaluates: bool = False,
         extra: Mapping[str, Any] | None = None,
         task: Task = US130,
+        privacy: Privacy | None = None,
     ) -> "Plan":
         """`rounds` counts training rounds. `exchanges` counts everything, as the platform's `federated_rounds` does."""
         model = choose(model, task, seed)
         learner, template = model.learner, model.template
         name, given = aggregator or model.default_aggregator, aggregators_part(options or {})
+        privacy = privacy or Privacy()
+        privacy = replace(privacy, colluders=given.pop(COLLUDERS_OPTION, privacy.colluders))
         try:
             instance = as_aggregator(extra[name]) if extra and name in extra else aggregators.create(name)
             contract = _first_contract(model, name, instance, given)
             if exchanges is not None:
-                rounds = _rounds_within(exchanges, 2 + len(contract.setup) + evaluates, learner, name)
+                overhead = 2 + len(contract.setup) + evaluates + privacy.extra_exchanges
+                rounds = _rounds_within(exchanges, overhead, learner, name)
             rounds, seed = _rounds(rounds, learner, contract, given), int(seed)
             settings = learner_settings(learner, options or {}, task)
             usual = _usual_options(learner, contract, task) | learner.wishes(contract, rounds, seed, template, task)
             wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
             contract = instance.contract(wishes)
+            if privacy.secure:
+                _require_sums(learner, instance, wishes)
         except OptionError as error:
             raise InputError(f"option {error.option}: {error.cause}") from None
         except AggregationError as error:
             raise InputError(str(error)) from None
         learner.check_options(contract.options, rounds)
-        return cls(model, name, instance, wishes, contract, settings, rounds, seed, evaluates, task)
+        return cls(model, name, instance, wishes, contract, settings, rounds, seed, evaluates, task, privacy)
 
     @property
     def stages(self) -> list[Stage]:
@@ -106,7 +115,7 @@ class Plan:
 
     @property
     def exchanges(self) -> int:
-        return 1 + sum(stage.exchanges for stage in self.stages)
+        return 1 + sum(stage.exchanges for stage in self.stages) + self.privacy.extra_exchanges
 
     @property
     def options(self) -> dict[str, Any]:
@@ -121,15 +130,18 @@ class Plan:
 
     def terms(self) -> dict[str, str]:
         """What the clinics must agree on in the handshake."""
-        return {
+        terms = {
             "model": self.model.name,
             "aggregator": self.aggregator_name,
             "encoder_version": str(ENCODER_VERSION),
             "seed": str(self.seed),
             **self.learner.terms(self.model.template, self.task),
             "options": json.dumps(self.options, sort_keys=True, default=lambda number: number.item()),
-            "schedule": json.dumps(self.schedule),
-        } | task_terms(self.task)
+        }
+        # A void exchange shifts all later ones, so a secure run has no schedule: its payloads name their aggregator.
+        if not self.privacy.secure:
+            terms["schedule"] = json.dumps(self.schedule)
+        return terms | task_terms(self.task) | self.privacy.terms()
 
     def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0) -> Job:
         run = (self.contract, self.settings, self.rounds, self.seed)
@@ -154,7 +166,10 @@ class Plan:
         return Plan.build(self.model, name, options, rounds=rounds, seed=self.seed, extra=extra, task=self.task)
 
     def require_clinics(self, usable: int, enrolled: int) -> None:
-        if quorum := self.aggregator.missed_quorum(self.aggregator.settings_for(self.wishes), enrolled, usable):
+        settings = self.aggregator.settings_for(self.wishes)
+        if self.privacy.secure:
+            self.privacy.require_clinics(usable, self.aggregator.summing(settings).grouped)
+        if quorum := self.aggregator.missed_quorum(settings, enrolled, usable):
             raise InputError(
                 f"{self.aggregator_name} needs at least {quorum.clients} clinics, but has {usable}; "
                 f"add clinics or {quorum.fix}"
@@ -176,6 +191,13 @@ def _first_contract(model: Choice, name: str, aggregator: Aggregator[Any, Any], 
                 f"option {error.option}: {name} has none; for the clinics' own, write {CLIENT}{error.option}"
             ) from None
         raise
+
+
+def _require_sums(learner: type[Learner], aggregator: Aggregator[Any, Any], wishes: Mapping[str, Any]) -> None:
+    if learner.families == ("trees",):
+        reason = "each clinic sends trees of its own, which cannot be added up"
+        raise NotSummableError(f"the model {learner.name}", reason, "use boosting, which grows trees from sums")
+    aggregator.summing(aggregator.settings_for(wishes))
 
 
 def _rounds_within(exchanges: int, overhead: int, learner: type[Learner], name: str) -> int:

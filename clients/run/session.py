@@ -10,9 +10,12 @@ import numpy as np
 from aggregators.errors import AggregationError, PayloadError
 from aggregators.payloads.packing import unpack
 from aggregators.payloads.replies import sendable
+from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.messages import Message, Mod, Reply, through
+from clients.mods.masking import Masking
 from clients.run.exchange import Exchange
+from clients.run.privacy import Privacy
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +35,11 @@ class Session:
         exchanges: The run's number of exchanges: one for the handshake, and one for each `send`.
             By default, `federated_rounds` of the app's config.
         mods: Functions `(message, send) -> reply` that every payload passes through, the first one first.
+        secure: Mask every payload, so that the coordinator sees only their sum. It takes at least 3 clinics, whose
+            arrays have the same names and shapes. An exchange in which one of them fails is made again without
+            it, so plan two spare exchanges.
+        colluders: With `secure`, how many clinics may pool their secrets, the coordinator among them.
+        aggregators: With `secure`, the team's own aggregators as `register_all` got them. They say what is summed.
 
     >>> from us130_app import run_local
     >>> def total(session: Session, ages):
@@ -43,13 +51,27 @@ class Session:
     #: Whether the run may be ended as soon as every clinic has finished, which only a local runner can bear.
     _stops_when_idle = False
 
-    def __init__(self, app: Any, exchanges: int | None = None, mods: Iterable[Mod] = ()) -> None:
+    def __init__(
+        self,
+        app: Any,
+        exchanges: int | None = None,
+        mods: Iterable[Mod] = (),
+        *,
+        secure: bool = False,
+        colluders: int = 1,
+        aggregators: Mapping[str, Any] | None = None,
+    ) -> None:
         if getattr(app, "communicator", None) is None:
             raise InputError("Session takes a BaseFederatedApp in a federated run; write Session(self) in run_train")
         counts = (getattr(app.config, name, None) for name in ("federated_rounds", "total_rounds"))
         if not (exchanges := exchanges or next(filter(None, counts), None)):
             raise InputError("the app's config has no federated_rounds; add it, or give the Session its exchanges")
         self._exchange, self._mods = Exchange.of(app, int(exchanges)), list(mods)
+        self._privacy = Privacy(secure, colluders)
+        try:
+            self._aggregators = {name: as_aggregator(own) for name, own in (aggregators or {}).items()}
+        except AggregationError as error:
+            raise InputError(f"aggregators: {error}") from None
         self._warned: set[str | None] = set()
         #: This clinic's id in the run.
         self.client_id: str = self._exchange.client_id
@@ -62,11 +84,15 @@ class Session:
         return self._exchange.total - self._exchange.used
 
     def __enter__(self) -> Self:
-        reply = self._exchange.greet({"plan": _TERMS})
-        if not reply.accepted:
-            error = InputError(f"this clinic's settings differ from the majority's. {reply.rejection}")
-            self._exchange.withdraw(error)
-            raise error
+        privacy = self._privacy
+        masking = Masking(self.client_id, privacy.colluders, self._aggregators) if privacy.secure else None
+        try:
+            reply = self._exchange.greet({"plan": _TERMS}, masking)
+            if not reply.accepted:
+                raise InputError(f"this clinic's settings differ from the majority's. {reply.rejection}")
+        except (InputError, RunError) as error:
+            self._exchange.withdraw(error, self._stops_when_idle)
+            raise
         self.clients = reply["clients"]
         return self
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Protocol
 
 from pydantic import StrictBool
@@ -17,6 +18,8 @@ from clients.messages import Message, Mod, Reply, Send, checked, through
 from clients.model import Calibration, Model
 from clients.mods import fedcrf
 from clients.mods.catalogue import training_mods
+from clients.run.exchange import Exchange
+from clients.run.privacy import SPARE_EXCHANGES
 from clients.tables.cohort import Cohort
 
 
@@ -75,6 +78,10 @@ class Work:
     synthetic: bool
     mods: Mods = field(default_factory=Mods)
     on_step: Callable[[Step], None] = lambda step: None
+    #: None when a finished run is replayed.
+    exchange: Exchange | None = None
+    #: How many exchanges the stages after the current one take.
+    later_exchanges: int = 0
     model: Model | None = None
     evaluation: Evaluation | None = None
 
@@ -84,6 +91,17 @@ class Work:
             reply = copy(reply)
             reply.update(unpacked_tensors(reply))
         self.learner.receive(reply)
+
+    @property
+    def secure(self) -> bool:
+        return self.exchange is not None and self.exchange.roster is not None
+
+    def must_stop(self, rounds_left: int) -> bool:
+        """Void exchanges beyond the spare ones come out of training, which then leaves new spares for the rest."""
+        if self.exchange is None or not self.secure:
+            return False
+        available = self.exchange.total - self.exchange.used - self.later_exchanges
+        return available < rounds_left and available <= SPARE_EXCHANGES
 
 
 class Stage(Protocol):
@@ -112,8 +130,8 @@ class _WithTheAggregator:
         return {"n_samples": len(work.learner.cohort), "options": self.wishes} | message
 
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
-        for _ in range(self.exchanges):
-            work.deliver(reply := next(replies))
+        for reply in islice(replies, self.exchanges):
+            work.deliver(reply)
             if reply.get("done"):
                 break
 
@@ -149,6 +167,12 @@ class Train(_WithTheAggregator):
 
         send = through([*training_mods(learner, work.mods.update(learner)), *work.mods.training, timed], send)
         for number in range(1, self.exchanges + 1):
+            if number > 1 and work.must_stop(self.exchanges - number + 1):
+                learner.notes.append(
+                    f"training stopped after {number - 1} of {self.exchanges} rounds, because void exchanges took "
+                    "the others; allow more rounds"
+                )
+                break
             started = time.perf_counter()
             reply = send(self._signed(work, learner.payload()))
             work.deliver(reply)
@@ -183,7 +207,8 @@ class Evaluate:
     def run(self, work: Work, send: Send) -> None:
         assert work.model is not None
         probabilities, threshold = work.model.probabilities(work.held_out), work.model.calibration.threshold
-        work.evaluation = checked(Evaluation, send(metrics_payload(probabilities, work.held_out, threshold)))
+        message = metrics_payload(probabilities, work.held_out, threshold, every_group=work.secure)
+        work.evaluation = checked(Evaluation, send(message))
 
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
         """The model does not depend on it."""

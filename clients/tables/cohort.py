@@ -99,14 +99,14 @@ class Cohort:
         columns = zip(self.task.features, self.values.T, strict=True)
         return np.stack([feature.binned(values).astype(np.uint8) for feature, values in columns])
 
-    def groups(self) -> dict[str, Array]:
-        """The rows of each of the task's groups that occurs."""
+    def groups(self, occurring: bool = True) -> dict[str, Array]:
+        """The rows of each of the task's groups; by default, of those that occur."""
         found = {
             f"{feature.title}: {name}": rows
             for feature, values in map(self._find, self.task.groups)
             for name, rows in feature.groups(values).items()
         }
-        return {name: rows for name, rows in found.items() if rows.any()}
+        return {name: rows for name, rows in found.items() if rows.any() or not occurring}
 
 
 def held_out(patients: Array, share: float) -> Array:

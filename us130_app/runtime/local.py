@@ -10,6 +10,7 @@ from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, Send
+from clients.run.privacy import Privacy
 from clients.run.session import Session
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
 
@@ -27,6 +28,8 @@ def run_local(
     aggregators: Mapping[str, Any] | None = None,
     *,
     exchanges: int | None = None,
+    secure: bool = False,
+    colluders: int = 1,
 ) -> dict[str, Any]:
     """Call `function(session, data)` once for each clinic, all at once, through the SDK's runner.
 
@@ -38,6 +41,8 @@ def run_local(
         clinics: Each clinic's data, of any kind, by name; or a list, for the names clinic_001, clinic_002, ...
         aggregators: A team's own aggregators or rule functions by name, beside ours.
         exchanges: The platform's `federated_rounds`, to try whether a number is enough. By default there is no limit.
+        secure: Mask every payload, so that the coordinator sees only their sum. See `clients.Session`.
+        colluders: With `secure`, how many clinics may pool their secrets, the coordinator among them.
 
     >>> def mean_age(session, ages):
     ...     reply = session.send("mean", {"n_samples": len(ages), "vector": [sum(ages) / len(ages)]})
@@ -56,6 +61,7 @@ def run_local(
         registered = every_aggregator(aggregators or {})
     except AggregationError as error:
         raise InputError(f"aggregators: {error}") from None
+    Privacy(secure, colluders).require_clinics(len(clinics))
     interrupted = threading.Event()
 
     def unless_interrupted(message: Message, send: Send) -> Reply:
@@ -64,7 +70,8 @@ def run_local(
         return send(message)
 
     def work(data: Any, app: SimulatedApp) -> Any:
-        with _LocalSession(app, mods=[unless_interrupted]) as session:
+        privacy: dict[str, Any] = {"secure": secure, "colluders": colluders, "aggregators": registered}
+        with _LocalSession(app, mods=[unless_interrupted], **privacy) as session:
             return function(session, data)
 
     works = {text: partial(work, clinics[name]) for text, name in names.items()}

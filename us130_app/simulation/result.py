@@ -52,7 +52,8 @@ class Result:
 
     @property
     def _training(self) -> list[dict[str, Any]]:
-        own = [line["report"] for line in self.rounds if line["aggregator"] == self.plan.aggregator_name]
+        name = self.plan.aggregator_name
+        own = [line["report"] for line in self.rounds if line["aggregator"] == name and line["status"] == "ok"]
         return own[len(self.plan.contract.setup) :]
 
     def weights(self) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from clients.evaluation import Ranking
 from clients.learners.base import Predictor
 from clients.learners.choice import choose
 from clients.run.plan import Plan
+from clients.run.privacy import Privacy
 from clients.run.stages import Step
 from clients.tables.cohort import Cohort
 from clients.tables.task import Task
@@ -27,7 +28,7 @@ from us130_app.simulation.result import Result
 Progress = Callable[[str, int, int], None]
 _CHECKPOINTS = 20
 #: The stages around training have these aggregators, so a team's cannot go by their names.
-_TAKEN_NAMES = ("handshake", "calibration", "metrics")
+_TAKEN_NAMES = ("handshake", "row count", "calibration", "metrics")
 
 
 def make_plan(
@@ -38,6 +39,7 @@ def make_plan(
     seed: int,
     name: str | None = None,
     task: Task = US130,
+    privacy: Privacy | None = None,
 ) -> Plan:
     """`aggregator` is a name, an instance or a rule function. `name` is what to call one of the last two."""
     model, options = choose(model, task, seed), dict(options)
@@ -53,7 +55,9 @@ def make_plan(
             name = f"own {name}" if name in _TAKEN_NAMES else name
     except AggregationError as error:
         raise InputError(str(error) if isinstance(aggregator, str) else f"aggregator: {error}") from None
-    return Plan.build(model, name, options, rounds=rounds, seed=seed, extra={name: instance}, task=task)
+    return Plan.build(
+        model, name, options, rounds=rounds, seed=seed, extra={name: instance}, task=task, privacy=privacy
+    )
 
 
 def train_baselines(federation: Federation, plan: Plan, progress: Progress) -> Baselines:
@@ -128,6 +132,7 @@ def simulate(
     attackers: int | None = None,
     attack: str | None = None,
     baselines: bool = True,
+    secure: bool = False,
 ) -> Result:
     """Train through the FL-Net SDK, and evaluate on the test rows.
 
@@ -143,6 +148,7 @@ def simulate(
         attackers: How many of the first clinics are faulty; one, if only `attack` is given.
         attack: Their fault. `us130 list` describes each.
         baselines: Also train the pooled model and each clinic's own.
+        secure: Mask every payload, so that the coordinator sees only sums over at least 3 clinics.
 
     >>> from us130_app import load, partition
     >>> result = simulate(partition(load("synthetic", rows=2000), 3), "logistic", "median", rounds=2)
@@ -151,7 +157,7 @@ def simulate(
     """
     if not isinstance(clinics, Federation):
         raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
-    plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task)
+    plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task, privacy=Privacy(secure))
     study = Study.of(clinics, plan, attackers, attack)
     result = study.run(quietly)
     return replace(result, baselines=train_baselines(clinics, study.plan, quietly)) if baselines else result

@@ -1,0 +1,63 @@
+"""Dense payloads in a secure sum: each clinic sends rows times tensor, and rows; their quotient is the mean."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from aggregators.dense.combining import Parts
+from aggregators.dense.families import Bundle, DensePayload, Key, restore
+from aggregators.dense.optimizers import Optimizer
+from aggregators.dense.rules import Mean, Median
+from aggregators.dense.scaffold import Scaffold
+from aggregators.dense.weightings import Weighting
+from aggregators.payloads.codec import Tensor
+from aggregators.payloads.replies import plain
+from aggregators.pipeline.settings import Cap
+from aggregators.pipeline.summing import NotSummableError, Summands, Summing
+
+_ROWS = "rows"
+
+
+def summing(name: str, parts: Parts, cap: Cap, signals: list[str]) -> Summing:
+    rule, optimizer = parts.rule, parts.optimizer
+    if type(parts.weighting) is not Weighting:
+        raise NotSummableError(name, "it weighs each clinic by what that clinic alone has sent")
+    if type(rule) not in (Mean, Median):
+        raise NotSummableError(name, f"the rule {rule.name} needs each clinic's own update")
+    if signals:
+        raise NotSummableError(name, f"it needs each clinic's own {signals[0]}")
+    if cap.max_weight < 1:
+        raise NotSummableError(name, "max_weight needs each clinic's own row count", "leave that option out")
+    if isinstance(optimizer, Scaffold) and optimizer.enrolled:
+        raise NotSummableError(name, "enrolled is for clients that come and go", "leave that option out")
+    if optimizer and type(optimizer).after_step not in (Optimizer.after_step, Scaffold.after_step):
+        raise NotSummableError(name, f"the optimizer {optimizer.name} reads single payloads in after_step")
+    return Summing("mean", grouped=type(rule) is Median)
+
+
+def summands(payload: DensePayload, first: bool) -> Summands:
+    rows, names = payload.n_samples or 1, sorted(payload.coef or ())
+    controls = {Key("control_delta", name): tensor for name, tensor in (payload.control_delta or {}).items()}
+    tensors = dict(sorted((payload.aligned(names) | controls).items(), key=lambda item: str(item[0])))
+    arrays = {key: rows * tensor.values.astype(np.float64) for key, tensor in tensors.items()}
+    public = {
+        "tensors": [[*key, tensor.dtype, tensor.form] for key, tensor in tensors.items()],
+        "coef": names,
+        # The starting model comes from no rows, and the round demands that it is the same everywhere.
+        "base_state": plain(restore(payload.base_state)) if payload.base_state and first else None,
+    }
+    single = frozenset(key for key, tensor in tensors.items() if tensor.kind == "float" and tensor.dtype != "float64")
+    return Summands({_ROWS: np.array(rows), **arrays}, public, single, running=frozenset(controls))
+
+
+def from_total(total: Summands) -> dict[str, Any]:
+    bundles: dict[str, Bundle] = defaultdict(dict)
+    for field, name, dtype, form in total.public["tensors"]:
+        mean = total.arrays[field, name] / total.arrays[_ROWS]
+        # A sum cannot give the maximum of counters, so they take their rounded mean.
+        bundles[field][name] = Tensor(mean if "float" in dtype else np.rint(mean), dtype, form)
+    payload = {field: plain(restore(bundle)) for field, bundle in bundles.items()}
+    if "coef" in payload:
+        payload["coef"] = dict(zip(total.public["coef"], payload["coef"], strict=True))
+    return payload | {"base_state": total.public["base_state"]}
