@@ -23,6 +23,10 @@ def copy_of(own: Any) -> Any:
         return own
 
 
+def _without_its_id(payload: Any) -> str:
+    return repr(payload | {"client_id": None} if isinstance(payload, dict) else payload)
+
+
 class Draft(Aggregator[Any, Any]):
     """It validates nothing. But it never sees a client that abstains, and its faults fail the round without a hang."""
 
@@ -46,7 +50,7 @@ class Draft(Aggregator[Any, Any]):
 
     def for_a_new_run(self) -> Self:
         fresh = type(self)(copy_of(self.own))
-        fresh._unpacks = True
+        fresh._unpacks, fresh.random_ids = True, self.random_ids
         return fresh
 
     def settings_for(self, options: Mapping[str, Any]) -> Settings:
@@ -65,6 +69,8 @@ class Draft(Aggregator[Any, Any]):
         payloads = [payload for payload in data if not (isinstance(payload, dict) and payload.get("abstain"))]
         if not payloads:
             raise AggregationError("no usable payload: every client abstained")
+        if self.random_ids:  # the same files must give the same model, so arrival must not order them either
+            payloads.sort(key=_without_its_id)
         if self._unpacks:
             with suppress(AggregationError):  # what to make of a broken tensor is up to the draft
                 payloads = [unpacked_tensors(payload) for payload in payloads]

@@ -118,7 +118,7 @@ class Crowd(Weighting):
         if len(ids) >= 2:
             extended = crowd.extend([tracks[name] for name in ids], context.columns, context.sizes, len(tracks))
             tracks.update(zip(ids, extended, strict=True))
-        known = sorted(name for name, track in tracks.items() if track.rounds >= crowd.MIN_ROUNDS)
+        known = [name for name, track in tracks.items() if track.rounds >= crowd.MIN_ROUNDS]
         judged = np.array([name in known for name in ids])
         signals: dict[str, Any] = {"rounds_seen": [tracks[name].rounds for name in ids], "energy": [None] * len(ids)}
         context.details |= {"fallback": None, "kappa": None}

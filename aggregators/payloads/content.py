@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from aggregators.payloads.codec import Tensor
 
 
-def _pieces(value: Any, forms: bool) -> Iterator[bytes]:
+def _pieces(value: Any, forms: bool, without: str | None = None) -> Iterator[bytes]:
     if type(value) in (str, int, float):
         yield repr(value).encode()
     elif isinstance(value, dict):
@@ -34,16 +34,19 @@ def _pieces(value: Any, forms: bool) -> Iterator[bytes]:
             start, step = start + step, min(step * 16, 1 << 18)
     elif isinstance(value, BaseModel):
         for name, item in vars(value).items():
-            if item is not None and name in value.model_fields:
+            if item is not None and name in value.model_fields and name != without:
                 yield name.encode()
                 yield from _pieces(item, forms)
     else:
         yield repr(value).encode()
 
 
-def compare(first: BaseModel, second: BaseModel, forms: bool = False) -> int:
-    """A total order on payloads, in which only equal content ties; with `forms`, only if it travels alike too."""
-    for mine, theirs in zip_longest(_pieces(first, forms), _pieces(second, forms), fillvalue=b""):
+def compare(first: BaseModel, second: BaseModel, forms: bool = False, without: str | None = None) -> int:
+    """A total order on payloads, in which only equal content ties; with `forms`, only if it travels alike too.
+
+    `without` names a field to pass over.
+    """
+    for mine, theirs in zip_longest(_pieces(first, forms, without), _pieces(second, forms, without), fillvalue=b""):
         if mine != theirs:
             return -1 if mine < theirs else 1
     return 0

@@ -139,7 +139,8 @@ class Admission(Generic[P, S]):
         outvoted = [entry.payload for entry in entries if entry.outvoted]
         # An aggregator that needs state gets this far without it only if the payloads start a run.
         lost = number > 1 and not saw_the_start and not self.aggregator.needs_state
-        return Round(number, by_content(present(entries)), settings, state, lost, screened, outvoted)
+        ordered = by_content(present(entries), self.aggregator.random_ids)
+        return Round(number, ordered, settings, state, lost, screened, outvoted)
 
     def _usable(self) -> list[Entry[P]]:
         if remaining := present(self.entries):

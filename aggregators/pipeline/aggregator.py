@@ -70,6 +70,8 @@ class Aggregator(AppAggregator, Generic[P, S]):
     trains = True
     #: Whether it needs to know that. If so, the coordinator sets `trust` before each round.
     follows_training = False
+    #: Whether the clients' ids are drawn afresh for each run, as on the platform. If so, they order nothing.
+    random_ids = False
 
     def __init__(self, *, device: str | Device = "auto", **options: Any) -> None:
         if not isinstance(device, Device) and device not in ("auto", "cpu", "cuda"):

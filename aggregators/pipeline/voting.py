@@ -64,14 +64,15 @@ def _by_sender(entries: list[Entry[P]]) -> list[list[Entry[P]]]:
     return list(senders.values())
 
 
-def _content(forms: bool = False) -> Callable[[Entry[Any]], Any]:
-    order = cmp_to_key(partial(compare, forms=forms))
+def _content(forms: bool = False, without: str | None = None) -> Callable[[Entry[Any]], Any]:
+    order = cmp_to_key(partial(compare, forms=forms, without=without))
     return lambda entry: order(entry.payload)
 
 
-def by_content(entries: list[Entry[P]]) -> list[Entry[P]]:
-    """An order that does not depend on arrival."""
-    return sorted(entries, key=_content())
+def by_content(entries: list[Entry[P]], random_ids: bool = False) -> list[Entry[P]]:
+    """An order that does not depend on arrival. Ids come first in it; `random_ids` decide only between equals."""
+    ordered = sorted(entries, key=_content())
+    return sorted(ordered, key=_content(without="client_id")) if random_ids else ordered
 
 
 def drop_repeats(entries: list[Entry[P]]) -> None:

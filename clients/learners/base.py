@@ -89,10 +89,12 @@ class Job:
     template: Any = None
     #: What the finished model is called.
     model_name: str = ""
+    #: What sets this clinic's random numbers apart from the others', if its id must not.
+    salt: str | None = None
 
     def random(self) -> np.random.Generator:
         """A new generator, which follows the seed and differs from clinic to clinic."""
-        return np.random.default_rng([self.seed, *self.client_id.encode()])
+        return np.random.default_rng([self.seed, *(self.salt or self.client_id).encode()])
 
 
 class Learner(ABC):

@@ -1,5 +1,6 @@
 """One clinic's whole run: agree on the plan, and work through its stages. A fault is its own, and stalls nobody."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,6 +46,8 @@ class Clinic:
     on_step: Callable[[Step], None] = lambda step: None
     #: Called once the clinic will send nothing more of its own, whether it has finished or failed.
     on_leaving: Callable[[], None] = lambda: None
+    #: Whether ids are drawn afresh for each run. If so, the rows seed the clinic's random numbers in the id's place.
+    random_ids: bool = False
 
     def run(self, exchange: Exchange) -> Trained:
         try:
@@ -99,6 +102,8 @@ class Clinic:
         if privacy.counts_rows:
             rows = checked(_Rows, exchange.send(ROW_COUNT, {"n_samples": len(train)})).approximate_rows
         job = plan.job(exchange.client_id, agreement.clients, max(rows, len(train)))
+        if self.random_ids:
+            job = replace(job, salt=digest(train))
         work = Work(plan.learner(train, job), held_out, agreement.synthetic, self.mods, self.on_step, exchange)
         stages = plan.stages
         for place, stage in enumerate(stages):
@@ -106,6 +111,11 @@ class Clinic:
             stage.run(work, partial(exchange.send, stage.aggregator))
         assert work.model is not None
         return Trained(work.model, work.evaluation, work.learner.notes)
+
+
+def digest(rows: Cohort) -> str:
+    """The same text for the same rows. It never leaves the clinic."""
+    return hashlib.sha256(rows.values.tobytes() + rows.labels.tobytes()).hexdigest()[:16]
 
 
 def _difference(mine: dict[str, str], agreed: dict[str, str]) -> str | None:

@@ -108,6 +108,8 @@ class Exchange:
         self._rounds: Counter[str] = Counter()
         self._over = False
         self._masking: Masking | None = None
+        #: Sees each reply as it came, also while this clinic abstains.
+        self.on_reply: Callable[[dict[str, Any]], None] = lambda reply: None
 
     @classmethod
     def of(cls, app: Any, exchanges: int) -> "Exchange":
@@ -117,6 +119,11 @@ class Exchange:
     @property
     def _routed(self) -> bool:
         return self.agreement is not None and self._schedule is None
+
+    @property
+    def completed(self) -> bool:
+        """Whether the run has reached its end without a failed round, with or without this clinic."""
+        return self.agreement is not None and not self._over and self.used >= self.total
 
     @property
     def roster(self) -> Roster | None:
@@ -239,6 +246,7 @@ class Exchange:
                 payload[ROUTE] = name
         fields = self._round_trip(payload, HANDSHAKE if self._routed else str(name), self._next_id(number))
         envelope = checked(_Envelope, fields)
+        self.on_reply(fields)
         if envelope.status == "failed":
             where = f"round {number} of {name}" if name else f"a round of {printable(envelope.aggregator)}"
             self._fail(f"{where} failed: {printable(envelope.error, 2000)}")
