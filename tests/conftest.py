@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 import us130_app
@@ -26,6 +27,20 @@ def _own_data_only(monkeypatch, tmp_path):
     """No test picks up the machine's data or download by accident."""
     monkeypatch.delenv("US130_DATA", raising=False)
     monkeypatch.setenv("US130_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def test_mode_lock():
+    """The SDK's test mode always works in /tmp/fedrun, so only one process on the machine may run it at a time."""
+    with FileLock("/tmp/fedrun.lock"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _lock_for_the_stored_tool(request):
+    """The release's tests are frozen, so they cannot ask for the lock themselves."""
+    if request.node.name == "test_the_stored_tool_trains_with_its_own_rule":
+        request.getfixturevalue("test_mode_lock")
 
 
 @pytest.fixture(params=["cpu", "torch on the cpu", "cuda"])

@@ -1,9 +1,8 @@
-"""The tool as the platform runs it: in the SDK's runner, and across processes over HTTP."""
+"""The tool as the platform runs it: in the SDK's runner, in memory or over HTTP."""
 
 import json
-import subprocess
-import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from email.parser import BytesParser
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,27 +10,27 @@ from pathlib import Path
 
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.serving import register_tool_aggregators
+from us130_app.tool.workarounds import PlatformRunner
 
 # isort: split
 from pyfedappwrap.engine.federated import FLNetLocalParticipantConfigDTO, FLNetLocalTestConfigDTO
 from pyfedappwrap.engine.tests.federated.controller import FLNetInMemoryController
-from pyfedappwrap.engine.tests.federated.runner import LocalFederatedRunner
 
 
-def participant(name, folder, file, settings):
+def participant(name, folder, file, settings, coordinator="a"):
     return FLNetLocalParticipantConfigDTO(
         participant_id=name,
-        role="AGGREGATOR" if name == "a" else "CLIENT",
+        role="AGGREGATOR" if name == coordinator else "CLIENT",
         base_dir=Path(folder) / name,
         hyper_params=settings,
-        input_file_paths={"data": str(file)},
+        input_file_paths={"data": str(file)} if file else {},
     )
 
 
 def runner_for(participants, extra=None, ws_client=None, **config):
     """Waits far longer than a test may take, so that a hang cannot pass for a prompt failure."""
     patience = {"timeout": 600, "poll_interval": 0.01, "max_polls": 10**9}
-    runner = LocalFederatedRunner(
+    runner = PlatformRunner(
         FLNetLocalTestConfigDTO(participants=participants, **patience, **config), ws_client=ws_client
     )
     register_tool_aggregators(runner, extra or {})
@@ -42,93 +41,90 @@ def _refuse(constant):
     raise ValueError(f"{constant} is not JSON")
 
 
+def respond(request, status, content=b"", **headers):
+    request.send_response_only(status)
+    for name, value in (headers | {"Content-Length": len(content)}).items():
+        request.send_header(name, str(value))
+    request.end_headers()
+    request.wfile.write(content)
+
+
+def _body(request):
+    return request.rfile.read(int(request.headers["Content-Length"]))
+
+
+def form_parts(request):
+    header = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n"
+    return BytesParser().parsebytes(header.encode() + _body(request)).get_payload()
+
+
 @contextmanager
-def controller_server(participants):
-    """The SDK's in-memory controller on loopback, as strict as the real one. Yields its URL and its complaints."""
-    controller = FLNetInMemoryController(FLNetLocalTestConfigDTO(participants=participants))
-    sent, complaints = set(), []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            try:
-                response = self.forward(body)
-                status, content = (
-                    response.status_code,
-                    json.dumps(response.json(), default=str).encode() * bool(response.content),
-                )
-            except ValueError as error:
-                complaints.append(str(error))
-                status, content = 400, b""
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content)
-
-        def forward(self, body):
-            if "send-data" not in self.path:
-                request = json.loads(body)
-                return controller.build_session(request["appKey"]).post(self.path, json=request)
-            form = BytesParser().parsebytes(f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body)
-            metadata, data = (part.get_payload(decode=True) for part in form.get_payload())
-            json.loads(data, parse_constant=_refuse)
-            about = json.loads(metadata)
-            key = about["appKey"], about["communicationId"]
-            if key in sent or max(len(str(value).encode()) for value in about.values()) > 255:
-                raise ValueError(f"{key} is used twice, or a name is too long")
-            sent.add(key)
-            return controller.build_session(key[0]).post(
-                self.path, files={"metadata": (None, metadata), "data": (None, data)}
-            )
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def serving(handler):
+    """An HTTP server on loopback. Yields its URL."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", complaints
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
 
 
-def across_processes(tool, folder, files, settings):
-    """Runs each clinic in a process of its own. Returns by clinic its error, or None."""
-    with controller_server([participant(name, folder, file, settings) for name, file in files.items()]) as (
-        url,
-        complaints,
-    ):
-        jobs = {
-            name: json.dumps([name, str(folder), str(file), settings, url, list(files)[1:]])
-            for name, file in files.items()
-        }
-        processes = {
-            name: subprocess.Popen([sys.executable, __file__, job], cwd=tool, stdout=subprocess.PIPE)
-            for name, job in jobs.items()
-        }
+class Controller:
+    """The SDK's in-memory controller behind HTTP, as strict as the real one."""
+
+    def open_run(self, ids):
+        """The first id is the coordinator's."""
+        members = [participant(name, "", None, {}, ids[0]) for name in ids]
+        self._controller = FLNetInMemoryController(FLNetLocalTestConfigDTO(participants=members))
+        self._sent, self.complaints = set(), []
+
+    def answer(self, request):
         try:
-            errors = {
-                name: json.loads(process.communicate(timeout=120)[0].splitlines()[-1])
-                for name, process in processes.items()
-            }
-        finally:
-            for process in processes.values():
-                process.kill()
-    assert not complaints
-    return errors
+            response = self._forward(request)
+        except ValueError as error:
+            self.complaints.append(str(error))
+            return respond(request, 400)
+        content = json.dumps(response.json(), default=str).encode() if response.content else b""
+        return respond(request, response.status_code, content)
+
+    def _forward(self, request):
+        if "send-data" not in request.path:
+            asked = json.loads(_body(request))
+            return self._controller.build_session(asked["appKey"]).post(request.path, json=asked)
+        metadata, data = (part.get_payload(decode=True) for part in form_parts(request))
+        json.loads(data, parse_constant=_refuse)
+        about = json.loads(metadata)
+        key = about["appKey"], about["communicationId"]
+        if key in self._sent or max(len(str(value).encode()) for value in about.values()) > 255:
+            raise ValueError(f"{key} is used twice, or a name is too long")
+        self._sent.add(key)
+        files = {"metadata": (None, metadata), "data": (None, data)}
+        return self._controller.build_session(key[0]).post(request.path, files=files)
 
 
-if __name__ == "__main__":
-    from pyfedappwrap.engine.config.system_config import system_settings
+def over_http(folder, files, settings, extra=None):
+    """Each clinic has a runner of its own, and the first coordinates. Returns their errors, and their apps."""
+    controller, (coordinator, *clients) = Controller(), files
+    controller.open_run(list(files))
+    apps = {name: ReadmissionTool(extra) for name in files}
 
-    name, folder, file, settings, url, clients = json.loads(sys.argv[1])
-    system_settings.model_dir = f"{folder}/{name}/model"
-    runner = runner_for(
-        [participant(name, folder, file, settings)],
-        use_external_controller=True,
-        controller_url=url,
-        simulate_participants_locally=False,
-        aggregator_id_override="a",
-        client_ids_override=clients,
-    )
-    print(json.dumps(runner.run({name: ReadmissionTool()})[name].error))
+    def run(name):
+        runner = runner_for(
+            [participant(name, folder, files[name], settings, coordinator)],
+            extra,
+            use_external_controller=True,
+            controller_url=url,
+            simulate_participants_locally=False,
+            aggregator_id_override=coordinator,
+            client_ids_override=clients,
+        )
+        return runner.run({name: apps[name]})[name].error
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            controller.answer(self)
+
+    with serving(Handler) as url, ThreadPoolExecutor(len(files)) as pool:
+        errors = dict(zip(files, pool.map(run, files), strict=True))
+    assert not controller.complaints
+    return errors, apps

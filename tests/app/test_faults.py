@@ -1,8 +1,11 @@
 """What goes wrong on the platform. The SDK would wait ten minutes for each of these; the tests' limit is one."""
 
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from platform_run import participant, runner_for
 
@@ -11,6 +14,7 @@ from clients import RunError
 from clients.learners.linear import LogisticLearner
 from clients.run.plan import Plan
 from us130_app.tool.app import ReadmissionTool
+from us130_app.tool.monitor import Monitor
 
 # isort: split
 from pyfedappwrap.engine.config.system_config import system_settings
@@ -35,12 +39,17 @@ def federation(files, tmp_path):
         prepare(runner)
         return {name: result.error for name, result in sorted(runner.run(run.apps).items())}
 
+    def only(errors, clinic):
+        """Nobody reports an error, and only `clinic` has no results. Returns the cause that its outputs give."""
+        assert errors == dict.fromkeys(files)
+        tables = {name: pd.read_csv(tmp_path / name / "output/predictions.csv") for name in files}
+        assert [name for name, table in tables.items() if "probability" not in table] == [clinic]
+        # The coordinator's model is the one that the platform publishes.
+        assert run.apps["a"].model.to_json() == run.apps["b" if clinic == "c" else "c"].model.to_json()
+        return tables[clinic]["no_results"][1]
+
+    run.only = only
     return run
-
-
-def only(errors, clinic):
-    assert [name for name, error in errors.items() if error] == [clinic]
-    return errors[clinic]
 
 
 def sent(runner, log):
@@ -64,7 +73,7 @@ def test_a_bad_file_costs_only_its_clinic_and_its_cells_stay_there(clinic, model
         replaced={clinic: tmp_path / "bad.csv"},
         prepare=lambda r: sent(r, log),
     )
-    assert "bad.csv, row" in only(errors, clinic)
+    assert "bad.csv, row" in federation.only(errors, clinic)
     assert not any(b"Jane" in data for *_, data in log)
     assert len({request.communication_id for _, request, _ in log}) == 24
 
@@ -79,7 +88,43 @@ def test_an_exception_in_training_costs_only_its_clinic(clinic, federation, monk
         return descend(self, *arguments)
 
     monkeypatch.setattr(LogisticLearner, "descend", fragile)
-    assert only(federation(), clinic) == "MemoryError: too large"
+    assert federation.only(federation(), clinic).startswith("Cause: MemoryError: too large")
+
+
+def test_a_clinic_without_a_file_costs_only_itself(federation):
+    assert "no file was given" in federation.only(federation(replaced={"b": None}), "b")
+
+
+def test_outputs_that_cannot_be_made_cost_neither_the_model_nor_the_others(federation, monkeypatch, tmp_path):
+    finish = Monitor.finish
+
+    def fragile(self, *models):
+        return sys.exit("<script>") if self.client_id == "a" else finish(self, *models)
+
+    monkeypatch.setattr(Monitor, "finish", fragile)
+    assert "SystemExit: <script>" in federation.only(federation(), "a")
+    page = (tmp_path / "a/output/explanation.html").read_text()
+    assert ("trained to the end" in page, "<script>" in page) == (True, False)
+
+
+def test_when_every_clinic_drops_out_all_end_in_an_error(federation, files, tmp_path):
+    errors = federation(replaced=dict.fromkeys(files, tmp_path / "absent.csv"))
+    assert ["does not exist" in error for error in errors.values()] == [True] * 3
+
+
+def test_in_test_mode_a_single_clinics_fault_is_an_error(federation, monkeypatch):
+    monkeypatch.setattr(system_settings, "test_mode", True)
+    assert [name for name, error in federation(replaced={"b": None}).items() if error] == ["b"]
+
+
+def test_a_coordinator_that_encodes_otherwise_publishes_no_model(federation, monkeypatch, tmp_path):
+    terms = Plan.terms
+
+    def newer_at_the_coordinator(plan):
+        return terms(plan) | ({"encoder_version": "99"} if "a::train" in threading.current_thread().name else {})
+
+    monkeypatch.setattr(Plan, "terms", newer_at_the_coordinator)
+    assert "the coordinator encodes rows unlike the clinics" in federation()["a"]
 
 
 def test_a_failed_round_ends_everyone_at_once_with_the_cause(federation):
@@ -119,13 +164,13 @@ def test_settings_that_cannot_work_are_refused_at_the_start(settings, cause, fed
     ],
 )
 def test_a_clinic_that_disagrees_is_told_so_and_the_others_finish(clinic, own, cause, federation):
-    assert cause in only(federation(own={clinic: own}), clinic)
+    assert cause in federation.only(federation(own={clinic: own}), clinic)
 
 
 def test_another_encoder_version_is_told_so(federation, monkeypatch):
     terms = Plan.terms
     monkeypatch.setattr(Plan, "terms", lambda plan: terms(plan) | {"seed": "0", "encoder_version": str(1 + plan.seed)})
-    assert "encoder_version is 2 here and 1 there" in only(federation(own={"c": {"seed": 1}}), "c")
+    assert "encoder_version is 2 here and 1 there" in federation.only(federation(own={"c": {"seed": 1}}), "c")
 
 
 def test_clinics_without_a_majority_all_learn_what_they_disagree_on(federation):
@@ -135,7 +180,7 @@ def test_clinics_without_a_majority_all_learn_what_they_disagree_on(federation):
 
 @pytest.mark.parametrize("count", [4, 9])
 def test_another_number_of_exchanges(count, federation):
-    assert "federated_rounds" in only(federation(own={"b": {"federated_rounds": count}}), "b")
+    assert "federated_rounds" in federation.only(federation(own={"b": {"federated_rounds": count}}), "b")
     errors = federation(own={"a": {"federated_rounds": count}})
     assert all(f"federated_rounds is {count} at the coordinator" in error for error in errors.values())
 
@@ -174,7 +219,7 @@ def tampering(change):
 )
 def test_an_invalid_reply_is_not_used(change, federation):
     errors = federation(prepare=tampering(lambda message, keep: message | {"data": message["data"] | change}))
-    assert "reply is invalid" in only(errors, "b")
+    assert "reply is invalid" in federation.only(errors, "b")
 
 
 def test_a_reply_forged_by_another_clinic_is_passed_over(federation):

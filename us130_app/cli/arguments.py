@@ -188,9 +188,12 @@ def check(
 
 
 @app.command("new-tool")
-def new_tool(folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
+def new_tool(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    cuda: Annotated[bool, Option("--cuda", help="Put torch's CUDA build into the image: gigabytes larger.")] = False,
+) -> None:
     """Write an FL-Net tool that the platform can build as it is."""
-    _commands().new_tool(folder)
+    _commands().new_tool(folder, cuda)
 
 
 def _describe(error: OSError) -> str:

@@ -280,8 +280,8 @@ def check(target: str, examples: int) -> bool:
     return verdict.passed
 
 
-def new_tool(folder: Path) -> None:
+def new_tool(folder: Path, cuda: bool = False) -> None:
     from us130_app.tool.scaffold import write_tool
 
-    write_tool(folder)
+    write_tool(folder, cuda=cuda)
     say(f"Wrote an FL-Net tool to {folder}. Try it there with: TEST_MODE=true python -m main")

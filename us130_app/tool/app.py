@@ -1,6 +1,5 @@
 """The FL-Net tool: one clinic's app, from its file to its outputs."""
 
-import json
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -8,13 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from aggregators.errors import printable
+from aggregators.errors import located, printable
 from aggregators.sdk import secure_count
 from clients.errors import InputError, RunError
 from clients.model import MODEL_FILE, Model
-from clients.run.clinic import Clinic
+from clients.run.clinic import Clinic, Trained
+from clients.run.exchange import Exchange
 from clients.run.options import parse_options
 from clients.run.plan import Plan
 from clients.tables.cohort import Cohort, held_out
@@ -23,13 +21,14 @@ from clients.tables.files import sources
 from clients.tables.table import Table, read_table
 from clients.tables.task import Task
 from clients.us130.task import US130
-from us130_app.runtime.app import ClinicApp
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
 from us130_app.runtime.sdk import system_settings
 from us130_app.tool import outputs
+from us130_app.tool.archive import rebuilt
 from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput
 from us130_app.tool.monitor import Monitor
+from us130_app.tool.workarounds import INPUT, PlatformApp
 
 TEST_DATA = Path("test_data/synthetic.csv")
 
@@ -43,51 +42,40 @@ def _table(path: Path, task: Task) -> Table:
     return table
 
 
-def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str, Any]) -> Plan:
-    """The plan that the clinics agreed on in a handshake."""
-    options, seed = json.loads(terms["options"]), int(terms["seed"])
-    return Plan.build(
-        terms["model"],
-        terms["aggregator"],
-        options,
-        exchanges=exchanges,
-        seed=seed,
-        evaluates=True,
-        extra=extra,
-    )
-
-
-class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
+class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
     def __init__(self, extra: Mapping[str, Any] | None = None, test_settings: Mapping[str, Any] | None = None) -> None:
-        super().__init__()
+        self.test_settings = dict(test_settings or {})
+        super().__init__(self.test_settings)
         # Behind a function, because the SDK deep-copies the app, and a team's aggregator may hold a lock.
         self._extra: Callable[[], Mapping[str, Any]] = lambda: extra or {}
-        self.test_settings = dict(test_settings or {})
         self.model: Model | None = None
-        assert self.validator.config is not None
-        self._defaults = {item.name: item.default for item in self.validator.config.appConfig.hyperparams}
+        self._check_declarations()
+        blank_app()  # the local baseline needs it, and building it later would disturb the SDK's settings
+
+    def _check_declarations(self) -> None:
+        """An older tool's app.yml lacks the newer hyperparameters. That is no fault: they keep their defaults."""
         known = {field.name for field in fields(ToolConfig)}
-        if odd := sorted((self._defaults.keys() ^ known) | (self.test_settings.keys() - known)):
+        if odd := sorted({*(item.name for item in self.declared.hyperparams), *self.test_settings} - known):
             raise InputError(
                 f"app.yml or the test settings disagree with the tool on {', '.join(odd)}; "
                 f"its hyperparameters are {', '.join(sorted(known))}"
             )
-        blank_app()  # the local baseline needs it, and building it later would disturb the SDK's settings
+        if [item.name for item in self.declared.input] != [INPUT]:
+            raise InputError(
+                f"app.yml must declare one input, named {INPUT}; restore it from git, or from `us130 new-tool`"
+            )
 
     def get_test_data(self) -> dict[str, Path]:
         if not TEST_DATA.is_file():  # the SDK would go on with a table of random numbers
             raise InputError(f"test mode needs {TEST_DATA}; restore it from a folder made by `us130 new-tool`")
-        return {"data": TEST_DATA}
+        return {INPUT: TEST_DATA}
 
     def get_test_hyperparams(self) -> dict[str, Any]:
         return self.test_settings
 
     def _settings(self) -> ToolConfig:
         assert self.config is not None
-        if not (system_settings.test_mode and self.federated_client_id == self.federated_aggregator_id):
-            return self.config
-        # Test mode passes the coordinator hardly any of the hyperparameters.
-        return TypeAdapter(ToolConfig).validate_python(self._defaults | self.test_settings)
+        return self.config
 
     def _plan(self) -> Plan:
         config = self._settings()
@@ -118,34 +106,52 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         return encoded, monitor
 
     def run_train(self, data: ToolInput) -> ToolOutput:
+        """The platform stops every clinic as soon as one reports an error, so only a run without a model raises."""
         if self.communicator is None:
             raise RunError("this tool trains only in a federated run; start one with at least two clinics")
-        prepared, started = cache(lambda: self._prepare(data.data)), time.perf_counter()
+        exchange = Exchange.of(self, self._settings().federated_rounds)
+        replies: list[dict[str, Any]] = []
+        coordinates = self.federated_client_id == self.federated_aggregator_id
+        if coordinates:
+            exchange.on_reply = replies.append
+        self.model = None
+        try:
+            return self._train(data.data, exchange)
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, InputError | RunError) else located(error)
+            self._log_error(cause)
+            if system_settings.test_mode or not exchange.completed:
+                if isinstance(error, SystemExit):  # the SDK would take the thread's silent end for a success
+                    raise RunError(cause) from error
+                raise
+        trained = self.model is not None
+        if coordinates and not trained:  # the platform publishes the coordinator's model, and no other
+            self.model = rebuilt(replies, self._extra())
+        return outputs.without_results(self.resolve_local_output_path, cause, trained)
+
+    def _train(self, path: Path, exchange: Exchange) -> ToolOutput:
+        prepared, started = cache(lambda: self._prepare(path)), time.perf_counter()
 
         def records() -> tuple[Cohort, Cohort]:
             return prepared()[1].train, prepared()[1].held_out
 
-        try:
-            trained = self.take_part(Clinic(self._plan, records, on_step=lambda step: prepared()[1].step(step)))
-        except Exception as error:
-            self._log_error(f"{type(error).__name__}: {error}")
-            raise
-        (encoded, monitor), plan = prepared(), self._plan()
-        cost = {
-            "rounds": len(monitor.course),
-            "exchanges": self._settings().federated_rounds,
-            "seconds": time.perf_counter() - started,
-        }
+        clinic = Clinic(self._plan, records, on_step=lambda step: prepared()[1].step(step), random_ids=True)
+        trained = clinic.run(exchange)
         self.model = trained.model
         self._save()
+        return self._results(trained, *prepared(), seconds=time.perf_counter() - started)
+
+    def _results(self, trained: Trained, encoded: Encoded, monitor: Monitor, seconds: float) -> ToolOutput:
+        plan = self._plan()
+        cost = {"rounds": len(monitor.course), "exchanges": self._settings().federated_rounds, "seconds": seconds}
         local = self._local_baseline(plan, monitor.train)
-        monitor.finish(self.model, local)
+        monitor.finish(trained.model, local)
         left_out = {cause: secure_count(count) for cause, count in encoded.left_out.items()}
         log = monitor.log() | {
             "model": plan.model.name,
             "aggregator": plan.aggregator_name,
             "data": {
-                "synthetic": self.model.synthetic,
+                "synthetic": trained.model.synthetic,
                 "unreadable": [],
                 "rows_left_out": left_out,
                 "notes": [note.without_count() for note in encoded.notes],
@@ -158,7 +164,7 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
     def _local_baseline(self, plan: Plan, train: Cohort) -> Model | None:
         """After the federation, so that nobody waits for it; and its failure must not cost the global model."""
         try:
-            return federate({self.federated_client_id: train}, plan.alone()).model
+            return federate({"this clinic": train}, plan.alone()).model
         except RunError as error:
             self._log_error(f"the local baseline failed: {error}")
             return None
@@ -174,9 +180,20 @@ class ReadmissionTool(ClinicApp[ToolConfig, ToolInput, ToolOutput]):
         notes = [note.without_count() for note in encoded.notes]
         return outputs.after_prediction(self.resolve_local_output_path, self.model, encoded.cohort, notes)
 
+    def save(self) -> None:
+        """A clinic that dropped out has no model to upload, and MODEL_DIR may still hold an earlier run's."""
+        if self.model is not None:
+            super().save()  # type: ignore[no-untyped-call]
+
     def _save(self) -> str:
         assert self.model is not None
         return self.model.save(system_settings.model_dir).name
 
     def _load(self, path: str = MODEL_FILE) -> None:
-        self.model = Model.load(Path(system_settings.model_dir) / path)
+        file = Path(system_settings.model_dir) / path
+        if not file.exists():
+            raise InputError(
+                f"there is no trained model at {printable(file)}; predict with the image that was built for a "
+                "published model, and check that .dockerignore does not list the folder"
+            )
+        self.model = Model.load(file)

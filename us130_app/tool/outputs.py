@@ -1,5 +1,6 @@
 """The tutorial's four outputs. They leave the clinic, so every count in them is rounded."""
 
+import html
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,36 @@ def _write(
         table = pd.DataFrame(
             {"feature": model.task.column_names, "coefficient": model.calibration.slope * predictor.weights}
         )
+    if model.synthetic:
+        lines = [*lines, SYNTHETIC_NOTICE]
+    return _output(place, model.predict(rows), table.assign(**model.mark), page, [*lines, "Not for clinical use."])
+
+
+def _output(
+    place: Place, predictions: pd.DataFrame, coefficients: pd.DataFrame, page: str, lines: list[str]
+) -> ToolOutput:
     paths = [place(name) for name in ("predictions.csv", "coefficients.csv", "explanation.html")]
-    texts = csv_text(model.predict(rows)), csv_text(table.assign(**model.mark)), page
+    texts = csv_text(predictions), csv_text(coefficients), page
     replace_files(paths[0].parent, {path.name: text for path, text in zip(paths, texts, strict=True)})
-    text = [*lines, *[SYNTHETIC_NOTICE] * model.synthetic, "Not for clinical use."]
-    report = "".join(f"{printable(line, 2000)}\n" for line in text)
+    report = "".join(f"{printable(line, 2000)}\n" for line in lines)
     return ToolOutput(predictions=paths[0], coefficients=paths[1], explanation=paths[2], report=report)
+
+
+def without_results(place: Place, cause: str, trained: bool) -> ToolOutput:
+    """For a clinic that failed in a run that gave a model. `trained` says that it failed only after training.
+
+    The SDK refuses a missing or empty output, so all four carry the same notice.
+    """
+    title = "NO RESULTS: this clinic dropped out of the run."
+    sequel = "The other clinics finished the global model. Mend the cause, and start a new run to include this clinic."
+    if trained:
+        title = "NO RESULTS: this clinic trained to the end, but could not write its outputs."
+        sequel = "The global model is unharmed. Mend the cause, and predict with that model or start a new run."
+    lines = [title, f"Cause: {printable(cause, 1900)}", sequel]
+    paragraphs = "".join(f"<p>{html.escape(line)}</p>" for line in lines[1:])
+    page = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><h1>{title}</h1>{paragraphs}'
+    notice = pd.DataFrame({"no_results": lines})
+    return _output(place, notice, notice, page, lines)
 
 
 def after_training(

@@ -1,0 +1,65 @@
+"""The global model at a coordinator that did not train it: one that abstained, or one that has no rows."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from aggregators.coordinator.handshake import HANDSHAKE
+from aggregators.coordinator.runs import MAX_RUNS
+from aggregators.pipeline.meta import CommunicationId
+from clients.errors import RunError
+from clients.model import Model
+from clients.run.clinic import replay
+from clients.run.plan import Plan
+from clients.tables.agreement import task_difference
+from us130_app.runtime.sdk import system_settings
+
+
+def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str, Any]) -> Plan:
+    """The plan that the clinics agreed on in a handshake."""
+    options, seed = json.loads(terms["options"]), int(terms["seed"])
+    plan = Plan.build(
+        terms["model"],
+        terms["aggregator"],
+        options,
+        exchanges=exchanges,
+        seed=seed,
+        evaluates=True,
+        extra=extra,
+    )
+    # The model's numbers are for the clinics' columns, and it would be saved under the coordinator's.
+    if plan.terms()["encoder_version"] != terms["encoder_version"] or task_difference(plan.task, terms):
+        raise RunError("the coordinator encodes rows unlike the clinics, so it has no model; use one image everywhere")
+    return plan
+
+
+def rebuilt(replies: list[dict[str, Any]], extra: Mapping[str, Any]) -> Model:
+    """The model of a run, from all its replies."""
+    plan = plan_from_terms(replies[0]["plan"], replies[0]["exchanges"], extra)
+    return replay(plan, [reply for reply in replies if reply["status"] == "ok"])
+
+
+class Archive:
+    """The aggregators' record of recent runs' replies."""
+
+    def __init__(self, extra: Mapping[str, Any]) -> None:
+        self._extra = extra
+        self._runs: dict[str, list[dict[str, Any]]] = {}
+
+    @staticmethod
+    def _run_of(reply: Mapping[str, Any]) -> str:
+        return str(CommunicationId.parse(reply["communication_id"]).run or reply.get("run"))
+
+    def record(self, reply: dict[str, Any]) -> None:
+        run = self._run_of(reply)
+        if reply["status"] == "ok" and (run in self._runs or reply["aggregator"] == HANDSHAKE):
+            self._runs.setdefault(run, []).append(reply)
+            for stale in list(self._runs)[:-MAX_RUNS]:
+                self._runs.pop(stale, None)
+
+    def save_model(self, aggregated: Mapping[str, Any]) -> str | None:
+        """Write the model of the run that `aggregated` ended, where the app's `_load` reads it."""
+        replies = self._runs.get(self._run_of(aggregated), [])
+        if not any(reply["aggregator"] == "calibration" for reply in replies):
+            return None
+        return rebuilt(replies, self._extra).save(system_settings.model_dir).name
