@@ -7,7 +7,16 @@ import aggregators
 from aggregators.sdk import FLNetSerializer
 
 DEEP = settings.default.max_examples > 100
-ROBUST = ["median", "trimmed_mean", "geometric_median", "krum", "multi_krum", "clipped_mean"]
+ROBUST = [
+    "median",
+    "trimmed_mean",
+    "geometric_median",
+    "krum",
+    "multi_krum",
+    "bulyan",
+    "clipped_mean",
+    "centered_clipping",
+]
 
 
 def aggregate(name, payloads, meta=None, **options):

@@ -44,7 +44,7 @@ def options_page():
         "# Options\n\nGenerated from the code by `python tests/test_docs.py`. `us130 list NAME` shows the same.\n\n"
         "## Aggregators\n\nPin them in the constructor, or let a majority of the payloads set them in `options`. "
         "A robust rule's own name fixes `rule`.\nOur clients ask for their own `lr`, `beta1`, `tau`, `horizon`, `l2`, "
-        "`exchanges` and `seed`; a run's `settings.json` has the values.\n\n"
+        "`momentum`, `lipschitz`,\n`exchanges` and `seed`; a run's `settings.json` has the values.\n\n"
         f"{table(header, grouped(servers))}\n## Learners\n\n{table(header, grouped(learners))}\n"
         "## Limits\n\nOnly the constructor sets these. Each is the most that is allowed.\n\n"
         f"{table(header[:3], [cells(*line) for line in option_lines([Limits()])])}"

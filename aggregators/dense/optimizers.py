@@ -102,6 +102,24 @@ class AddDelta(Optimizer):
         return self.lr * update, ()
 
 
+class Momentum(Optimizer):
+    """FedAvgM (Hsu et al. 2019): v = momentum v + D; theta += lr v.
+
+    Args:
+        lr: The server's step size.
+        momentum: The decay of the velocity v. A steady update ends up 1 / (1 - momentum) times as long.
+    """
+
+    name = "momentum"
+    moments = 1
+    lr: Positive = Field(1.0, description="the server's step size")
+    momentum: Decay = Field(0.9, description="decay of the velocity")
+
+    def step(self, xp: Any, update: DeviceArray, moments: Moments, count: int) -> tuple[DeviceArray, Moments]:
+        velocity = self.momentum * moments[0] + update
+        return self.lr * velocity, (velocity,)
+
+
 class GradientStep(Optimizer):
     """theta -= lr G."""
 

@@ -3,8 +3,18 @@
 from typing import Any
 
 from aggregators.dense.aggregator import DenseAggregator
-from aggregators.dense.optimizers import Adagrad, Adam, AddDelta, GradientStep, Yogi
-from aggregators.dense.rules import ClippedMean, GeometricMedian, Krum, Median, MultiKrum, TrimmedMean
+from aggregators.dense.optimizers import Adagrad, Adam, AddDelta, GradientStep, Momentum, Yogi
+from aggregators.dense.rules import (
+    Bulyan,
+    CenteredClipping,
+    ClippedMean,
+    GeometricMedian,
+    Krum,
+    Median,
+    MultiKrum,
+    QFedAvg,
+    TrimmedMean,
+)
 from aggregators.dense.scaffold import Scaffold
 from aggregators.dense.weightings import Crowd, FedOUI
 
@@ -64,6 +74,31 @@ class FedAvgDeltaAggregator(DenseAggregator):
     """Adds the mean update to the global model."""
 
     name = "fedavg_delta"
+    optimizer_kind = AddDelta
+
+
+class FedAvgMAggregator(DenseAggregator):
+    """Adds the mean update to the global model, with momentum.
+
+    >>> aggregator, payload = FedAvgMAggregator(), {"n_samples": 1, "delta": [1], "base_state": [0]}
+    >>> [aggregator.aggregate([payload])["state_dict"] for _ in range(2)]
+    [[1.0], [2.9]]
+    """
+
+    name = "fedavgm"
+    optimizer_kind = Momentum
+
+
+class QFedAvgAggregator(DenseAggregator):
+    """Adds a mean update in which clients with a high loss count more.
+
+    >>> payloads = [{"n_samples": 1, "delta": [d], "loss": loss, "base_state": [0]} for d, loss in ((1, 1), (3, 2))]
+    >>> round(13 * QFedAvgAggregator(q=1, lipschitz=1).aggregate(payloads)["state_dict"][0], 9)
+    7.0
+    """
+
+    name = "qfedavg"
+    rule_kind = QFedAvg
     optimizer_kind = AddDelta
 
 
@@ -177,11 +212,34 @@ class MultiKrumAggregator(DenseAggregator):
     rule_kind = MultiKrum
 
 
+class BulyanAggregator(DenseAggregator):
+    """The mean of each coordinate's middle values among the clients that Krum picks. Needs 4f + 3 clients.
+
+    >>> BulyanAggregator(f=1).aggregate([{"vector": [value]} for value in (-50, 0, 1, 5, 6, 7, 100)])["vector"]
+    [6.0]
+    """
+
+    name = "bulyan"
+    rule_kind = Bulyan
+
+
 class ClippedMeanAggregator(DenseAggregator):
     """The mean of updates that are each scaled to at most the median norm."""
 
     name = "clipped_mean"
     rule_kind = ClippedMean
+
+
+class CenteredClippingAggregator(DenseAggregator):
+    """Moves the last round's result towards the clients, each of which can pull only so far.
+
+    >>> aggregator, payloads = CenteredClippingAggregator(radius=3, iterations=1), [{"delta": [1]}, {"delta": [100]}]
+    >>> [round(aggregator.aggregate(payloads)["delta"][0], 9) for _ in range(2)]
+    [2.0, 3.0]
+    """
+
+    name = "centered_clipping"
+    rule_kind = CenteredClipping
 
 
 class FedOUIAggregator(DenseAggregator):

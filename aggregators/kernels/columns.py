@@ -54,6 +54,10 @@ class Columns:
         """For a second pass over values that the first has screened."""
         return replace(self, limit=None)
 
+    def unmixed(self, weights: Array) -> "tuple[Columns, Array]":
+        """The rows as the clients sent them, and the weights on those that equal `weights` on these."""
+        return self, weights
+
     def of_clients(self, chosen: Array) -> "Columns":
         return replace(self, tensors=[[rows[i] for i in chosen] for rows in self.tensors], clients=len(chosen))
 

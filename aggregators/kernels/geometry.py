@@ -63,13 +63,31 @@ def squared_norms(columns: Columns) -> Array:
 
 
 def krum_scores(gram: Array, f: int) -> Array:
-    """Each client's summed squared distance to its n - f - 2 nearest others.
+    """Each client's summed squared distance to its n - f - 2 nearest others, and at least to the nearest.
 
     0, 1, 2, 4 and 100 with f = 1 score 5, 2, 5, 13 and 18820.
     """
-    nearest = np.sort(squared_distances(gram), axis=1)[:, 1 : len(gram) - f - 1]
+    nearest = np.sort(squared_distances(gram), axis=1)[:, 1 : max(len(gram) - f - 1, 2)]
     scores: Array = nearest.sum(axis=1)
     return scores
+
+
+def repeated_krum(gram: Array, f: int, count: int) -> Array:
+    """The `count` clients that Krum picks one after another, each time among those that are left.
+
+    >>> values = np.array([[7.0], [3], [1], [0], [100]])
+    >>> repeated_krum(values @ values.T, 1, 3).tolist()
+    [2, 3, 1]
+    """
+    # The last picks go by one neighbour, so the closest two tie. Rounding must not settle that, hence the
+    # exact symmetry; nor must an id, which an attacker chooses. The score among all clients does.
+    gram = (gram + gram.T) / 2
+    among_all = krum_scores(gram, f)
+    left, picked = list(range(len(gram))), []
+    for _ in range(count):
+        scores = krum_scores(gram[np.ix_(left, left)], f)
+        picked.append(left.pop(np.lexsort((among_all[left], scores))[0]))
+    return np.array(picked)
 
 
 def weiszfeld(gram: Array, weights: Array, tolerance: float, max_iterations: int) -> tuple[Array, bool]:

@@ -12,6 +12,7 @@ _PIECE = 1 << 17
 def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> DeviceArray:
     """sum_k w_k x_k. [1] and [3] with weights 0.25 and 0.75 give [2.5]."""
     out = columns.output() if out is None else out
+    columns, weights = columns.unmixed(weights)
     if columns.device is CPU:
         _accumulate(columns, weights.tolist(), out)
         return out

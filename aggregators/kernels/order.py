@@ -1,6 +1,8 @@
-"""Rules on the order of each coordinate's values: the median and the trimmed mean."""
+"""Rules on the order of each coordinate's values: the median, and means of the middle values."""
 
 from functools import cache
+
+import numpy as np
 
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import CPU, DeviceArray
@@ -83,3 +85,22 @@ def _trim_into(out: DeviceArray, columns: Columns, trim: int) -> None:
 def median(columns: Columns) -> DeviceArray:
     """The middle value of each coordinate; for an even count, the mean of the two middle ones."""
     return trimmed_mean(columns, (columns.clients - 1) // 2)
+
+
+def mean_around_median(columns: Columns, keep: int) -> DeviceArray:
+    """In each coordinate, the mean of the `keep` values nearest its median. Of two equally near, the lower counts.
+
+    >>> mean_around_median(Columns([[np.array([value]) for value in (0.0, 1, 5, 6, 7)]], 5), 3).tolist()
+    [6.0]
+    """
+    out, device, count = columns.output(), columns.device, columns.clients
+    ranks = device.put(np.arange(count)[:, None])
+    # In float32, rounding would often decide which of two values is nearer.
+    for span, block in columns.blocks("float64"):
+        ordered = device.sort(block)
+        twice_the_median = ordered[(count - 1) // 2] + ordered[count // 2]
+        # The nearest values are a run of the sorted ones. It starts one place later for each value
+        # that lies further from the median than the one `keep` places above it.
+        start = (ordered[: count - keep] + ordered[keep:] < twice_the_median).sum(0)
+        out[span] = (ordered * ((start <= ranks) & (ranks < start + keep))).sum(0) / keep
+    return out

@@ -20,6 +20,8 @@ def adaptive_options(step_sizes: dict[str, float]) -> OptionTable:
 
 
 AGGREGATOR_OPTIONS: OptionTable = adaptive_options({"logistic": 0.05, "svm": 0.02, "mlp": 0.01}) | {
+    # Not tuned: the usual 0.9 remembers ten rounds, which is half of a run, and so it overshoots.
+    "momentum": {model: {"momentum": 0.5} for model in ("logistic", "svm", "mlp")},
     "gradient_step": {"logistic": {"lr": 0.3}, "svm": {"lr": 0.03}},
     "logistic_newton": {"logistic-exact": {"l2": 1.0}},
     "boosting_histogram": {"boosting": {"lambda": 3.0, "max_depth": 3}},

@@ -6,6 +6,8 @@ from clients.learners.defaults import adaptive_options
 from clients.tables.task import OptionTable
 
 AGGREGATOR_OPTIONS: OptionTable = adaptive_options({"logistic": 0.03, "svm": 0.01, "mlp": 0.01}) | {
+    "momentum": {model: {"momentum": 0.5} for model in ("logistic", "svm", "mlp")},
+    "qfedavg": {model: {"lipschitz": 0.1} for model in ("logistic", "svm", "mlp")},
     "gradient_step": {"logistic": {"lr": 2.0}, "svm": {"lr": 0.15}},
     "logistic_newton": {"logistic-exact": {"l2": 30.0}},
 }

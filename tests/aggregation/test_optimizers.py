@@ -51,6 +51,7 @@ def test_adaptive_optimizers_follow_the_paper(name, dtype, device):
             lambda p: torch.optim.Adagrad(p, 0.1, eps=1e-3, maximize=True),
         ),
         ("fedavg_delta", {}, lambda p: torch.optim.SGD(p, 0.1, maximize=True)),
+        ("fedavgm", {"momentum": 0.8}, lambda p: torch.optim.SGD(p, 0.1, momentum=0.8, maximize=True)),
         ("gradient_step", {"field": "gradient"}, lambda p: torch.optim.SGD(p, 0.1)),
     ],
 )

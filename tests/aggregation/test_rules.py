@@ -4,6 +4,7 @@ import itertools
 import tracemalloc
 
 import numpy as np
+import oracles
 import pytest
 import torch
 from helpers import ROBUST, aggregate, column, flat, vectors
@@ -18,8 +19,7 @@ from aggregators.kernels.devices import TorchDevice, cuda_available
 
 
 def krum_order(rows, f):
-    distances = np.sort(spatial.distance.cdist(rows, rows, "sqeuclidean"), axis=1)
-    return distances[:, 1 : len(rows) - f - 1].sum(axis=1).argsort()
+    return oracles.krum_scores(rows, f).argsort()
 
 
 def geometric_median(rows, weights=1.0):
@@ -45,10 +45,12 @@ ORACLES = {
     "multi_krum": lambda rows, sizes: rows[krum_order(rows, 1)[:-1]].mean(axis=0),
     "geometric_median": lambda rows, sizes: geometric_median(rows),
     "clipped_mean": lambda rows, sizes: clipped(rows),
+    "bulyan": lambda rows, sizes: oracles.bulyan(rows),
+    "centered_clipping": lambda rows, sizes: oracles.centered_clipping(rows),
 }
 
 
-@pytest.mark.parametrize(("clients", "width", "dtype"), [(6, 140_001, "f4"), (7, 50, "f8"), (70, 9000, "f4")])
+@pytest.mark.parametrize(("clients", "width", "dtype"), [(8, 140_001, "f4"), (7, 50, "f8"), (70, 9000, "f4")])
 @pytest.mark.parametrize("name", ORACLES)
 def test_rules_agree_with_their_oracles_across_blocks(name, clients, width, dtype, device):
     random = np.random.default_rng(0)
@@ -92,9 +94,9 @@ def test_a_median_from_two_threads_is_the_same_and_finds_bad_values_in_either_ha
 @pytest.mark.parametrize("name", ORACLES)
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 2e12])
 def test_a_bad_value_in_the_last_block_is_found(name, value, device):
-    rows = np.random.default_rng(0).normal(size=(6, 150_000)).astype("f4")
+    rows = np.random.default_rng(0).normal(size=(8, 150_000)).astype("f4")
     rows[2, -1] = value
-    assert column(aggregate(name, vectors(rows), device=device), "accepted") == [i != 2 for i in range(6)]
+    assert column(aggregate(name, vectors(rows), device=device), "accepted") == [i != 2 for i in range(8)]
 
 
 @pytest.mark.parametrize("clients", range(1, 15))
@@ -198,14 +200,16 @@ def test_colluders_cannot_pull_distance_rules_far_from_the_honest(case):
         assert np.linalg.norm(result - centre) <= bound + 1e-5
 
 
-@pytest.mark.parametrize("name", [*ORACLES, "fedadam"])
-def test_no_stack_of_all_clients_is_built(name):
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in (*ORACLES, "fedadam", "qfedavg")), ("median", {"mix": 3})]
+)
+def test_no_stack_of_all_clients_is_built(name, options):
     rows = np.random.default_rng(0).random((30, 2_000_000), "f4")
-    payloads = [{"n_samples": 1, "delta": row} for row in rows]
+    payloads = [{"n_samples": 1, "delta": row, "loss": 1} for row in rows]
     payloads[0]["base_state"] = rows[0]
-    state = 3 * rows[0].nbytes * (name == "fedadam")
+    state = rows[0].nbytes * {"fedadam": 3, "qfedavg": 1, "centered_clipping": 1}.get(name, 0)
     tracemalloc.start()
-    aggregate(name, payloads, device="cpu")
+    aggregate(name, payloads, device="cpu", **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert rows[0].nbytes < peak - state < 2 * rows[0].nbytes + 32e6
@@ -230,7 +234,7 @@ def test_auto_takes_the_gpu_for_networks_only(monkeypatch):
     assert devices == ["torch-cpu", "torch-cpu", "cpu", "cpu"]
 
 
-@pytest.mark.parametrize("name", ["fedadam", "scaffold", "crowd"])
+@pytest.mark.parametrize("name", ["fedadam", "scaffold", "crowd", "centered_clipping"])
 @pytest.mark.parametrize(
     "error",
     [
@@ -257,7 +261,7 @@ def test_running_out_of_device_memory_falls_back_with_the_state(name, error):
             for i, r in enumerate(rows)
         ]
         reply, expected = tested.aggregate(payloads, 4), reference.aggregate(payloads, 4)
-        field = "delta" if name == "crowd" else "state_dict"
+        field = "delta" if "delta" in expected else "state_dict"
         np.testing.assert_allclose(reply[field], expected[field])
         assert reply["report"]["device"] == ("cpu" if device.full else "torch-cpu")
         assert any("ran out of memory" in note for note in reply["report"]["notes"]) == device.full

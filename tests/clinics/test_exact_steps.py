@@ -5,9 +5,9 @@ size is then gradient descent on the pooled rows, and every other rule is a few 
 """
 
 import numpy as np
+import oracles
 import pytest
 import torch
-from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
 from clients import COLUMN_NAMES
@@ -16,12 +16,14 @@ from clients.run.plan import Plan, fitting_aggregators
 from clients.tables.cohort import Cohort
 from us130_app.runtime.federate import federate
 
-SIZES = np.array([40, 500, 80, 250, 130])
+SIZES = np.array([40, 400, 80, 200, 130, 60, 90])
 COLUMNS, HIDDEN = len(COLUMN_NAMES), 3
 LR, L2 = 0.1, 50.0
 SERVER_LR, BETA1, BETA2, TAU = 0.02, 0.5, 0.9, 0.01
 SERVER_OPTIONS = {
     "gradient_step": {"lr": SERVER_LR},
+    "fedavgm": {"lr": 0.7, "momentum": BETA1},
+    "qfedavg": {"q": 2.0, "lipschitz": 5.0},
     "fedadagrad": {"lr": SERVER_LR, "beta1": BETA1, "tau": TAU},
     "fedadam": {"lr": SERVER_LR, "beta1": BETA1, "beta2": BETA2, "tau": TAU},
     "fedyogi": {"lr": SERVER_LR, "beta1": BETA1, "beta2": BETA2, "tau": TAU},
@@ -34,9 +36,8 @@ def parts(dataset):
     return {f"clinic {i}": dataset.cohort.take(slice(ends[i], ends[i + 1])) for i in range(len(SIZES))}
 
 
-def gradient(model, theta, cohort):
-    """Of the mean loss on these rows, plus the penalty's share of one row among all clinics'."""
-    theta = torch.tensor(theta, requires_grad=True)
+def forward(model, theta, cohort):
+    """The rows' scores and labels, and the parameters that are penalized."""
     rows, labels = torch.tensor(cohort.design()).double(), torch.tensor(cohort.labels).double()
     if model == "mlp":
         first, first_bias, second, bias = theta.split([HIDDEN * COLUMNS, HIDDEN, HIDDEN, 1])
@@ -45,6 +46,18 @@ def gradient(model, theta, cohort):
     else:
         penalized, bias = theta.split([COLUMNS, 1])
         scores = rows @ penalized + bias
+    return scores, labels, penalized
+
+
+def log_loss(model, theta, cohort):
+    scores, labels, _ = forward(model, torch.tensor(theta), cohort)
+    return torch.nn.functional.binary_cross_entropy_with_logits(scores, labels).item()
+
+
+def gradient(model, theta, cohort):
+    """Of the mean loss on these rows, plus the penalty's share of one row among all clinics'."""
+    theta = torch.tensor(theta, requires_grad=True)
+    scores, labels, penalized = forward(model, theta, cohort)
     if model == "svm":
         losses = 4.5 * labels * (1 - scores).relu() ** 2 + 0.5625 * (1 - labels) * (1 + scores).relu() ** 2
     else:
@@ -61,8 +74,7 @@ def geometric_median(updates):
 
 
 def by_krum_score(updates):
-    """With five clinics and f = 1, the score is the summed squared distance to the two nearest others."""
-    return updates[np.sort(cdist(updates, updates, "sqeuclidean"))[:, 1:3].sum(axis=1).argsort()]
+    return updates[oracles.krum_scores(updates, 1).argsort()]
 
 
 def clipped_mean(updates):
@@ -75,8 +87,10 @@ ROBUST_RULES = {
     "trimmed_mean": lambda updates: np.sort(updates, axis=0)[1:-1].mean(axis=0),
     "geometric_median": geometric_median,
     "krum": lambda updates: by_krum_score(updates)[0],
-    "multi_krum": lambda updates: by_krum_score(updates)[:4].mean(axis=0),
+    "multi_krum": lambda updates: by_krum_score(updates)[:-1].mean(axis=0),
     "clipped_mean": clipped_mean,
+    "bulyan": oracles.bulyan,
+    "centered_clipping": oracles.centered_clipping,
 }
 VARIANCES = {
     "fedadagrad": lambda variance, squared: variance + squared,
@@ -107,8 +121,17 @@ def test_full_batch_steps_match_the_mathematics(model, aggregator, parts):
     for lr, report in zip(step_sizes, reports[-len(step_sizes) :], strict=True):
         pooled_update = -lr * gradient(model, theta, pooled)
         updates = np.array([-lr * gradient(model, theta, part) for part in parts.values()])
-        if aggregator in ROBUST_RULES:
+        if aggregator == "centered_clipping":
+            momentum = oracles.centered_clipping(updates, momentum)
+            theta += momentum
+        elif aggregator in ROBUST_RULES:
             theta += ROBUST_RULES[aggregator](updates)
+        elif aggregator == "fedavgm":
+            momentum = BETA1 * momentum + pooled_update
+            theta += SERVER_OPTIONS["fedavgm"]["lr"] * momentum
+        elif aggregator == "qfedavg":
+            losses = np.array([log_loss(model, theta, part) for part in parts.values()])
+            theta += oracles.qfedavg(updates, SIZES, losses, **SERVER_OPTIONS["qfedavg"])
         elif aggregator in ("fedoui", "fedcrf"):  # their weights have oracles in test_reweighting.py
             theta += np.array([line["weight"] for line in report["clients"]]) @ updates
         elif aggregator in VARIANCES:

@@ -44,7 +44,7 @@ def test_two_sign_flippers_break_the_mean_but_not_the_robust_rules(real):
 @pytest.mark.parametrize(
     ("name", "options"),
     [("median", {}), ("trimmed_mean", {"trim": 2}), ("geometric_median", {}), ("krum", {"f": 2}),
-     ("multi_krum", {"f": 2}), ("clipped_mean", {})],
+     ("multi_krum", {"f": 2}), ("clipped_mean", {}), ("centered_clipping", {})],
 )  # fmt: skip
 def test_liars_in_calibration_cost_a_robust_rule_nothing(name, options, real):
     clinics, settings = partition(real, 7), {"options": options, "rounds": 4, "attack": "calibration"}

@@ -41,7 +41,8 @@ def auroc(result):
 def test_every_model_learns_with_every_aggregator_that_fits_it(name, aggregator, larger):
     rounds = {"gradient_step": 40, "boosting_histogram": 40}.get(aggregator, 4)
     options = {"mlp": {"client.steps": 30}, "forest": {"client.trees": 10}}.get(name)
-    result = simulate(larger, name, aggregator, options=options, rounds=rounds, baselines=False)
+    clinics = partition(larger.dataset, 7) if aggregator == "bulyan" else larger
+    result = simulate(clinics, name, aggregator, options=options, rounds=rounds, baselines=False)
     assert auroc(result) > 0.6
     assert result.metrics["federated"]["brier"] < larger.test.labels.var()
     assert not result.metrics["set_aside"]

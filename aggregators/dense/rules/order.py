@@ -1,11 +1,10 @@
 """Robust rules on the order of each coordinate's values."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from aggregators.dense.context import Context
-from aggregators.dense.rules.base import Rule
 from aggregators.dense.rules.robust import RobustRule
 from aggregators.kernels import order
 from aggregators.kernels.columns import Columns
@@ -17,6 +16,9 @@ from aggregators.pipeline.settings import Quorum
 class Median(RobustRule):
     """The middle value of each coordinate.
 
+    Args:
+        mix: First average each update with its nearest, leaving out this many.
+
     >>> from aggregators import DenseAggregator
     >>> DenseAggregator(rule=Median()).aggregate([{"vector": [value]} for value in (1, 2, 100)])["vector"]
     [2.0]
@@ -25,7 +27,7 @@ class Median(RobustRule):
     name = "median"
     ignores_weights = True
 
-    def combine_in_blocks(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
+    def combine_robustly(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
         context.explain(None, "none: each coordinate takes its middle value")
         return order.median(columns)
 
@@ -36,6 +38,7 @@ class TrimmedMean(RobustRule):
     Args:
         trim: How many values are dropped at each end.
         trim_fraction: The share of the clients to drop at each end, in place of `trim`.
+        mix: First average each update with its nearest, leaving out this many.
 
     >>> from aggregators import DenseAggregator
     >>> payloads = [{"vector": [value]} for value in (1, 2, 6, 100)]
@@ -50,19 +53,19 @@ class TrimmedMean(RobustRule):
         None, description="the share of clients dropped at each end, in place of `trim`"
     )
 
-    def quorum(self) -> Quorum:
+    def own_quorum(self) -> Quorum:
         return Quorum(2 * self.trim + 1 if self.trim_fraction is None else 1, "lower trim")
 
-    def relaxed(self, clients: int) -> Rule:
-        return self.model_copy(update={"trim": min(self.trim, (clients - 1) // 2)})
+    def options_within(self, clients: int) -> dict[str, Any]:
+        return {"trim": min(self.trim, (clients - 1) // 2)}
 
-    def tolerated(self, clients: int) -> int:
+    def attackers_assumed(self, clients: int) -> int:
         if self.trim_fraction is None:
             return self.trim
         return min(int(self.trim_fraction * clients + 1e-9), (clients - 1) // 2)
 
-    def combine_in_blocks(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
-        trim = self.tolerated(columns.clients)
+    def combine_robustly(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
+        trim = self.attackers_assumed(columns.clients)
         context.explain(None, f"none: each coordinate drops its {trim} lowest and {trim} highest values")
         if not trim:
             context.note("nothing was trimmed, so this is a plain mean; raise trim or trim_fraction")

@@ -1,0 +1,48 @@
+"""Nearest-neighbour mixing (Allouah et al. 2023): each update becomes the mean of those nearest to it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from aggregators.kernels.columns import Columns
+from aggregators.kernels.devices import Array, DeviceArray
+from aggregators.kernels.geometry import gram_matrix, squared_distances
+
+
+@dataclass(frozen=True)
+class MixedColumns(Columns):
+    """The matrix `mixture @ updates`. Each block is mixed as it is read, so the mixed updates are never stored."""
+
+    #: One row for each mixed update, and one column for each client.
+    mixture: Array = field(kw_only=True)
+
+    def _as_sent(self) -> Columns:
+        return Columns(self.tensors, self.mixture.shape[1], self.dtype, self.device, self.limit)
+
+    def unmixed(self, weights: Array) -> tuple[Columns, Array]:
+        return self._as_sent(), weights @ self.mixture
+
+    def of_clients(self, chosen: Array) -> Columns:
+        return replace(self, mixture=self.mixture[chosen], clients=len(chosen))
+
+    def blocks(self, dtype: str | None = None, min_width: int = 2048) -> Iterator[tuple[slice, DeviceArray]]:
+        mixture = self.device.put(self.mixture)
+        for span, block in self._as_sent().blocks("float64", min_width):  # in float64, so TF32 cannot apply
+            yield span, self.device.put(mixture @ block, dtype or self.dtype)
+
+
+def mixed(columns: Columns, neighbours: int) -> MixedColumns:
+    """Each update replaced by the mean of the `neighbours` nearest to it, itself included.
+
+    >>> updates = Columns([[np.array([value]) for value in (0.0, 2.0, 10.0)]], 3)
+    >>> mixed(updates, 2).matrix().ravel().tolist()
+    [1.0, 1.0, 6.0]
+    """
+    distances = squared_distances(gram_matrix(columns))
+    np.fill_diagonal(distances, -1)  # rounding can put another client at distance 0 too
+    nearest = np.argsort(distances, axis=1, kind="stable")[:, :neighbours]
+    mixture = np.zeros_like(distances)
+    np.put_along_axis(mixture, nearest, 1 / neighbours, axis=1)
+    # The Gram matrix has screened every value, so the mixed columns need no limit.
+    return MixedColumns(columns.tensors, columns.clients, columns.dtype, columns.device, mixture=mixture)
