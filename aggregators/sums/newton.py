@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, PlainValidator, StrictBool, ValidationInfo, model_validator
 
 from aggregators.kernels.devices import Array
-from aggregators.kernels.newton import is_possible_hessian, newton_step
+from aggregators.kernels.newton import clustered_errors, invert, is_possible_hessian, newton_step
 from aggregators.payloads.envelope import Bounded, Layout, Payload, Samples, decoder_of
 from aggregators.payloads.fields import NonNegative, Options
 from aggregators.pipeline.round import Outcome
@@ -21,6 +21,10 @@ from aggregators.sums.base import SumAggregator, Sums, Total
 _CONVERGED = 1e-12
 #: Below this, and no longer falling, it is the rounding noise of the clients' sums.
 _NOISE = 1e-6
+#: These are symmetric, so a secure sum needs only their upper triangles.
+_MATRICES = ("hessian", "patient_products")
+#: Under separation a column's products are as small as a secure sum's rounding. Below this, their sign is not judged.
+_NEGLIGIBLE = 1e-12
 
 
 def _doubles(value: Any, info: ValidationInfo) -> Array:
@@ -46,12 +50,16 @@ class NewtonPayload(Payload):
     gradient: Annotated[Array, PlainValidator(_doubles)]
     hessian: Annotated[Array, PlainValidator(_doubles)]
     loss: Annotated[Bounded, Field(ge=0)]
+    #: The sum over patients of u u', where u is the gradient of one patient's rows.
+    patient_products: Annotated[Array, PlainValidator(_doubles)] | None = None
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
         size = self.gradient.size
         if not size or self.gradient.shape != (size,) or self.hessian.shape != (size, size):
             raise ValueError("gradient and hessian: must be a vector X'(y - p), and a square matrix of its size")
+        if self.patient_products is not None and self.patient_products.shape != (size, size):
+            raise ValueError("patient_products: must have the shape of the hessian")
         return self
 
     def layout(self) -> Layout:
@@ -77,6 +85,8 @@ class Search:
     converged: bool
     #: Losses can be compared only among the same clients.
     cohort: list[tuple[str, float]]
+    #: The errors clustered by patient, if every client sent its `patient_products`.
+    clustered: Array | None = None
 
 
 class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
@@ -93,22 +103,29 @@ class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
         return most(p.round is None and math.isclose(p.loss / p.n_samples, math.log(2), rel_tol=1e-6) for p in payloads)
 
     def sums(self, payload: NewtonPayload, state: Search | None) -> dict[str, Array]:
-        return {"gradient": payload.gradient, "hessian": payload.hessian, "loss": np.array(payload.loss)}
+        sums = {"gradient": payload.gradient, "hessian": payload.hessian, "loss": np.array(payload.loss)}
+        if payload.patient_products is not None:
+            sums |= {"patient_products": payload.patient_products, "clustered_rows": np.array(payload.n_samples)}
+        return sums
 
     def check(self, sums: Sums, state: Search | None) -> None:
         if not is_possible_hessian(sums["hessian"]):
             raise ValueError("hessian: must be symmetric and positive semi-definite, as X'WX is")
+        products = sums.get("patient_products")
+        if products is not None and not is_possible_hessian(products + _NEGLIGIBLE * np.eye(len(products))):
+            raise ValueError("patient_products: must be symmetric and positive semi-definite, as a sum of u u' is")
 
     def summands(self, payload: NewtonPayload, settings: Settings, first: bool) -> Summands:
-        """The Hessian is symmetric, so its upper triangle is enough."""
-        arrays = super().summands(payload, settings, first).arrays
-        return Summands(arrays | {"hessian": payload.hessian[_upper_triangle(len(payload.gradient))]})
+        arrays, upper = super().summands(payload, settings, first).arrays, _upper_triangle(len(payload.gradient))
+        return Summands(arrays | {name: arrays[name][upper] for name in _MATRICES if name in arrays})
 
     def from_total(self, total: Summands) -> dict[str, Any]:
         gradient = total.arrays["gradient"]
-        upper, hessian = _upper_triangle(len(gradient)), np.zeros((len(gradient),) * 2)
-        hessian[upper] = hessian.T[upper] = total.arrays["hessian"]
-        return {"gradient": gradient, "hessian": hessian, "loss": float(total.arrays["loss"])}
+        upper = _upper_triangle(len(gradient))
+        matrices = {name: np.zeros(upper.shape) for name in _MATRICES if name in total.arrays}
+        for name, matrix in matrices.items():
+            matrix[upper] = matrix.T[upper] = total.arrays[name]
+        return {"gradient": gradient, **matrices, "loss": float(total.arrays["loss"])}
 
     def finalize(self, total: Total, state: Search | None) -> Outcome[Search]:
         options, last, cohort = total.settings[NewtonOptions], state, total.clients
@@ -124,13 +141,16 @@ class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
             notes.append("the loss rose, so the step was halved")
         else:
             gradient = total["gradient"] - penalty * point
-            step, errors = newton_step(gradient, total["hessian"] + np.diag(penalty))
+            inverse = invert(total["hessian"] + np.diag(penalty))
+            step, errors = newton_step(gradient, inverse)
             decrement = float(gradient @ step)
             stalled = comparable is not None and comparable.decrement / 2 < decrement < _NOISE
             first_errors = np.where(last.first_errors > 0, last.first_errors, errors) if last else errors
             search = Search(
                 point, objective, step, errors, first_errors, decrement, stalled or decrement < _CONVERGED, cohort
             )
+            if total.get("clustered_rows") == total.n_samples:
+                search = replace(search, clustered=clustered_errors(inverse, total["patient_products"], penalty))
             if comparable and np.any(comparable.errors[errors == 0]):
                 # A column had a standard error and has lost it: under separation, its rows' weights p(1 - p) have
                 # fallen to 0. Stop at the last point, whose step still shows which coefficients keep growing.
@@ -149,4 +169,6 @@ class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
             "unsettled": unsettled,
             "done": search.converged,
         }
+        if search.clustered is not None:
+            fields["clustered_errors"] = [error or None for error in search.clustered.tolist()]
         return Outcome(fields, state=search, notes=notes)

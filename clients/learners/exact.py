@@ -1,11 +1,13 @@
-"""Exact logistic regression: the pooled fit, with standard errors."""
+"""Exact logistic regression: the pooled fit, with standard errors clustered by patient."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 from pydantic import BeforeValidator, Field
+from scipy.sparse import csr_array
 from scipy.special import expit, ndtri
 
 from aggregators import pack
@@ -25,19 +27,27 @@ _ROWS_AT_ONCE = 4096
 _NOTABLE_SHRINKAGE = 0.1
 
 
-def newton_statistics(features: Array, labels: Array, coefficients: Array) -> dict[str, Any]:
+def newton_statistics(
+    features: Array, labels: Array, coefficients: Array, patients: Array | None = None
+) -> dict[str, Any]:
     """The payload of `logistic_newton` for any features, with its arrays packed.
 
     Args:
         features: One row a case, without a column of ones.
         labels: 0 or 1 for each row.
         coefficients: The last reply's, or zeros in round 1. The intercept comes first.
+        patients: Each row's patient. If every client gives them, the reply has `clustered_errors` too.
 
     >>> payload = newton_statistics(np.array([[1.0], [3.0]]), np.array([0, 1]), np.zeros(2))
     >>> payload["n_samples"], round(payload["loss"], 3)
     (2, 1.386)
     """
-    payload: dict[str, Any] = pack(_statistics(features, labels, coefficients))
+    message = _statistics(features, labels, coefficients)
+    if patients is not None:
+        if np.shape(patients) != (len(labels),):
+            raise InputError(f"patients: give one id for each of the {len(labels)} rows")
+        message["patient_products"] = _patient_products(features, labels, coefficients, patients)
+    payload: dict[str, Any] = pack(message)
     return payload
 
 
@@ -55,18 +65,44 @@ def _statistics(features: Array, labels: Array, coefficients: Array) -> Message:
     return {"n_samples": len(labels), "gradient": gradient, "hessian": hessian, "loss": loss}
 
 
+def _patient_products(features: Array, labels: Array, coefficients: Array, patients: Array) -> Array:
+    """The sum over patients of u u', where u is the sum of x (y - p) over one patient's rows."""
+    features, labels = np.asarray(features), np.asarray(labels, dtype=np.float64)
+    patient = pd.factorize(np.asarray(patients), use_na_sentinel=False)[0]
+    order, starts = patient.argsort(kind="stable"), np.append(0, np.bincount(patient).cumsum())
+    products = np.zeros((len(coefficients),) * 2)
+    for first, last in pairwise([*range(0, len(starts) - 1, _ROWS_AT_ONCE), len(starts) - 1]):
+        own = order[starts[first] : starts[last]]
+        rows = np.column_stack([np.ones(len(own)), features[own]])
+        residuals = labels[own] - expit(rows @ coefficients)
+        by_patient = csr_array((residuals, np.arange(len(own)), starts[first : last + 1] - starts[first])) @ rows
+        products += by_patient.T @ by_patient
+    return products
+
+
 def _zero_for_null(value: Any) -> Any:
     return [0.0 if item is None else item for item in value] if isinstance(value, list) else value
 
 
+_Errors = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_zero_for_null)]
+
+
+def _interval(weights: Array, errors: Array) -> tuple[Array, Array]:
+    with np.errstate(over="ignore"):
+        return np.exp(weights - ndtri(0.975) * errors), np.exp(weights + ndtri(0.975) * errors)
+
+
 class _Reply(Schema):
     coefficients: Reals
-    standard_errors: Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_zero_for_null)]
+    standard_errors: _Errors
+    clustered_errors: _Errors | None = None
     unsettled: Wholes
 
     def require_size(self, size: int) -> None:
         if self.coefficients.shape != (size,) or len(self.standard_errors) != size:
             raise PayloadError(f"coefficients and standard_errors: must be {size} numbers each")
+        if self.clustered_errors is not None and len(self.clustered_errors) != size:
+            raise PayloadError(f"clustered_errors: must be {size} numbers")
 
 
 class ExactLinear(Linear):
@@ -75,26 +111,31 @@ class ExactLinear(Linear):
     standard_errors: list[Annotated[Real, Field(ge=0)]]
     unsettled: Wholes
     l2: NonNegative
+    #: Like `standard_errors`, but clustered by patient. None unless every clinic sent what they need.
+    clustered_errors: list[Annotated[Real, Field(ge=0)]] | None = None
 
     def require_fit(self, task: Task) -> None:
         super().require_fit(task)
-        if len(self.standard_errors) != 1 + len(self.weights):
-            raise PayloadError(f"standard_errors: must be {1 + len(self.weights)} numbers")
+        for name in ("standard_errors", "clustered_errors"):
+            if (errors := getattr(self, name)) is not None and len(errors) != 1 + len(self.weights):
+                raise PayloadError(f"{name}: must be {1 + len(self.weights)} numbers")
 
     def odds_ratios(self, task: Task) -> pd.DataFrame:
-        """With 95% Wald intervals. A column that cannot be estimated has a note in place of figures."""
+        """With 95% Wald intervals: one that takes the rows as independent, and one that is clustered by patient.
+
+        A column that cannot be estimated has a note in place of figures.
+        """
         errors = np.array(self.standard_errors[1:])
         unsettled = np.isin(np.arange(1, 1 + len(errors)), self.unsettled)
         # An empty column's error is exactly the penalty's, and says nothing of the data.
         empty = (errors == 0) | np.isclose(errors**2 * self.l2, 1, rtol=1e-9, atol=0)
-        weights, errors = (np.where(empty | unsettled, np.nan, values) for values in (self.weights, errors))
-        margin = ndtri(0.975) * errors
+        by_patient = np.nan if self.clustered_errors is None else self.clustered_errors[1:]
+        weights, errors, clustered = (
+            np.where(empty | unsettled, np.nan, values) for values in (self.weights, errors, by_patient)
+        )
+        (low, high), (clustered_low, clustered_high) = _interval(weights, errors), _interval(weights, clustered)
         with np.errstate(over="ignore"):
-            ratios = {
-                "odds_ratio": np.exp(weights),
-                "ci_low": np.exp(weights - margin),
-                "ci_high": np.exp(weights + margin),
-            }
+            ratios = {"odds_ratio": np.exp(weights), "ci_low": low, "ci_high": high}
         notes = np.select(
             [unsettled, empty, errors**2 * self.l2 > _NOTABLE_SHRINKAGE],
             ["not settled: separation, or too few rounds", "no rows, or collinear", "shrunk by the penalty; see l2=0"],
@@ -107,18 +148,31 @@ class ExactLinear(Linear):
                 "coefficient": weights,
                 "standard_error": errors,
                 "note": notes,
+                "clustered_standard_error": clustered,
+                "clustered_ci_low": clustered_low,
+                "clustered_ci_high": clustered_high,
             }
         )
 
     def caveat(self, task: Task) -> str:
-        text = f"The intervals are too narrow: they treat a patient's repeat {task.words.row}s as independent."
+        """What a reader of the odds ratios must know. They are shown with the clustered interval, if there is one."""
+        rows = f"{task.words.row}s"
         if task.patient is None:
             text = "The intervals take each row for another patient, and are too narrow if patients recur."
-        shrunk = (
-            f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1, those of rare levels by more than their"
-            " intervals show; before quoting one, rerun with the option l2=0."
-        )
-        return text + shrunk * (self.l2 > 0)
+        elif self.clustered_errors is None:
+            text = f"The intervals are too narrow: they treat a patient's repeat {rows} as independent."
+        else:
+            text = (
+                f"The intervals are clustered by patient, so they allow for a patient's repeat {rows} at one clinic. "
+                f"They are still too narrow where a patient's {rows} lie at several clinics, as under round-robin, "
+                "or have no patient id, and they are rough for a level that few patients have."
+            )
+        if self.l2 > 0:
+            text += (
+                f" The penalty (l2={self.l2:g}) pulls odds ratios towards 1, those of rare levels by more than their"
+                " intervals show; before quoting one, rerun with the option l2=0."
+            )
+        return text
 
 
 class ExactLearner(Learner):
@@ -147,7 +201,9 @@ class ExactLearner(Learner):
             raise InputError("option intercept: our model always has one; leave the option out")
 
     def payload(self) -> Message:
-        return _statistics(self.features, self.cohort.labels, self.last.coefficients)
+        # No clinic knows which round will be the last, so every round has the products.
+        at = (self.features, self.cohort.labels, self.last.coefficients)
+        return _statistics(*at) | {"patient_products": _patient_products(*at, self.cohort.patients)}
 
     def receive(self, reply: Reply) -> None:
         self.last = checked(_Reply, reply)

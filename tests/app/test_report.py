@@ -42,7 +42,7 @@ def test_compare_writes_the_same_figures_as_json_and_as_a_page(folder):
         "clinics are simulated",
         "too small to show",
         "spread over seeds",
-        "too narrow",
+        "clustered by patient",
     ):
         assert notice in page
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)"', page))

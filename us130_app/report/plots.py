@@ -16,6 +16,7 @@ from aggregators.errors import printable
 from clients.errors import InputError
 from us130_app.report.analysis import VERSIONS
 from us130_app.report.answer import Findings, title
+from us130_app.report.odds_ratios import clearest
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -132,8 +133,7 @@ def _decision(axes: Any, run: Findings) -> None:
 
 
 def clearest_odds_ratios(run: Findings, count: int = _SHOWN) -> list[dict[str, Any]]:
-    known = [line for line in run["odds_ratios"] if line["ci_high"] and line["ci_low"]]
-    return sorted(known, key=lambda line: -abs(line["coefficient"] / line["standard_error"]))[:count]
+    return clearest(run["odds_ratios"], count)
 
 
 def _drivers(axes: Any, run: Findings) -> None:
