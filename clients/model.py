@@ -17,6 +17,7 @@ from aggregators.kernels.fedcrf import nearest
 from aggregators.payloads.envelope import Bounded, Name, Reals, Schema
 from aggregators.payloads.fields import Count, Fraction, Positive
 from clients.errors import InputError
+from clients.explanation import explanation
 from clients.learners.base import Predictor
 from clients.learners.catalogue import PREDICTORS
 from clients.messages import checked
@@ -137,6 +138,30 @@ class Model:
         if isinstance(cohort, pd.DataFrame) and self.task.row_id not in cohort.index.names:
             table.index = cohort.index
         return table.assign(**self.mark)
+
+    def explain(self, cohort: Cohort | pd.DataFrame) -> pd.DataFrame:
+        """What `predict` gives, with the features that raise and lower each row's risk.
+
+        A row's `log_odds` are `reference_log_odds` plus its columns `effect: TITLE`, one a feature. The reference
+        patient has each number at its centre and each category at its reference level. `raises_risk` and
+        `lowers_risk` name the three largest effects on each side.
+
+        Args:
+            cohort: As for `predict`.
+
+        >>> from clients import Number, Task
+        >>> from us130_app import load, partition, simulate
+        >>> task = Task([Number("age", centre=55, unit=10)], "disease")
+        >>> model = simulate(partition(load("synthetic", rows=500, task=task), 2), rounds=1, baselines=False).model
+        >>> model.explain(pd.DataFrame({"age": [55]}))["effect: age"].tolist()
+        [0.0]
+        """
+        rows = self._encoded(cohort)
+        reasons = explanation(self.predictor, rows, self.calibration.slope, self.calibration.intercept)
+        table = pd.concat([self.predict(rows), reasons], axis=1)
+        if isinstance(cohort, pd.DataFrame) and self.task.row_id not in cohort.index.names:
+            table.index = cohort.index
+        return table
 
     @property
     def mark(self) -> dict[str, str]:

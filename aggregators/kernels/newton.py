@@ -37,7 +37,7 @@ def invert(hessian: Array) -> Array:
     scale = np.where(diagonal > 1e-30, 1 / np.sqrt(np.maximum(diagonal, 1e-30)), 0)
     unit = (hessian + hessian.T) / 2 * np.outer(scale, scale)
     kept = _independent_columns(unit)
-    inverse = np.zeros_like(unit)
+    inverse: Array = np.zeros_like(unit)
     inverse[np.ix_(kept, kept)] = np.linalg.inv(unit[np.ix_(kept, kept)]) * np.outer(scale[kept], scale[kept])
     return inverse
 

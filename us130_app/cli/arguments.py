@@ -129,9 +129,12 @@ def predict(
     module: Annotated[
         str | None, Option(metavar="MODULE:NET", help="The model's code. Needed only for your own network or learner.")
     ] = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Add the features that raise and lower each row's risk.")
+    ] = False,
 ) -> None:
     """Give each row its risk."""
-    _commands().predict(model, data, out, task, module)
+    _commands().predict(model, data, out, task, module, explain=explain)
 
 
 @app.command()

@@ -20,6 +20,7 @@ from clients.task_file import read_task
 from clients.us130.task import US130
 from us130_app.choices import ATTACKS, PARTITIONS
 from us130_app.cli.code import imported, named_aggregators, named_models
+from us130_app.cli.explaining import show_explanations
 from us130_app.cli.terminal import progress, say, table
 from us130_app.data.dataset import load
 from us130_app.data.drafting import DISCLOSURE, Choices, read_as, write_draft
@@ -168,11 +169,15 @@ def compare(
     say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")
 
 
-def predict(folder: Path, data: str, out: Path, task: str | None = None, module: str | None = None) -> None:
+def predict(
+    folder: Path, data: str, out: Path, task: str | None = None, module: str | None = None, explain: bool = False
+) -> None:
     if out.is_dir():
         raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
     model = Model.load(folder, task=chosen_task(task) if task else None, module=imported(module) if module else None)
-    predictions, notes = write_predictions(model, data, out)
+    predictions, notes = write_predictions(model, data, out, explain)
+    if explain:
+        show_explanations(predictions, model.task)
     say(
         *notes,
         *["The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients."]

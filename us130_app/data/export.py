@@ -73,16 +73,16 @@ def write_clinics(
     return Written(source, scheme, sizes, notes)
 
 
-def write_predictions(model: Model, data: str, out: Path) -> tuple[pd.DataFrame, list[str]]:
+def write_predictions(model: Model, data: str, out: Path, explain: bool = False) -> tuple[pd.DataFrame, list[str]]:
     if out.suffix.lower() in (".xlsx", ".xls", ".json", ".parquet", ".zip", ".gz"):
         raise InputError(f"{printable(out)}: predictions are written as CSV; give --out a name that ends in .csv")
     if out.exists() and Path(data).exists() and (out.samefile(data) or out.resolve().parent.samefile(data)):
         raise InputError("--out is a file of --data; choose another, or the data would be lost")
     _, readers, notes = tables(data, model.task)
     encoded = {name: for_prediction(read(), model.task) for name, read in readers.items()}
+    predict = model.explain if explain else model.predict
     parts = [
-        model.predict(part.cohort).assign(**{"file": name} if len(readers) > 1 else {})
-        for name, part in encoded.items()
+        predict(part.cohort).assign(**{"file": name} if len(readers) > 1 else {}) for name, part in encoded.items()
     ]
     predictions = pd.concat(parts, ignore_index=True)
     write_csv(out, predictions)
