@@ -52,7 +52,8 @@ class Masking:
         #: The aggregators that have forgotten those sums, and what was last masked for which.
         self._owed: set[str] = set()
         self._pending: tuple[str, dict[Any, Array]] = ("", {})
-        self._trains_in_groups = False
+        #: Whether the last training exchange was summed by group.
+        self.trains_in_groups = False
 
     @property
     def roster(self) -> Roster:
@@ -144,7 +145,7 @@ class Masking:
         summing = aggregator.summing(settings)
         summands = aggregator.summands(payload, settings, number == 1)
         if aggregator.trains:
-            self._trains_in_groups = summing.grouped
+            self.trains_in_groups = summing.grouped
         running = {key: self._running.get(name, {}).get(key, 0) + summands.arrays[key] for key in summands.running}
         self._pending = name, running
         frame = {
@@ -153,7 +154,7 @@ class Masking:
             "options": payload.options,
             "method": summing.method,
             # Calibration must leave out the groups that training did not trust, so it needs the same groups.
-            "grouped": summing.grouped or (aggregator.follows_training and self._trains_in_groups),
+            "grouped": summing.grouped or (aggregator.follows_training and self.trains_in_groups),
             "public": summands.public,
             "pieces": sorted((_piece(key, summands) for key in summands.arrays), key=lambda piece: repr(piece["key"])),
             "counts_rows": payload.n_samples is not None,

@@ -19,6 +19,7 @@ from clients.model import Model
 from clients.mods.masking import Masking
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
+from clients.run.record import Record
 from clients.run.stages import Evaluation, Mods, Step, Work
 from clients.tables.agreement import task_difference
 from clients.tables.cohort import Cohort
@@ -33,6 +34,7 @@ class Trained:
     model: Model
     evaluation: Evaluation | None
     notes: list[str]
+    record: Record
 
 
 @dataclass
@@ -110,7 +112,7 @@ class Clinic:
             work.later_exchanges = sum(later.exchanges for later in stages[place + 1 :])
             stage.run(work, partial(exchange.send, stage.aggregator))
         assert work.model is not None
-        return Trained(work.model, work.evaluation, work.learner.notes)
+        return Trained(work.model, work.evaluation, work.learner.notes, exchange.record)
 
 
 def digest(rows: Cohort) -> str:
@@ -135,7 +137,7 @@ def replay(plan: Plan, replies: list[dict[str, Any]]) -> Model:
     no_rows = Cohort.empty(plan.task)
     work = Work(plan.learner(no_rows, plan.job()), no_rows, handshake["synthetic"])
     by_aggregator = defaultdict(list)
-    for reply in later:
+    for reply in (reply for reply in later if reply["status"] == "ok"):
         by_aggregator[reply["aggregator"]].append(Reply(reply, accepted=False, options=reply["receipt"]["options"]))
     remaining = {stage.aggregator: iter(by_aggregator[stage.aggregator]) for stage in plan.stages}
     with suppress(StopIteration):

@@ -22,6 +22,7 @@ from aggregators.pipeline.meta import CommunicationId
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, checked
 from clients.mods.masking import Masking
+from clients.run.record import Record
 from clients.sdk import system_settings
 
 logger = logging.getLogger(__name__)
@@ -108,6 +109,7 @@ class Exchange:
         self._rounds: Counter[str] = Counter()
         self._over = False
         self._masking: Masking | None = None
+        self.record = Record()
         #: Sees each reply as it came, also while this clinic abstains.
         self.on_reply: Callable[[dict[str, Any]], None] = lambda reply: None
 
@@ -151,6 +153,7 @@ class Exchange:
             )
         if masking and reply.accepted:
             masking.enrol(agreement.public_keys, greeting["plan"])
+            self.record.roster = masking.roster
             logger.info("%s is in the secure session %s", self.client_id, masking.roster.session)
         return reply
 
@@ -172,21 +175,35 @@ class Exchange:
                 payload = _packed(message | {"client_id": self.client_id})
                 message = self._masking.masked(aggregator, payload, self._rounds[aggregator] + 1, self.used + 1)
             reply, envelope = self._exchange(aggregator, message)
+            self.record.exchanges[aggregator] += 1
             if envelope.status != "void":
                 break
-            if self._masking is None or envelope.receipt is None:
-                raise PayloadError("only an exchange of a secure run can be void", "status")
             self._rounds[aggregator] -= 1
-            self._masking.shrink(envelope.receipt.roster)
-            if self.client_id not in envelope.receipt.roster:
-                raise RunError(f"this clinic was left out of the secure sum for good: {reply.rejection}")
+            self._go_on_without_the_faulty(reply, envelope)
             if unexplained and self.roster == roster:
                 raise RunError("the coordinator voided two exchanges in a row, and named nobody; start the run again")
             unexplained = self.roster == roster
         if self._masking:
             self._masking.settle(reply, reply.accepted)
+            self.record.grouped |= self._masking.trains_in_groups
         self._note_done(aggregator, envelope)
         return reply
+
+    def _go_on_without_the_faulty(self, reply: Reply, void: _Envelope) -> None:
+        if self._masking is None or void.receipt is None:
+            raise PayloadError("only an exchange of a secure run can be void", "status")
+        before, remaining = self._masking.roster, void.receipt.roster
+        self._masking.shrink(remaining)
+        if self.client_id not in remaining:
+            raise RunError(f"this clinic was left out of the secure sum for good: {reply.rejection}")
+        reasons = {str(line.client_id): line.reason for line in void.report.clients}
+        self.record.roster = self._masking.roster
+        self.record.void_exchanges += 1
+        self.record.left += [
+            {"clinic": printable(name, 256), "exchange": self.used, "reason": printable(reasons.get(name), 500)}
+            for name in before.members
+            if name not in remaining
+        ]
 
     def _note_done(self, aggregator: str, envelope: _Envelope) -> None:
         if envelope.done and self._schedule:

@@ -12,7 +12,6 @@ from aggregators.errors import AggregationError, OptionError
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
-from aggregators.pipeline.summing import NotSummableError
 from aggregators.registry import as_aggregator
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
@@ -76,6 +75,8 @@ class Plan:
         name, given = aggregator or model.default_aggregator, aggregators_part(options or {})
         privacy = privacy or Privacy()
         privacy = replace(privacy, colluders=given.pop(COLLUDERS_OPTION, privacy.colluders))
+        if cause := privacy.incompatibility(learner):
+            raise InputError(cause)
         try:
             instance = as_aggregator(extra[name]) if extra and name in extra else aggregators.create(name)
             contract = _first_contract(model, name, instance, given)
@@ -88,7 +89,7 @@ class Plan:
             wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
             contract = instance.contract(wishes)
             if privacy.secure:
-                _require_sums(learner, instance, wishes)
+                instance.summing(instance.settings_for(wishes))
         except OptionError as error:
             raise InputError(f"option {error.option}: {error.cause}") from None
         except AggregationError as error:
@@ -126,7 +127,7 @@ class Plan:
 
     @property
     def option_names(self) -> set[str]:
-        return {*self.contract.options, *self.options}
+        return {*self.contract.options, *self.options, *([COLLUDERS_OPTION] if self.privacy.secure else [])}
 
     def terms(self) -> dict[str, str]:
         """What the clinics must agree on in the handshake."""
@@ -165,6 +166,10 @@ class Plan:
         extra = {name: aggregator}
         return Plan.build(self.model, name, options, rounds=rounds, seed=self.seed, extra=extra, task=self.task)
 
+    def without_privacy(self) -> "Plan":
+        """The same run in the clear, against which the cost of privacy is measured."""
+        return replace(self, privacy=Privacy())
+
     def require_clinics(self, usable: int, enrolled: int) -> None:
         settings = self.aggregator.settings_for(self.wishes)
         if self.privacy.secure:
@@ -191,13 +196,6 @@ def _first_contract(model: Choice, name: str, aggregator: Aggregator[Any, Any], 
                 f"option {error.option}: {name} has none; for the clinics' own, write {CLIENT}{error.option}"
             ) from None
         raise
-
-
-def _require_sums(learner: type[Learner], aggregator: Aggregator[Any, Any], wishes: Mapping[str, Any]) -> None:
-    if learner.families == ("trees",):
-        reason = "each clinic sends trees of its own, which cannot be added up"
-        raise NotSummableError(f"the model {learner.name}", reason, "use boosting, which grows trees from sums")
-    aggregator.summing(aggregator.settings_for(wishes))
 
 
 def _rounds_within(exchanges: int, overhead: int, learner: type[Learner], name: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from aggregators.errors import AggregationError, printable
 from aggregators.payloads.masked import COLLUDERS, require_clinics
 from clients.errors import InputError
+from clients.learners.base import Learner
 
 #: The option that sets `colluders`.
 COLLUDERS_OPTION = "secure.colluders"
@@ -45,6 +46,15 @@ class Privacy:
         """Beside the handshake and the stages."""
         return self.counts_rows + (SPARE_EXCHANGES if self.secure else 0)
 
+    def incompatibility(self, learner: type[Learner]) -> str | None:
+        """Why a model cannot be trained with this privacy, whatever the aggregator."""
+        if self.secure and learner.families == ("trees",):
+            return (
+                f"the model {learner.name} cannot work on secure sums: each clinic sends trees of its own, which "
+                "cannot be added up; use boosting, which grows trees from sums, or turn secure off"
+            )
+        return None
+
     def terms(self) -> dict[str, str]:
         return {COLLUDERS: str(self.colluders)} if self.secure else {}
 
@@ -54,3 +64,6 @@ class Privacy:
                 require_clinics(clinics, self.colluders, grouped)
         except AggregationError as error:
             raise InputError(str(error)) from None
+
+
+NO_PRIVACY = Privacy()

@@ -48,6 +48,9 @@ Options = Annotated[
 ]
 Attackers = Annotated[int | None, Option(min=0, help="Make the first N clinics faulty.")]
 Attack = Annotated[str | None, Option(help=f"Their fault: {', '.join(ATTACKS)}.")]
+Secure = Annotated[
+    bool, Option("--secure", help="Mask every payload, so that the coordinator sees only sums over 3 or more clinics.")
+]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")
 ]
@@ -77,11 +80,13 @@ def run(
     seed: Seed = 0,
     attackers: Attackers = None,
     attack: Attack = None,
+    secure: Secure = False,
     baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
     out: Out = None,
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
-    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, _commands().chosen_task(task))
+    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
+    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
     _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out)
 
@@ -111,10 +116,12 @@ def compare(
     ] = 1,
     attackers: Attackers = None,
     attack: Attack = None,
+    secure: Secure = False,
     out: Out = None,
 ) -> None:
     """Is the global model better? Answers in one HTML report."""
-    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, _commands().chosen_task(task))
+    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
+    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
     _commands().compare(setting, models or [], aggregators or [], option or [], rounds, range(seed, seed + seeds), out)
 
 

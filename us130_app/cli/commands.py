@@ -15,6 +15,7 @@ from clients.learners.exact import ExactLinear
 from clients.model import Model
 from clients.run.options import CLIENT, learner_settings, parse_options
 from clients.run.plan import fitting_aggregators
+from clients.run.privacy import NO_PRIVACY, Privacy
 from clients.tables.task import Task
 from clients.task_file import read_task
 from clients.us130.task import US130
@@ -27,6 +28,7 @@ from us130_app.data.drafting import DISCLOSURE, Choices, read_as, write_draft
 from us130_app.data.export import write_clinics, write_predictions
 from us130_app.data.partitions import Federation, partition
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, title
+from us130_app.report.privacy import remarks as privacy_remarks
 from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
@@ -59,6 +61,7 @@ class Setting:
     attackers: int | None
     attack: str | None
     task: Task = US130
+    privacy: Privacy = NO_PRIVACY
 
     def reader(self) -> Callable[[int], Federation]:
         """Reads the files once, and gives the federation for any seed."""
@@ -112,7 +115,8 @@ def run(
     out: Path | None,
 ) -> None:
     ((name, chosen),) = named_aggregators([aggregator or ""]).items()
-    plan = make_plan(named_models([model])[0], chosen, parse_options(options), rounds, seed, name, setting.task)
+    (learner,), given = named_models([model]), parse_options(options)
+    plan = make_plan(learner, chosen, given, rounds, seed, name, setting.task, setting.privacy)
     out = choose_folder(out, plan.model.name, setting.data)
     study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
     _introduce(study.federation)
@@ -121,6 +125,7 @@ def run(
     with progress() as shown:
         result = study.run(shown)
         if baselines:
+            result = study.with_cost_of_privacy(result, shown)
             result = replace(result, baselines=train_baselines(study.federation, plan, shown))
     report = result.save(out)
     figures = result.table()
@@ -145,12 +150,16 @@ def compare(
 ) -> None:
     from us130_app.simulation import comparison
 
-    every_model, given = named_models(_names(models) or list(LEARNERS)), parse_options(options)
+    task, privacy = setting.task, setting.privacy
+    possible = [name for name, learner in LEARNERS.items() if not privacy.incompatibility(learner)]
+    every_model, given = named_models(_names(models) or possible), parse_options(options)
     by_name = named_aggregators(_names(chosen))
-    plans = {seed: comparison.plans_for(every_model, by_name, given, rounds, seed, setting.task) for seed in seeds}
+    plans = {seed: comparison.plans_for(every_model, by_name, given, rounds, seed, task, privacy) for seed in seeds}
     out = choose_folder(out, "compare", setting.data)
     federation_for = setting.reader()
     _introduce(federation_for(seeds[0]))
+    if not models:
+        say(*(f"Left out: {privacy.incompatibility(LEARNERS[name])}." for name in LEARNERS if name not in possible))
     with progress() as shown:
         findings, failures = comparison.compare(federation_for, plans, setting.attackers, setting.attack, shown)
         shown("drawing the report", 0, 1)
@@ -164,6 +173,7 @@ def compare(
     )
     table(["AUROC", "local (mean)", "federated", "pooled"], lines)
     say(*(f"{question} {text}" for question, text in answer(findings).items()), *failures)
+    say(*(f"{title(found)}: {line}" for found in findings for line in privacy_remarks(found["privacy"])))
     if findings[0]["leak"]:
         say(findings[0]["leak"])
     say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from us130_app.report import answer, plots
+from us130_app.report import answer, plots, privacy
 from us130_app.report.analysis import VERSIONS
 
 
@@ -27,6 +27,7 @@ def _environment() -> Environment:
         versions=VERSIONS,
         group_titles=answer.group_titles,
         title=answer.title,
+        privacy_sentences=privacy.sentences,
         judge=answer.judge,
         seed_spread=answer.seed_spread,
         seeds_keep_clinics=answer.seeds_keep_clinics,

@@ -11,6 +11,7 @@ from clients.errors import InputError, RunError
 from clients.model import Model
 from clients.run.clinic import Clinic, Trained
 from clients.run.plan import Plan
+from clients.run.record import Record
 from clients.run.stages import Mods, Step
 from clients.tables.cohort import Cohort
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
@@ -35,6 +36,7 @@ class Run:
     notes: list[str]
     bytes_sent: int
     seconds: float
+    record: Record
 
 
 def federate(
@@ -77,4 +79,4 @@ def federate(
     if trained is None:
         raise root_cause([failure for name, failure in failures.items() if failure.error is not cohorts[name]])
     causes = {name: failure.cause for name, failure in failures.items()}
-    return Run(trained.model, exchanges, causes, trained.notes, sent, time.perf_counter() - started)
+    return Run(trained.model, exchanges, causes, trained.notes, sent, time.perf_counter() - started, trained.record)

@@ -11,6 +11,7 @@ from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.learners.choice import Choice, choose
 from clients.run.plan import Plan, fitting_aggregators
+from clients.run.privacy import Privacy
 from clients.storage import json_text
 from clients.tables.task import Task
 from clients.us130.task import US130
@@ -29,6 +30,7 @@ def plans_for(
     rounds: int | None,
     seed: int,
     task: Task = US130,
+    privacy: Privacy | None = None,
 ) -> list[Plan]:
     """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has.
 
@@ -36,7 +38,7 @@ def plans_for(
     """
 
     def plan(model: Choice, name: str, options: Mapping[str, Any]) -> Plan:
-        return make_plan(model, aggregators.get(name), options, rounds, seed, name, task)
+        return make_plan(model, aggregators.get(name), options, rounds, seed, name, task, privacy)
 
     def fits(model: Choice, name: str) -> bool:
         learner, own = model.learner, aggregators[name]
@@ -90,7 +92,7 @@ def compare(
                 baselines[model] = train_baselines(federation, study.plan, shown)
             result = replace(result, baselines=baselines[model])
             if key not in findings:
-                findings[key] = result.findings | {"seeds": []}
+                findings[key] = study.with_cost_of_privacy(result, shown).findings | {"seeds": []}
             figures = {name: result.metrics[name]["auroc"] for name in ("federated", "pooled")}
             local = {name: own["auroc"] for name, own in result.metrics["local"].items()}
             findings[key]["seeds"].append({"seed": seed, "local": local} | figures)

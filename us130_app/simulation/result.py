@@ -1,7 +1,7 @@
 """What a simulation gives: a model, its figures, its plots, and the folder that holds them."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from html import escape
 from importlib.metadata import version
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from clients.errors import InputError
+from clients.evaluation import evaluate
 from clients.learners.exact import ExactLinear
 from clients.model import MODEL_FILE, Model
 from clients.run.plan import Plan
@@ -19,7 +20,7 @@ from clients.storage import csv_text, json_text
 from clients.tables.derived import leak_warning
 from clients.task_file import task_content
 from us130_app.data.partitions import Federation
-from us130_app.report import analysis
+from us130_app.report import analysis, privacy
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
 from us130_app.report.answer import SYNTHETIC_NOTICE
 from us130_app.runtime.federate import Run
@@ -40,6 +41,8 @@ class Result:
     attack: str | None
     attackers: list[str]
     baselines: Baselines = field(default_factory=lambda: Baselines(None, {}, {}))
+    #: The same run without its privacy, if it has any and was compared.
+    unprotected: "Result | None" = None
 
     @property
     def model(self) -> Model:
@@ -102,7 +105,21 @@ class Result:
                 "bytes": self.run.bytes_sent,
                 "seconds": round(self.run.seconds, 2),
             },
+            "privacy": privacy.account(self.plan, self.run.record) | {"cost": self._cost_of_privacy()},
         }
+
+    def _cost_of_privacy(self) -> dict[str, Any] | None:
+        if self.unprotected is None:
+            return None
+
+        def figures(result: Result) -> dict[str, Any]:
+            quality = evaluate(result.scored.probabilities, result.federation.test.labels, 0.5)
+            spent = {"bytes": result.run.bytes_sent, "seconds": round(result.run.seconds, 2)}
+            return {"auroc": quality["auroc"], "brier": quality["brier"], "exchanges": len(result.rounds)} | spent
+
+        own, other = figures(self), figures(self.unprotected)
+        change = float(np.abs(self.scored.probabilities - self.unprotected.scored.probabilities).max())
+        return {name: {"with": own[name], "without": other[name]} for name in own} | {"largest_change_in_risk": change}
 
     @cached_property
     def findings(self) -> dict[str, Any]:
@@ -166,7 +183,7 @@ class Result:
             for name in fair.index
             if name in shares and name not in named and shares[name] < fair[name] / 2
         ]
-        return lines + list(metrics["notes"])
+        return lines + list(metrics["notes"]) + privacy.remarks(metrics["privacy"])
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -190,6 +207,7 @@ class Result:
             "task": task_content(self.model.task),
             "rounds": plan.rounds,
             "seed": plan.seed,
+            "privacy": asdict(plan.privacy),
             "versions": {name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")},
         }
 

@@ -8,7 +8,7 @@ import aggregators
 from aggregators import AggregationError
 from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
 from aggregators.registry import as_aggregator
-from clients.errors import InputError
+from clients.errors import InputError, RunError
 from clients.evaluation import Ranking
 from clients.learners.base import Predictor
 from clients.learners.choice import choose
@@ -116,6 +116,20 @@ class Study:
         course = {number: Ranking(values, test.labels).figures()[0] for number, values in scores.items()}
         return Result(self.federation, plan, run, scored, course, self.attack, list(self.attackers))
 
+    def with_cost_of_privacy(self, result: Result, progress: Progress) -> Result:
+        """The result, beside that of the same run without its privacy."""
+        if (plain := self.plan.without_privacy()).privacy == self.plan.privacy:
+            return result
+
+        def shown(label: str, done: int, total: int) -> None:
+            progress(f"{label}, without privacy", done, total)
+
+        try:
+            return replace(result, unprotected=replace(self, plan=plain).run(shown))
+        except RunError as error:  # the comparison must not cost the model
+            notes = [*result.run.notes, f"the same run without privacy failed, so its cost is unknown: {error}"]
+            return replace(result, run=replace(result.run, notes=notes))
+
 
 def quietly(label: str, done: int, total: int) -> None:
     """Progress that nobody watches."""
@@ -147,7 +161,7 @@ def simulate(
         seed: The same seed gives the same model.
         attackers: How many of the first clinics are faulty; one, if only `attack` is given.
         attack: Their fault. `us130 list` describes each.
-        baselines: Also train the pooled model and each clinic's own.
+        baselines: Also train the pooled model and each clinic's own; with `secure`, the same run without it too.
         secure: Mask every payload, so that the coordinator sees only sums over at least 3 clinics.
 
     >>> from us130_app import load, partition
@@ -160,4 +174,6 @@ def simulate(
     plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task, privacy=Privacy(secure))
     study = Study.of(clinics, plan, attackers, attack)
     result = study.run(quietly)
-    return replace(result, baselines=train_baselines(clinics, study.plan, quietly)) if baselines else result
+    if not baselines:
+        return result
+    return replace(study.with_cost_of_privacy(result, quietly), baselines=train_baselines(clinics, plan, quietly))

@@ -1,0 +1,34 @@
+"""What a clinic has seen leave in a run, from which the report says what others could learn."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from aggregators.payloads.masked import Roster
+
+
+@dataclass
+class Record:
+    #: By aggregator, the exchanges that this clinic has sent a payload in, void ones included.
+    exchanges: Counter[str] = field(default_factory=Counter)
+    void_exchanges: int = 0
+    #: In a secure run: the roster as of now, and whether any exchange was summed by group.
+    roster: Roster | None = None
+    grouped: bool = False
+    #: Each clinic that has left the roster: `clinic`, `exchange` and `reason`.
+    left: list[dict[str, Any]] = field(default_factory=list)
+
+    def secure_sum(self) -> dict[str, Any] | None:
+        if (roster := self.roster) is None:
+            return None
+        groups = roster.groups(self.grouped)
+        return {
+            "session": roster.session,
+            "colluders": roster.colluders,
+            "clinics": len(roster.enrolled),
+            "groups": {name: list(group) for name, group in groups.items()} if self.grouped else None,
+            # A group is left out only once it has shrunk, so an earlier total may have been of the fewest allowed.
+            "smallest_sum": roster.fewest if self.grouped and self.left else min(map(len, groups.values())),
+            "void_exchanges": self.void_exchanges,
+            "left": list(self.left),
+        }

@@ -1,0 +1,141 @@
+"""The privacy of a run: as figures for metrics.json, and in plain words for the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from clients.run.plan import Plan
+from clients.run.record import Record
+
+Findings = Mapping[str, Any]
+
+#: By the family of the payloads: what training shows of the rows behind one, and what follows from that.
+_STATISTICS = {
+    "hessian": (
+        "exact counts for every pair of levels, and the outcomes by level",
+        "A level that only one {row} has gives away that {row} whole, with its outcome.",
+    ),
+    "histograms": (
+        "counts and gradient sums for every node, feature and bin",
+        "A bin that holds one {row} gives away its outcome.",
+    ),
+    "trees": ("trees, with each node's event rate", "A leaf of few {row}s gives away their outcomes."),
+    "other": ("the statistics that the model asks for", "They may give away single {row}s."),
+    "dense": ("the model's parameters or their change", "Those of a rare level show that somebody has it."),
+}
+
+
+def account(plan: Plan, record: Record) -> dict[str, Any]:
+    """The `privacy` of metrics.json, without its `cost`."""
+    family = plan.learner.family_for(plan.contract) or ""
+    is_dense = "mean" in plan.contract.methods or "rule" in plan.contract.options
+    return {
+        "secure": plan.privacy.secure,
+        "epsilon": None,
+        "delta": None,
+        "unit": None,
+        "payloads": "dense" if is_dense else family if family in _STATISTICS else "other",
+        "releases": [{"name": name, "exchanges": count, "share": None} for name, count in record.exchanges.items()],
+        "secure_sum": record.secure_sum(),
+        "cost": None,
+    }
+
+
+def sentences(run: Findings, task: Mapping[str, Any]) -> dict[str, str]:
+    """By question, its answer for one run. `task` has the task's words."""
+    privacy, row = run["privacy"], task["row"]
+    statistics, consequence = (text.format(row=row) for text in _STATISTICS[privacy["payloads"]])
+    summed = privacy["secure_sum"]
+    answers = {
+        "What could the coordinator learn?": (
+            _sums_only(summed, statistics, consequence) if summed else _everything(statistics, consequence)
+        ),
+        "What could the other clinics learn?": _other_clinics(privacy),
+        "What is not covered?": _not_covered(summed, simulated="partition" in run["data"]),
+    }
+    if privacy["cost"]:
+        answers["What did it cost?"] = _cost(privacy["cost"], summed)
+    return answers
+
+
+def remarks(privacy: Findings) -> list[str]:
+    """The short form, for a terminal or a notebook."""
+    if not (summed := privacy["secure_sum"]):
+        return []
+    lines = [f"Secure sums: the coordinator saw only totals over {_behind(summed)}. The totals have no noise."]
+    if summed["left"]:
+        lines.append(_leavers(summed))
+    if privacy["cost"]:
+        lines.append(_cost(privacy["cost"], summed))
+    return lines
+
+
+def _everything(statistics: str, consequence: str) -> str:
+    return (
+        f"All that each clinic sent: its exact number of rows, {statistics}, and its outcomes by risk score. "
+        f"{consequence} With secure sums (--secure), it would see only totals over the clinics."
+    )
+
+
+def _behind(summed: Findings) -> str:
+    if summed["groups"]:
+        return f"{len(summed['groups'])} fixed groups of at least {summed['smallest_sum']} clinics"
+    return f"{'at least ' if summed['left'] else ''}{summed['smallest_sum']} clinics"
+
+
+def _sums_only(summed: Findings, statistics: str, consequence: str) -> str:
+    others = summed["colluders"] - 1
+    allies = f", even with the secrets of {others} more {'clinic' if others == 1 else 'clinics'}" if others else ""
+    text = (
+        f"Who took part, and totals over {_behind(summed)}: the number of rows, {statistics}, and the outcomes by "
+        f"risk score. It could subtract its own part, but could not read another clinic's payload{allies}. "
+        f"The totals are exact, so what is rare in a whole total still shows. {consequence}"
+    )
+    return f"{text} {_leavers(summed)}" if summed["left"] else text
+
+
+def _leavers(summed: Findings) -> str:
+    names = [item["clinic"] for item in summed["left"]]
+    listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+    return f"{listed} left during the run. Totals from before and after a clinic leaves can show what it had sent."
+
+
+def _other_clinics(privacy: Findings) -> str:
+    if privacy["secure"]:
+        return "The global model after every round, who took part and who left, and the rounded total of all rows."
+    shared = "every other clinic's trees" if privacy["payloads"] == "trees" else "the global model after every round"
+    return f"They saw {shared}, each clinic's rounded weight, and why any payload was set aside."
+
+
+def _not_covered(summed: Findings | None, simulated: bool) -> str:
+    lines = ["Nothing here has noise, so no patient has a guarantee: the model itself can show whose rows it saw."]
+    if summed:
+        lines.append(
+            "Secure sums assume a coordinator that follows the protocol, and passes on the clinics' true keys; every "
+            f"clinic's log must show the session {summed['session'][:16]}. A clinic that lies within a total cannot "
+            "be traced. No cryptographer has reviewed this design."
+        )
+    if simulated:
+        lines.append(
+            "This is a simulation. Its local and pooled models, its test figures and the clinics' sizes on this page "
+            "were worked out from the rows themselves, outside any protection."
+        )
+    else:
+        lines.append("This clinic's own figures and log go to the platform, outside any protection.")
+    return " ".join(lines)
+
+
+def _cost(cost: Findings, summed: Findings | None) -> str:
+    def pair(name: str, style: str, unit: float = 1) -> str:
+        values = (cost[name][side] for side in ("with", "without"))
+        return " against ".join("none" if value is None else format(value / unit, style) for value in values)
+
+    change = cost["largest_change_in_risk"]
+    moved = f"no test row's risk differs by more than {change:.1e}" if change else "every test row has the same risk"
+    text = (
+        f"Compared with the same run without it, {moved}: AUROC {pair('auroc', '.4f')}, Brier {pair('brier', '.4f')}. "
+        f"It took {pair('exchanges', '.0f')} exchanges, {pair('bytes', '.1f', 1e6)} MB, "
+        f"and roughly {pair('seconds', '.1f')} seconds."
+    )
+    if summed and summed["groups"]:
+        return f"{text} The models differ because a secure median is over groups, and a plain one over clinics."
+    return text
