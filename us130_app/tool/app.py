@@ -21,6 +21,7 @@ from clients.tables.files import sources
 from clients.tables.table import Table, read_table
 from clients.tables.task import Task
 from clients.us130.task import US130
+from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
 from us130_app.runtime.sdk import system_settings
@@ -158,6 +159,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             },
             "notes": trained.notes,
             "cost": cost,
+            "privacy": account(plan, trained.record),
         }
         return outputs.after_training(self.resolve_local_output_path, trained, local, monitor.held_out, log)
 
