@@ -107,7 +107,7 @@ class Exchange:
         self.agreement: Agreement | None = None
         self._schedule: list[tuple[str, int]] | None = None
         self._rounds: Counter[str] = Counter()
-        self._over = False
+        self._over = self._calibrated = False
         self._masking: Masking | None = None
         self.record = Record()
         #: Sees each reply as it came, also while this clinic abstains.
@@ -125,7 +125,9 @@ class Exchange:
     @property
     def completed(self) -> bool:
         """Whether the run has reached its end without a failed round, with or without this clinic."""
-        return self.agreement is not None and not self._over and self.used >= self.total
+        # Routed exchanges also run out if every clinic abstains, since such an exchange is idle and does not fail.
+        fruitless = self._routed and not self._calibrated
+        return self.agreement is not None and not self._over and self.used >= self.total and not fruitless
 
     @property
     def roster(self) -> Roster | None:
@@ -264,6 +266,7 @@ class Exchange:
         fields = self._round_trip(payload, HANDSHAKE if self._routed else str(name), self._next_id(number))
         envelope = checked(_Envelope, fields)
         self.on_reply(fields)
+        self._calibrated |= (envelope.aggregator, envelope.status) == ("calibration", "ok")
         if envelope.status == "failed":
             where = f"round {number} of {name}" if name else f"a round of {printable(envelope.aggregator)}"
             self._fail(f"{where} failed: {printable(envelope.error, 2000)}")

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import us130_app
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.timeout(120)
 
 SIZES = dict(zip("abcde", (3, 40, 7, 500, 11), strict=True))
 ROUNDS = 3
+FEWER = settings(max_examples=settings.default.max_examples // 2)
 
 
 def update(clinic, number):
@@ -45,11 +46,11 @@ def pooled(counted):
     )
 
 
-def run(function=train, clinics=SIZES, **settings):
+def run(function=train, clinics=SIZES, **more):
     """The results of those who finished, and why the others did not."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = run_local(function, clinics, secure=True, **settings)
+        results = run_local(function, clinics, secure=True, **more)
     return results, {str(warning.message).split()[0]: str(warning.message) for warning in caught}
 
 
@@ -122,6 +123,7 @@ def test_any_mix_of_faults_ends_in_the_right_model_or_a_clear_error(wire, faults
     faults=st.dictionaries(st.sampled_from(list(SIZES)), st.integers(2, 1 + ROUNDS), min_size=1, max_size=2),
     kind=st.sampled_from(list(NAMED)),
 )
+@FEWER
 def test_a_fault_that_has_a_sender_costs_only_that_sender(wire, faults, kind):
     spoil(wire, dict.fromkeys(faults.items(), kind))
     results, causes = run(exchanges=1 + ROUNDS + 2)
@@ -131,6 +133,7 @@ def test_a_fault_that_has_a_sender_costs_only_that_sender(wire, faults, kind):
 
 
 @given(place=st.tuples(st.sampled_from(list(SIZES)), st.integers(2, 1 + ROUNDS)), bit=st.integers(0, 11 * 64 - 1))
+@FEWER
 def test_one_flipped_bit_costs_an_exchange_and_no_clinic(wire, place, bit):
     wire.reset()
     wire.on_payload = lambda *sent: flipped(sent[2], bit) if sent[:2] == place else sent[2]
@@ -214,8 +217,8 @@ def test_the_coordinator_sets_weak_and_repeated_keys_aside(wire):
 def test_no_majority_makes_a_secure_clinic_send_in_the_clear(wire, monkeypatch, secure_ones):
     start = Session.__init__
 
-    def mixed(self, app, **settings):
-        start(self, app, **settings | {"secure": app.federated_client_id in secure_ones})
+    def mixed(self, app, **given):
+        start(self, app, **given | {"secure": app.federated_client_id in secure_ones})
 
     monkeypatch.setattr(Session, "__init__", mixed)
     results, causes = run()

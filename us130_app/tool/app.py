@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from aggregators.errors import located, printable
+from aggregators.errors import located, own_line, printable
 from aggregators.sdk import secure_count
 from clients.errors import InputError, RunError
 from clients.model import MODEL_FILE, Model
@@ -15,6 +15,7 @@ from clients.run.clinic import Clinic, Trained
 from clients.run.exchange import Exchange
 from clients.run.options import parse_options
 from clients.run.plan import Plan
+from clients.run.privacy import Privacy
 from clients.tables.cohort import Cohort, held_out
 from clients.tables.encoder import Encoded, advice, for_prediction, for_training
 from clients.tables.files import sources
@@ -92,10 +93,22 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         return Plan.build(
             config.model, name, parse_options(pairs),
             exchanges=config.federated_rounds, seed=config.seed, evaluates=True, extra=self._extra(),
+            privacy=Privacy(config.secure),
         )  # fmt: skip
 
+    def _read(self, path: Path) -> Encoded:
+        try:
+            return for_training(_table(path, US130), US130)
+        except InputError:
+            if not self._settings().secure:
+                raise
+        raise InputError(
+            f"{printable(path.name)} cannot be used. The reason may quote a cell, so under secure it is not uploaded; "
+            "to see it, run `us130 run --data FILE` in the clinic"
+        )
+
     def _prepare(self, path: Path) -> tuple[Encoded, Monitor]:
-        encoded = for_training(_table(path, US130), US130)
+        encoded = self._read(path)
         encoded.notes.extend(advice([encoded]))
         kept = held_out(encoded.cohort.patients, self._settings().validation_share)
         if kept.all() or not kept.any():
@@ -120,8 +133,13 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             return self._train(data.data, exchange)
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, InputError | RunError) else located(error)
+            withheld = self._settings().secure and not isinstance(error, InputError | RunError)
+            if withheld:  # the text of an unforeseen error may quote a row
+                cause = f"{type(error).__name__}{own_line(error)}; under secure, its text stays in the clinic"
             self._log_error(cause)
             if system_settings.test_mode or not exchange.completed:
+                if withheld:
+                    raise RunError(cause) from None
                 if isinstance(error, SystemExit):  # the SDK would take the thread's silent end for a success
                     raise RunError(cause) from error
                 raise

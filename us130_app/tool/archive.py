@@ -11,6 +11,7 @@ from clients.errors import RunError
 from clients.model import Model
 from clients.run.clinic import replay
 from clients.run.plan import Plan
+from clients.run.privacy import Privacy
 from clients.tables.agreement import task_difference
 from us130_app.runtime.sdk import system_settings
 
@@ -26,6 +27,7 @@ def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str
         seed=seed,
         evaluates=True,
         extra=extra,
+        privacy=Privacy.from_terms(terms),
     )
     # The model's numbers are for the clinics' columns, and it would be saved under the coordinator's.
     if plan.terms()["encoder_version"] != terms["encoder_version"] or task_difference(plan.task, terms):

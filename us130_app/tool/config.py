@@ -13,7 +13,7 @@ from us130_app.runtime.app import RunConfig
 from us130_app.runtime.sdk import AppInputConfig, AppOutputConfig
 
 AUTO = "auto"
-_TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT"}
+_TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT", bool: "BOOLEAN"}
 
 
 @dataclass
@@ -29,6 +29,10 @@ class ToolConfig(RunConfig):
     seed: int = Field(default=0, description="The same seed gives the same model.")
     validation_share: float = Field(
         default=0.2, description="The share of each clinic's patients held out for evaluation."
+    )
+    secure: bool = Field(
+        default=False,
+        description="Mask every payload, so that the coordinator sees only sums. Takes 3 clinics and 3 more exchanges.",
     )
 
 
@@ -58,7 +62,7 @@ def app_yml(name: str) -> str:
             "name": key,
             "type": "CATEGORICAL" if field.examples else _TYPES[type(field.default)],
             "description": field.description,
-            "default": str(field.default),
+            "default": str(field.default).lower() if field.default is False else str(field.default),
             "options": field.examples or [],
         }
         for key, field in _described(ToolConfig).items()

@@ -15,17 +15,19 @@ from clients.model import Model
 from clients.run.clinic import Trained
 from clients.storage import csv_text, replace_files
 from clients.tables.cohort import Cohort
-from us130_app.report import analysis
+from us130_app.report import analysis, privacy
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer
 from us130_app.report.page import render, render_prediction
 from us130_app.tool.config import ToolOutput
 
 Place = Callable[[str], Path]
+#: The SDK refuses a missing or empty output.
+_WITHHELD = "A secure run uploads nothing about single rows. To score rows, run a prediction with the model."
 
 
 def _write(
-    place: Place, model: Model, rows: Cohort, drivers: dict[str, Any], page: str, lines: list[str]
+    place: Place, model: Model, predictions: pd.DataFrame, drivers: dict[str, Any], page: str, lines: list[str]
 ) -> ToolOutput:
     predictor, table = model.predictor, pd.DataFrame(drivers["importance"])
     if isinstance(predictor, ExactLinear):
@@ -36,7 +38,7 @@ def _write(
         )
     if model.synthetic:
         lines = [*lines, SYNTHETIC_NOTICE]
-    return _output(place, model.predict(rows), table.assign(**model.mark), page, [*lines, "Not for clinical use."])
+    return _output(place, predictions, table.assign(**model.mark), page, [*lines, "Not for clinical use."])
 
 
 def _output(
@@ -82,7 +84,9 @@ def after_training(
     if overall and not overall.suppressed:
         lines.append(f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}.")
     lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
-    return _write(place, model, held_out, run, render([run], answers=answers, federation=trained.evaluation), lines)
+    predictions = pd.DataFrame({"withheld": [_WITHHELD]}) if run["privacy"]["secure"] else model.predict(held_out)
+    page = render([run], answers=answers, federation=trained.evaluation)
+    return _write(place, model, predictions, run, page, lines + privacy.remarks(run["privacy"]))
 
 
 def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str]) -> ToolOutput:
@@ -97,4 +101,4 @@ def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str])
         "data": {"synthetic": model.synthetic or rows.synthetic},
     }
     drivers = analysis.drivers(model, rows)
-    return _write(place, model, rows, drivers, render_prediction(run | drivers), [summary, *notes])
+    return _write(place, model, model.predict(rows), drivers, render_prediction(run | drivers), [summary, *notes])

@@ -76,7 +76,7 @@ class PlatformRunner(LocalFederatedRunner):
         last = super()._run_aggregator(*arguments, **named)
         if self._idle_app is not None:
             # The SDK uploads only what a training app has saved, and never asks an aggregator for its model.
-            if last["status"] != "ok" or not (file := self._aggregators[last["aggregator"]].save_model(last)):  # type: ignore[attr-defined]
+            if last["status"] == "failed" or not (file := self._aggregators[last["aggregator"]].save_model(last)):  # type: ignore[attr-defined]
                 raise RunError(f"the run gave no model: {last.get('error', 'it ended before calibration')}")
             self._idle_app.saver.save(file, self._idle_app.get_model_name())
         return last
