@@ -1,5 +1,7 @@
 # Each target makes .venv and installs what it lacks.
-PYTHON ?= python3
+PYTHON ?= python3 python3.13 python3.12 python3.11 python
+# Debian's Python lacks ensurepip until python3-venv is installed, and would leave half a .venv.
+USABLE := import ensurepip, sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -25,8 +27,12 @@ bench: .venv/.has-core
 	$(BIN)/python benchmarks/speed.py
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	@for python in $(PYTHON); do \
+	  if $$python -c '$(USABLE)' 2>/dev/null; then exec $$python -m venv .venv; fi; \
+	done; \
+	echo "No usable Python among: $(PYTHON). Install Python 3.11, 3.12 or 3.13 (on Debian or Ubuntu, with its" \
+	  "venv package), or name yours: make PYTHON=/path/to/python3.12" >&2; \
+	exit 1
 
 .venv/.has-core: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .

@@ -34,7 +34,12 @@ def seeded(seed: int) -> Iterator[Any]:
     clinics take turns, and each puts both back as it found them.
     """
     with _TORCH:
-        import torch
+        try:
+            import torch
+        except ModuleNotFoundError:
+            raise InputError(
+                "a neural network needs torch 2.5 or newer; install it, or on an Intel Mac choose another model"
+            ) from None
 
         threads = torch.get_num_threads()
         torch.set_num_threads(1)

@@ -4,6 +4,7 @@ import re
 import shutil
 import tempfile
 from importlib import metadata, resources
+from importlib.util import find_spec
 from pathlib import Path
 
 from wheel.wheelfile import WheelFile
@@ -16,6 +17,7 @@ from us130_app.tool.app import TEST_DATA
 from us130_app.tool.config import app_yml
 
 _DISTRIBUTION = "flnet-aggregators"
+_SDK = "FL-Net-Python-Tool-API"
 _PACKAGES = ("aggregators", "clients", "us130_app")
 _TEST_ROWS = 3000
 
@@ -47,9 +49,9 @@ def _fill(folder: Path, name: str, cuda: bool) -> None:
     (folder / "app.yml").write_text(app_yml(name), encoding="utf-8")
     write_csv(folder / TEST_DATA, synthetic_table(_TEST_ROWS))
     wheel = _write_wheel(folder / "vendor")
-    pins = [
-        f"{package}=={metadata.version(package).partition('+')[0]}" for package in ("FL-Net-Python-Tool-API", "torch")
-    ]
+    # The image gets the torch that the team has tried. An Intel Mac has none, and its image gets the newest.
+    torch = f"torch=={metadata.version('torch').partition('+')[0]}" if find_spec("torch") else "torch"
+    pins = [f"{_SDK}=={metadata.version(_SDK)}", torch]
     (folder / "requirements.txt").write_text("\n".join([*pins, f"./vendor/{wheel.name}", ""]), encoding="utf-8")
 
 
