@@ -58,9 +58,7 @@ def choose(model: Any, task: Task, seed: int) -> Choice:
     if isinstance(model, str):
         return Choice(model, learner_named(model))
     if isinstance(model, Named):
-        choice = choose(model.model, task, seed)
-        # A learner has a name of its own, under which a registered one is found again.
-        return choice if choice.template is None else replace(choice, name=own_name(model.name))
+        return replace(choose(model.model, task, seed), name=own_name(model.name))
     if is_subclass(model, Learner):
         validate_learner(model)
         return Choice(own_name(model.name), model)

@@ -8,7 +8,9 @@ NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_is_stored_clean_runs_quietly_and_plots(path, tmp_path, monkeypatch):
+def test_a_notebook_is_stored_clean_runs_quietly_and_plots(path, tmp_path, monkeypatch, request):
+    if "TEST_MODE" in path.read_text(encoding="utf-8"):
+        request.getfixturevalue("test_mode_lock")
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     monkeypatch.setenv("US130_ROWS", "4000")

@@ -200,10 +200,19 @@ def check(
 @app.command("new-tool")
 def new_tool(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    task: TaskOption = None,
+    models: Annotated[
+        list[str] | None,
+        Option("--model", "--models", metavar="A,B", help="Names or module:attribute; the first is the default."),
+    ] = None,
+    aggregators: Annotated[
+        list[str] | None, Option("--aggregator", "--aggregators", metavar="A,B", help="The same for aggregators.")
+    ] = None,
+    option: Options = None,
     cuda: Annotated[bool, Option("--cuda", help="Put torch's CUDA build into the image: gigabytes larger.")] = False,
 ) -> None:
-    """Write an FL-Net tool that the platform can build as it is."""
-    _commands().new_tool(folder, cuda)
+    """Write an FL-Net tool that the platform can build as it is, with copies of your own files."""
+    _commands().new_tool(folder, cuda, task, models or [], aggregators or [], option or [])
 
 
 def _describe(error: OSError) -> str:

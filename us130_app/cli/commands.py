@@ -1,6 +1,5 @@
 """What each `us130` command does."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +16,9 @@ from clients.run.options import CLIENT, learner_settings, parse_options
 from clients.run.plan import fitting_aggregators
 from clients.run.privacy import NO_PRIVACY, Privacy
 from clients.tables.task import Task
-from clients.task_file import read_task
 from clients.us130.task import US130
 from us130_app.choices import ATTACKS, PARTITIONS
-from us130_app.cli.code import imported, named_aggregators, named_models
+from us130_app.cli.code import chosen_task, imported, named_aggregators, named_models
 from us130_app.cli.explaining import show_explanations
 from us130_app.cli.terminal import progress, say, table
 from us130_app.data.dataset import load
@@ -32,22 +30,6 @@ from us130_app.report.privacy import remarks as privacy_remarks
 from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
-
-
-def chosen_task(target: str | None) -> Task:
-    """What --task names: a task file, or a `Task` in a team's module."""
-    if target is None:
-        return US130
-    if not re.fullmatch(r".+:[\w.]+", target) or Path(target).is_file() or target.endswith(".toml"):
-        if target.endswith(".py"):
-            raise InputError(f"--task {printable(target)}: name the task in it too, such as {printable(target)}:TASK")
-        return read_task(Path(target))
-    task = imported(target)
-    if not isinstance(task, Task):
-        raise InputError(
-            f'--task {printable(target)}: is a {type(task).__name__}; name a Task, such as US130.without("race")'
-        )
-    return task
 
 
 @dataclass(frozen=True)
@@ -295,8 +277,14 @@ def check(target: str, examples: int) -> bool:
     return verdict.passed
 
 
-def new_tool(folder: Path, cuda: bool = False) -> None:
+def new_tool(
+    folder: Path, cuda: bool, task: str | None, models: list[str], chosen: list[str], options: list[str]
+) -> None:
+    from us130_app.cli.shipping import wiring_for
     from us130_app.tool.scaffold import write_tool
 
-    write_tool(folder, cuda=cuda)
+    wiring = wiring_for(task, _names(models), _names(chosen), options)
+    write_tool(folder, cuda=cuda, wiring=wiring)
+    if copied := [file.as_posix() for file in wiring.sources.files]:
+        say(f"Copied {', '.join(copied)}. If your code reads other files, copy those yourself, but no real rows.")
     say(f"Wrote an FL-Net tool to {folder}. Try it there with: TEST_MODE=true python -m main")

@@ -1,7 +1,7 @@
 """The FL-Net tool: one clinic's app, from its file to its outputs."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
@@ -30,6 +30,7 @@ from us130_app.tool import outputs
 from us130_app.tool.archive import rebuilt
 from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput
 from us130_app.tool.monitor import Monitor
+from us130_app.tool.team import Team
 from us130_app.tool.workarounds import INPUT, PlatformApp
 
 TEST_DATA = Path("test_data/synthetic.csv")
@@ -45,11 +46,17 @@ def _table(path: Path, task: Task) -> Table:
 
 
 class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
-    def __init__(self, extra: Mapping[str, Any] | None = None, test_settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        extra: Mapping[str, Any] | None = None,
+        test_settings: Mapping[str, Any] | None = None,
+        *,
+        task: Task = US130,
+        models: Mapping[str, Any] | None = None,
+    ) -> None:
         self.test_settings = dict(test_settings or {})
         super().__init__(self.test_settings)
-        # Behind a function, because the SDK deep-copies the app, and a team's aggregator may hold a lock.
-        self._extra: Callable[[], Mapping[str, Any]] = lambda: extra or {}
+        self._team = Team(extra or {}, models or {}, task)
         self.model: Model | None = None
         self._check_declarations()
         blank_app()  # the local baseline needs it, and building it later would disturb the SDK's settings
@@ -85,20 +92,12 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             raise InputError("validation_share: must be above 0 and at most 0.9")
         pairs = [pair for pair in config.aggregator_options.replace(";", ",").split(",") if pair.strip()]
         name = None if config.aggregator.strip() in ("", AUTO) else config.aggregator.strip()
-        if name and ":" in name and name not in self._extra():
-            raise InputError(
-                f"aggregator: a hyperparameter cannot name code; import {printable(name, 80)} in main.py, "
-                "list it in OWN_AGGREGATORS, and give the name that it has there"
-            )
-        return Plan.build(
-            config.model, name, parse_options(pairs),
-            exchanges=config.federated_rounds, seed=config.seed, evaluates=True, extra=self._extra(),
-            privacy=Privacy(config.secure),
-        )  # fmt: skip
+        run = {"exchanges": config.federated_rounds, "seed": config.seed, "privacy": Privacy(config.secure)}
+        return self._team.plan(config.model, name, parse_options(pairs), **run)
 
     def _read(self, path: Path) -> Encoded:
         try:
-            return for_training(_table(path, US130), US130)
+            return for_training(_table(path, self._team.task), self._team.task)
         except InputError:
             if not self._settings().secure:
                 raise
@@ -145,7 +144,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
                 raise
         trained = self.model is not None
         if coordinates and not trained:  # the platform publishes the coordinator's model, and no other
-            self.model = rebuilt(replies, self._extra())
+            self.model = rebuilt(replies, self._team)
         return outputs.without_results(self.resolve_local_output_path, cause, trained)
 
     def _train(self, path: Path, exchange: Exchange) -> ToolOutput:
@@ -216,4 +215,4 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
                 f"there is no trained model at {printable(file)}; predict with the image that was built for a "
                 "published model, and check that .dockerignore does not list the folder"
             )
-        self.model = Model.load(file)
+        self.model = self._team.load(file)

@@ -14,38 +14,34 @@ from clients.run.plan import Plan
 from clients.run.privacy import Privacy
 from clients.tables.agreement import task_difference
 from us130_app.runtime.sdk import system_settings
+from us130_app.tool.team import Team
 
 
-def plan_from_terms(terms: Mapping[str, str], exchanges: int, extra: Mapping[str, Any]) -> Plan:
+def plan_from_terms(terms: Mapping[str, str], exchanges: int, team: Team) -> Plan:
     """The plan that the clinics agreed on in a handshake."""
     options, seed = json.loads(terms["options"]), int(terms["seed"])
-    plan = Plan.build(
-        terms["model"],
-        terms["aggregator"],
-        options,
-        exchanges=exchanges,
-        seed=seed,
-        evaluates=True,
-        extra=extra,
-        privacy=Privacy.from_terms(terms),
-    )
+    run = {"exchanges": exchanges, "seed": seed, "privacy": Privacy.from_terms(terms)}
+    plan = team.plan(terms["model"], terms["aggregator"], options, **run)
     # The model's numbers are for the clinics' columns, and it would be saved under the coordinator's.
     if plan.terms()["encoder_version"] != terms["encoder_version"] or task_difference(plan.task, terms):
         raise RunError("the coordinator encodes rows unlike the clinics, so it has no model; use one image everywhere")
+    # Replies may hold only how far the model has moved, so the coordinator's must be the same from the start.
+    if not plan.learner.terms(plan.model.template, plan.task).items() <= terms.items():
+        raise RunError("the coordinator's own model is unlike the clinics', so it has none; use one image everywhere")
     return plan
 
 
-def rebuilt(replies: list[dict[str, Any]], extra: Mapping[str, Any]) -> Model:
+def rebuilt(replies: list[dict[str, Any]], team: Team) -> Model:
     """The model of a run, from all its replies."""
-    plan = plan_from_terms(replies[0]["plan"], replies[0]["exchanges"], extra)
+    plan = plan_from_terms(replies[0]["plan"], replies[0]["exchanges"], team)
     return replay(plan, [reply for reply in replies if reply["status"] == "ok"])
 
 
 class Archive:
     """The aggregators' record of recent runs' replies."""
 
-    def __init__(self, extra: Mapping[str, Any]) -> None:
-        self._extra = extra
+    def __init__(self, team: Team) -> None:
+        self._team = team
         self._runs: dict[str, list[dict[str, Any]]] = {}
 
     @staticmethod
@@ -64,4 +60,4 @@ class Archive:
         replies = self._runs.get(self._run_of(aggregated), [])
         if not any(reply["aggregator"] == "calibration" for reply in replies):
             return None
-        return rebuilt(replies, self._extra).save(system_settings.model_dir).name
+        return rebuilt(replies, self._team).save(system_settings.model_dir).name

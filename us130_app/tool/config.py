@@ -1,5 +1,6 @@
 """The tool's hyperparameters, inputs and outputs; and app.yml, which is written from them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,12 @@ class ToolConfig(RunConfig):
 @dataclass
 class ToolInput(AppInputConfig):
     #: A path, because pandas' defaults would misread lab results and diagnosis codes.
-    data: Path = Field(description="US-130 encounters, as UCI's table or the platform's export.", title="CSV")
+    data: Path = Field(description="The clinic's table, with the columns of the tool's task.", title="CSV")
 
 
 @dataclass
 class ToolOutput(AppOutputConfig):
-    predictions: Any = Field(default=None, description="Each held-out or new encounter's probability.", title="CSV")
+    predictions: Any = Field(default=None, description="Each held-out or new row's probability.", title="CSV")
     coefficients: Any = Field(
         default=None, description="Coefficients, odds ratios or feature importances.", title="CSV"
     )
@@ -56,14 +57,15 @@ def _described(kind: type) -> dict[str, Any]:
     return {field.name: field.default for field in fields(kind) if hasattr(field.default, "description")}
 
 
-def app_yml(name: str) -> str:
+def app_yml(name: str, question: str, defaults: Mapping[str, Any], own_models: Sequence[str]) -> str:
+    """`question` is what the task predicts, and `defaults` take the place of those in `ToolConfig`."""
     hyperparameters = [
         {
             "name": key,
             "type": "CATEGORICAL" if field.examples else _TYPES[type(field.default)],
             "description": field.description,
-            "default": str(field.default).lower() if field.default is False else str(field.default),
-            "options": field.examples or [],
+            "default": "false" if field.default is False else str(defaults.get(key, field.default)),
+            "options": [*own_models, *field.examples] if key == "model" else field.examples or [],
         }
         for key, field in _described(ToolConfig).items()
     ]
@@ -79,7 +81,7 @@ def app_yml(name: str) -> str:
         "slug": name,
         "type": "ANALYSIS",
         "sourceUrl": None,
-        "shortDescription": "Federated prediction of 30-day readmission on US-130. Not for clinical use.",
+        "shortDescription": f"Federated prediction of {question}. Not for clinical use.",
         "longDescription": None,
     }
     config = {

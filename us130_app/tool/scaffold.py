@@ -7,29 +7,30 @@ from importlib import metadata, resources
 from importlib.util import find_spec
 from pathlib import Path
 
+from jinja2 import Environment, StrictUndefined
 from wheel.wheelfile import WheelFile
 
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import write_csv
-from clients.us130.synthetic import synthetic_table
 from us130_app.tool.app import TEST_DATA
 from us130_app.tool.config import app_yml
+from us130_app.tool.sources import DISTRIBUTION, PACKAGES
+from us130_app.tool.wiring import EXAMPLE, TASK_FILE, Wiring
 
-_DISTRIBUTION = "flnet-aggregators"
 _SDK = "FL-Net-Python-Tool-API"
-_PACKAGES = ("aggregators", "clients", "us130_app")
 _TEST_ROWS = 3000
+_JINJA = Environment(trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined)
 
 
 def _write_wheel(folder: Path) -> Path:
     """This very code as a wheel: the project is not on PyPI, and its source tree may be long gone."""
-    installed = metadata.distribution(_DISTRIBUTION)
-    stem = f"{_DISTRIBUTION.replace('-', '_')}-{installed.version}"
+    installed = metadata.distribution(DISTRIBUTION)
+    stem = f"{DISTRIBUTION.replace('-', '_')}-{installed.version}"
     folder.mkdir()
     wheel = folder / f"{stem}-py3-none-any.whl"
     with WheelFile(wheel, "w") as archive:
-        for package in _PACKAGES:
+        for package in PACKAGES:
             root = Path(str(resources.files(package)))
             for file in sorted(root.rglob("*")):
                 if file.is_file() and file.suffix != ".pyc":
@@ -39,29 +40,44 @@ def _write_wheel(folder: Path) -> Path:
     return wheel
 
 
-def _fill(folder: Path, name: str, cuda: bool) -> None:
+def _write_template(folder: Path, wiring: Wiring) -> None:
     for template in Path(__file__).with_name("template").iterdir():
-        if template.is_file():  # dot files are kept under other names, which packaging tools leave alone
-            shutil.copyfile(template, folder / template.name.replace("dot-", "."))
+        # Dot files are kept under other names, which packaging tools leave alone.
+        file = folder / template.name.replace("dot-", ".").removesuffix(".jinja")
+        if template.suffix == ".jinja":
+            text = _JINJA.from_string(template.read_text(encoding="utf-8")).render(wiring=wiring)
+            file.write_text(text, encoding="utf-8")
+        elif template.is_file() and (template.name != EXAMPLE or wiring.has_example):
+            shutil.copyfile(template, file)
+
+
+def _fill(folder: Path, name: str, cuda: bool, wiring: Wiring) -> None:
+    _write_template(folder, wiring)
+    for inside, file in wiring.sources.files.items():
+        (folder / inside).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / inside)
+    if wiring.task_file:
+        shutil.copyfile(wiring.task_file, folder / TASK_FILE)
     if cuda:  # the platform's pipeline passes no build arguments, so the Dockerfile's default must change
         dockerfile = folder / "Dockerfile"
         dockerfile.write_bytes(dockerfile.read_bytes().replace(b"ARG CUDA=false", b"ARG CUDA=true"))
-    (folder / "app.yml").write_text(app_yml(name), encoding="utf-8")
-    write_csv(folder / TEST_DATA, synthetic_table(_TEST_ROWS))
+    declared = app_yml(name, wiring.task.words.question, wiring.defaults, list(wiring.models))
+    (folder / "app.yml").write_text(declared, encoding="utf-8")
+    write_csv(folder / TEST_DATA, wiring.task.made_up(_TEST_ROWS))
     wheel = _write_wheel(folder / "vendor")
     # The image gets the torch that the team has tried. An Intel Mac has none, and its image gets the newest.
     torch = f"torch=={metadata.version('torch').partition('+')[0]}" if find_spec("torch") else "torch"
-    pins = [f"{_SDK}=={metadata.version(_SDK)}", torch]
+    pins = [f"{_SDK}=={metadata.version(_SDK)}", torch, *wiring.sources.requirements()]
     (folder / "requirements.txt").write_text("\n".join([*pins, f"./vendor/{wheel.name}", ""]), encoding="utf-8")
 
 
-def write_tool(folder: Path, *, cuda: bool = False) -> None:
+def write_tool(folder: Path, *, cuda: bool = False, wiring: Wiring | None = None) -> None:
     """With `cuda`, the image gets the torch that can use a GPU, which is several gigabytes larger."""
     if folder.exists() and (not folder.is_dir() or any(entry.name != ".git" for entry in folder.iterdir())):
         raise InputError(f"{printable(folder)} already exists and is not empty; choose a new folder")
     name = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower()).strip("-") or "us130-tool"
     with tempfile.TemporaryDirectory() as draft:  # so that a failure leaves no half-written tool
-        _fill(Path(draft), name, cuda)
+        _fill(Path(draft), name, cuda, wiring or Wiring())
         folder.mkdir(parents=True, exist_ok=True)
         for entry in Path(draft).iterdir():
             shutil.move(entry, folder / entry.name)

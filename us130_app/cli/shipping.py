@@ -1,0 +1,82 @@
+"""From the arguments of `new-tool` to what the tool is made of. What would fail in the tool is refused here."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import aggregators
+from aggregators.errors import printable
+from aggregators.registry import is_factory
+from clients.errors import InputError
+from clients.learners.catalogue import LEARNERS
+from clients.learners.choice import choose, is_module, own_name
+from clients.run.options import parse_options
+from us130_app.cli.code import (
+    aggregator_names,
+    attribute_of,
+    chosen_task,
+    imported,
+    is_task_file,
+    module_of,
+    named_aggregators,
+    named_models,
+)
+from us130_app.tool.team import Team
+from us130_app.tool.wiring import TASK_FILE, Wiring
+
+
+def _include(wiring: Wiring, target: str) -> str:
+    imported(target)  # again, in case a later file of the same name has taken its place
+    return wiring.include(module_of(target), attribute_of(target))
+
+
+def _wire_task(wiring: Wiring, target: str) -> None:
+    wiring.task = chosen_task(target)
+    if is_task_file(target):
+        wiring.task_file, wiring.task_code = Path(target), json.dumps(TASK_FILE)
+    else:
+        wiring.task_code = _include(wiring, target)
+
+
+def _wire_models(wiring: Wiring, targets: list[str]) -> dict[str, Any]:
+    """Returns the team's own by name."""
+    own = {}
+    for target, model in zip(targets, named_models(targets), strict=True):
+        name = choose(model, wiring.task, 0).name
+        wiring.defaults.setdefault("model", name)
+        if ":" in target:
+            own[name], wiring.models[name] = model.model, _include(wiring, target)
+            wiring.seeds_torch |= is_module(model.model)
+        elif name not in LEARNERS:
+            raise InputError(f"--model {name}: name its class as module:attribute, so that its file is copied")
+    return own
+
+
+def _wire_aggregators(wiring: Wiring, targets: list[str]) -> dict[str, Any]:
+    """Returns the team's own by name."""
+    own, made = {}, named_aggregators(targets)
+    for shown, target in aggregator_names(targets).items():
+        # In a hyperparameter, a colon would pass for an attempt to name code.
+        name = own_name(shown) if ":" in target else target
+        wiring.defaults.setdefault("aggregator", name)
+        if ":" in target:
+            own[name], code = made[shown], _include(wiring, target)
+            wiring.aggregators[name] = f"{code}()" if is_factory(imported(target)) else code
+        elif name not in aggregators.names():
+            raise InputError(f"there is no aggregator '{printable(name, 60)}'; see `us130 list`")
+    return own
+
+
+def wiring_for(task: str | None, models: list[str], chosen: list[str], options: list[str]) -> Wiring:
+    wiring = Wiring()
+    if task:
+        _wire_task(wiring, task)
+    own_models = _wire_models(wiring, models)
+    team = Team(_wire_aggregators(wiring, chosen), own_models, wiring.task)
+    if joined := [option for option in options if "," in option or ";" in option]:
+        raise InputError(f"option {printable(joined[0], 60)}: a tool splits options at commas; give each its --option")
+    if models or chosen or options:
+        model, aggregator = wiring.defaults.get("model", "logistic"), wiring.defaults.get("aggregator")
+        plan = team.plan(model, aggregator, parse_options(options))
+        wiring.defaults |= {"aggregator_options": ", ".join(options), "federated_rounds": plan.exchanges}
+    return wiring
