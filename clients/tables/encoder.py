@@ -36,6 +36,8 @@ class Encoded:
     has_patient_ids: bool
     #: The table's columns that the task neither reads nor knows of.
     unused: tuple[str, ...] = ()
+    #: Which of the table's rows the cohort has; None for all.
+    kept: Array | None = None
 
 
 def advice(parts: Iterable[Encoded]) -> list[Note]:
@@ -206,7 +208,7 @@ def for_training(table: Table, task: Task) -> Encoded:
     named = cohort.encounters[cohort.encounters != ""]
     if repeats := len(named) - len(set(named)):
         notes.append(Note.counting(repeats, f"rows repeat an earlier {task.row_id}; they are kept", table.name))
-    return replace(whole, cohort=cohort.take(kept), left_out=left_out)
+    return replace(whole, cohort=cohort.take(kept), left_out=left_out, kept=kept)
 
 
 def for_prediction(table: Table, task: Task) -> Encoded:

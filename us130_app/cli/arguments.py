@@ -152,9 +152,33 @@ def split(
     clinics: Annotated[int | None, Option(min=1, help="Files to write. [default: 5, or one a site]")] = None,
     partition: Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or the sites]")] = None,
     seed: Seed = 0,
+    holdout: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Gets a fifth of the patients, whom no clinic gets: for `score`.")
+    ] = None,
 ) -> None:
     """Deal one table out to one CSV a clinic."""
-    _commands().split(data, clinics, partition, seed, out, task)
+    _commands().split(data, clinics, partition, seed, out, task, holdout)
+
+
+@app.command()
+def score(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="The teams' run folders.")],
+    test_data: Annotated[str, Option(metavar="FILE", help="Rows that no team has seen, as from `split --holdout`.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Gets leaderboard.csv and leaderboard.html.")],
+    task: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODULE:TASK|task.toml",
+            help="A team's task with derived features, which is run; repeatable. A task file fixes the outcome.",
+        ),
+    ] = None,
+    module: Annotated[
+        list[str] | None,
+        Option(metavar="MODULE:NET", help="A team's own network or learner, which is run. Repeatable."),
+    ] = None,
+) -> None:
+    """Rank teams' saved runs on the same test patients."""
+    import_module("us130_app.cli.scoring").score(runs, test_data, out, task or [], module or [])
 
 
 @app.command("new-task")

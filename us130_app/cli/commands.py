@@ -179,9 +179,17 @@ def predict(
     say(f"{len(predictions):,} {model.task.words.row}s, {flagged}: {out}")
 
 
-def split(data: str | None, clinics: int | None, scheme: str | None, seed: int, out: Path, task: str | None) -> None:
+def split(
+    data: str | None,
+    clinics: int | None,
+    scheme: str | None,
+    seed: int,
+    out: Path,
+    task: str | None,
+    holdout: Path | None,
+) -> None:
     require_writable(out)
-    source, scheme, sizes, notes = write_clinics(data, clinics, scheme, seed, out, chosen_task(task))
+    source, scheme, sizes, notes = write_clinics(data, clinics, scheme, seed, out, chosen_task(task), holdout)
     say(*notes, f"Wrote {len(sizes)} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
 
 

@@ -1,5 +1,6 @@
 """The commands that write tables: one file a clinic, and predictions."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import pandas as pd
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.model import Model
-from clients.storage import csv_line, replace_files, restore, write_csv
+from clients.storage import csv_line, replace_files, restore, write_atomically, write_csv
 from clients.tables.derived import leak_warning
 from clients.tables.encoder import advice, every_row, for_prediction
 from clients.tables.files import filled_width
@@ -18,6 +19,7 @@ from clients.tables.table import read_table, whole_rows
 from clients.tables.task import Task
 from clients.us130.task import US130
 from us130_app.data.dataset import Data, find_rows, tables
+from us130_app.data.holdout import holdout_rows, require_free
 from us130_app.data.partitions import SITES, assign, clinic_name, sites_to_keep
 
 
@@ -36,9 +38,20 @@ class Written(NamedTuple):
 
 
 def write_clinics(
-    data: Data, clinics: int | None, scheme: str | None, seed: int, out: Path, task: Task = US130
+    data: Data,
+    clinics: int | None,
+    scheme: str | None,
+    seed: int,
+    out: Path,
+    task: Task = US130,
+    holdout: Path | None = None,
 ) -> Written:
-    """Deal out all rows of one table, with their cells as they are. A site column decides, unless told otherwise."""
+    """Deal out all rows of one table, with their cells as they are. A site column decides, unless told otherwise.
+
+    With `holdout`, the test patients go to that file, and to no clinic.
+    """
+    if holdout:
+        require_free(holdout, out)
     source, producers, _ = find_rows(data, task.header, task)
     if len(producers) > 1:
         raise InputError(f"{source} holds {len(producers)} tables; give the one to split")
@@ -48,28 +61,38 @@ def write_clinics(
     table = read_table(produce(), name, task.header)
     encoded = every_row(table, task)
     notes = [str(note) for note in (*encoded.notes, *advice([encoded]))]
-    if sites := sites_to_keep(encoded.cohort, clinics, scheme):
-        if (unplaced := encoded.cohort.sites == "").any():
-            row = table.numbers[unplaced.argmax()]
+    held = holdout_rows(encoded.cohort) if holdout else np.zeros(len(table), bool)
+    dealt = encoded.cohort.take(~held)
+    if sites := sites_to_keep(dealt, clinics, scheme):
+        if (unplaced := dealt.sites == "").any():
+            row = table.numbers[~held][unplaced.argmax()]
             raise InputError(f"{name}, row {row}: has no {task.site}, so it belongs to no clinic; fill it in")
-        clinics, scheme, homes = len(sites), SITES, pd.Index(sites).get_indexer(encoded.cohort.sites)
+        clinics, scheme, homes = len(sites), SITES, pd.Index(sites).get_indexer(dealt.sites)
         notes += [f"{clinic_name(index)}.csv is {site}." for index, site in enumerate(sites)]
     else:
         clinics, scheme = clinics or 5, scheme or "iid"
-        homes = assign(encoded.cohort, clinics, scheme, seed)
+        homes = assign(dealt, clinics, scheme, seed)
     sizes: list[int] = np.bincount(homes, minlength=clinics).tolist()
     if not all(sizes):
-        raise InputError(f"{len(table)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics")
+        raise InputError(f"{len(dealt)} rows are too few for {clinics} clinics under {scheme}; use fewer clinics")
     rows = whole_rows(produce(), name, task.header)
     header = next(rows)
     width = filled_width(header)
     lines: list[list[str]] = [[] for _ in sizes]
-    for home, row in zip(homes, rows, strict=True):
-        lines[home].append(csv_line(row))
+    held_lines, next_homes = list[str](), iter(homes)
+    for is_held, row in zip(held, rows, strict=True):
+        (held_lines if is_held else lines[next(next_homes)]).append(csv_line(row))
         width = max(width, len(row))
     first_line = csv_line(header[:width])
     texts = {f"{clinic_name(index)}.csv": first_line + "".join(own) for index, own in enumerate(lines)}
-    replace_files(out, texts, lambda: _require_no_clinics(out))
+    with ExitStack() as undo:
+        if holdout:
+            write_atomically(holdout, first_line + "".join(held_lines))
+            undo.callback(holdout.unlink)
+            patients = len(np.unique(encoded.cohort.patients[held]))
+            notes.append(f"Held out {held.sum():,} rows of {patients:,} patients in {holdout}; keep it from the teams.")
+        replace_files(out, texts, lambda: _require_no_clinics(out))
+        undo.pop_all()
     return Written(source, scheme, sizes, notes)
 
 

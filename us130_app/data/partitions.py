@@ -74,15 +74,21 @@ def sites_to_keep(cohort: Cohort, clinics: int | None, scheme: str | None) -> li
     return sites
 
 
+def reference_rows(patients: Array) -> Array | None:
+    """Those of the patients whose id divides by 5, if that is about a fifth."""
+    fifth: Array = patients % 5 == 0
+    return fifth if 0.1 <= fifth.mean() <= 0.3 else None
+
+
 def _test_rows(cohort: Cohort) -> tuple[Array, str]:
     """The rows that the table marks; else the reference split where the ids allow it, so that figures can be compared.
 
     Neither depends on the seed.
     """
-    if (cohort.tested >= 0).any():
+    if (cohort.tested == 1).any():
         return cohort.tested == 1, f"column {cohort.task.split}"
-    fifth: Array = cohort.patients % 5 == 0
-    return fifth if 0.1 <= fifth.mean() <= 0.3 else held_out(cohort.patients, 0.2), "held out"
+    fifth = reference_rows(cohort.patients)
+    return held_out(cohort.patients, 0.2) if fifth is None else fifth, "held out"
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,1 @@
+"""Teams' saved runs, ranked on patients that none of them has seen."""

@@ -1,0 +1,55 @@
+"""Who is clearly better than whom, by a paired bootstrap over the test patients."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from aggregators.kernels.devices import Array
+from clients.evaluation import Ranking
+
+RESAMPLES = 1000
+_PERCENTILES = (2.5, 97.5)
+
+
+@dataclass(frozen=True)
+class Standing:
+    #: One more than the number of entries that are clearly better.
+    rank: int
+    auroc: float
+    auprc: float
+    brier: float
+    #: The 95% interval of its AUROC.
+    interval: tuple[float, float]
+    #: By entry, itself included: its AUROC less that entry's, and the ends of the 95% interval of that.
+    differences: dict[str, tuple[float, float, float]]
+    #: The other entries from which it does not clearly differ.
+    ties: list[str]
+
+
+def _resampled_aurocs(rankings: list[Ranking], patients: Array) -> Array:
+    """One row an entry. All entries get the same draws, in which a patient brings all their rows."""
+    distinct, patient = np.unique(patients, return_inverse=True)
+    random, count = np.random.default_rng(0), len(distinct)
+    draws = (np.bincount(random.integers(count, size=count), minlength=count)[patient] for _ in range(RESAMPLES))
+    aurocs = np.array([[ranking.figures(draw)[0] for ranking in rankings] for draw in draws])
+    with_both_outcomes: Array = aurocs[~np.isnan(aurocs[:, 0])].T
+    return with_both_outcomes
+
+
+def standings(probabilities: dict[str, Array], labels: Array, patients: Array) -> dict[str, Standing]:
+    """By entry, from the highest AUROC down."""
+    rankings = {name: Ranking(values, labels) for name, values in probabilities.items()}
+    figures = {name: ranking.figures() for name, ranking in rankings.items()}
+    names = sorted(rankings, key=lambda name: (-figures[name][0], name))
+    resampled = _resampled_aurocs([rankings[name] for name in names], patients)
+    found = {}
+    for name, own in zip(names, resampled, strict=True):
+        lows, highs = np.percentile(own - resampled, _PERCENTILES, axis=1).tolist()
+        differences = {
+            other: (figures[name][0] - figures[other][0], low, high)
+            for other, low, high in zip(names, lows, highs, strict=True)
+        }
+        ties = [other for other, (_, low, high) in differences.items() if low <= 0 <= high and other != name]
+        low, high = np.percentile(own, _PERCENTILES).tolist()
+        found[name] = Standing(1 + sum(high < 0 for high in highs), *figures[name], (low, high), differences, ties)
+    return found

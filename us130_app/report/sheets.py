@@ -1,0 +1,31 @@
+"""Pages that stand beside the report, and the folders that hold them: the leaderboard and the cohort table."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from aggregators.errors import printable
+from clients.errors import InputError
+
+
+def render_sheet(template: str, **values: Any) -> str:
+    """`values` must hold `synthetic`, `credit` and `notes`, which every sheet shows."""
+    pages = Environment(
+        loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    return pages.get_template(template).render(**values)
+
+
+def replaceable(out: Path, openings: Mapping[str, bytes], data: str | None) -> list[str]:
+    """Those of a command's files that `out` holds already. Refuses a file that does not begin as the command's does."""
+    if data and out.resolve() == Path(data).resolve():
+        raise InputError("--out is the folder of the data, where its CSV file would pass for a clinic; choose another")
+    present = [name for name in openings if (out / name).exists()]
+    for name in present:
+        with (out / name).open("rb") as file:
+            if not re.match(openings[name], file.read(1000)):
+                raise InputError(f"{printable(out / name)} is not from this command; move it, or choose another --out")
+    return present
