@@ -8,8 +8,7 @@ from typing import Any
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import replace_files, restore
-from us130_app.cli.code import imported
-from us130_app.cli.commands import chosen_task
+from us130_app.cli.code import chosen_task, imported
 from us130_app.cli.terminal import say, table
 from us130_app.contest import leaderboard, scoring
 from us130_app.contest.entries import Code

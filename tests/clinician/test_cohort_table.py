@@ -1,0 +1,132 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tomli_w
+from scipy.optimize import LinearConstraint, milp
+
+from clients import Category, Number, Task
+from clients.task_file import task_content
+from us130_app import load, partition
+from us130_app.report.suppression import hidden_cells
+from us130_app.simulation.describing import cohort_table
+
+LEVELS = ["=a", "<b>", "rare", "never"]
+FEATURES = [Number("age", centre=60, unit=10), Number("cells"), Number("stays", log=True), Category("kind", LEVELS)]
+TASK = Task(FEATURES, "ill", patient="patient", site="site", split="part")
+
+
+@pytest.fixture(scope="module")
+def rows():
+    random, site = np.random.default_rng(0), np.repeat(["north", "south", "west"], [900, 400, 150])
+    count = len(site)
+    columns = {
+        "age": np.where(random.random(count) < 0.2, np.nan, random.integers(40, 80, count) + 9 * (site == "south")),
+        "cells": random.integers(100_000, 400_000, count),
+        "stays": random.poisson(1, count),
+        "kind": random.choice(LEVELS[:3], count, p=[0.6, 0.37, 0.03]),
+        "ill": (random.random(count) < 0.3).astype(int),
+        "part": np.where(np.arange(count) // 2 % 7 == 0, "test", "train"),
+    }
+    return pd.DataFrame({"site": site, "patient": np.arange(count) // 2, **columns})
+
+
+@pytest.fixture
+def describe(us130, rows):
+    def run(*flags, table=rows):
+        table.to_csv("rows.csv", index=False)
+        Path("task.toml").write_text(tomli_w.dumps(task_content(TASK)))
+        return us130("describe", "--data", "rows.csv", "--task", "task.toml", "--out", "out", *flags)
+
+    return run
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_it_equals_pandas_on_the_pooled_rows(describe, rows, secure):
+    assert describe(*["--secure"] if secure else [])[0] == 0
+    train = rows[rows["part"] == "train"]
+    parts = {"overall": train} | ({} if secure else dict(list(train.groupby("site"))))
+    table = pd.read_csv("out/cohort.csv").set_index(["clinic", "feature", "level"]).sort_index()
+    assert set(table.index.get_level_values("clinic")) == set(parts)
+    for name, part in parts.items():
+        own = table.loc[name]
+        assert set(own["rows"]) == {len(part)}
+        for column in ("age", "cells", "stays"):
+            expected = part[column].agg(["count", "mean", "std"]).tolist()
+            assert own.loc[(column, "recorded"), ["count", "mean", "sd"]].tolist() == pytest.approx(expected, rel=1e-9)
+        assert own["count"]["age", "not recorded"] == part["age"].isna().sum()
+        assert own["share"]["ill", "yes"] == pytest.approx(part["ill"].mean())
+        shown, expected = own["count"]["kind"].dropna(), part["kind"].replace("=a", "'=a").value_counts()
+        assert shown.to_dict() == expected[shown.index].to_dict()
+        assert (shown >= 10).all()
+    assert table["count"].isna().sum() == (0 if secure else 4)
+    content = json.loads(Path("out/cohort.json").read_text())
+    assert content["patients"] == [part["patient"].nunique() for part in parts.values()]
+    page = Path("out/cohort.html").read_text(encoding="utf-8")
+    assert ("&lt;b&gt;" in page, "south" in page + json.dumps(content)) == (True, not secure)
+
+
+def test_it_names_the_difference_that_is_there_and_none_among_alike_clinics(rows):
+    data, train = load(rows, task=TASK), rows[rows["part"] == "train"]
+    cohort = cohort_table(partition(data))
+    notable = {one["column"]: one["difference"] for one in cohort["variables"] if one["difference"]["notable"]}
+    gap = (train["age"][train["site"] == "south"].mean() - train["age"].mean()) / train["age"].std()
+    assert notable == {"age": {"value": pytest.approx(gap), "clinic": "south", "level": "mean", "notable": True}}
+    assert f"age (mean: {gap:+.2f} at south)" in cohort["summary"]
+    alike = cohort_table(partition(data, 12, "round-robin"))
+    assert max(abs(one["difference"]["value"]) for one in alike["variables"] if one["difference"]) > 0.2
+    assert alike["summary"].startswith("No clinic")
+
+
+def solved(counts, hidden, cell):
+    """The least and the most that a count can be, for a reader who knows the totals and where zeros may be hidden."""
+    levels, columns = counts.shape
+    sums = np.vstack([np.kron(np.ones(levels), np.eye(columns)), np.kron(np.eye(levels), [-1] + [1] * (columns - 1))])
+    totals = sums @ counts.ravel()
+    least = 0 if hidden.all() else (counts.sum(axis=0) >= 10).astype(int)
+    bounds = np.where(hidden, least, counts).ravel(), np.where(hidden, np.inf, counts).ravel()
+    goal = np.eye(counts.size)[np.ravel_multi_index(cell, counts.shape)]
+    problem = {"constraints": LinearConstraint(sums, totals, totals), "bounds": bounds, "integrality": 1}
+    return round(milp(goal, **problem).fun), round(-milp(-goal, **problem).fun)
+
+
+def test_no_small_count_can_be_solved_for_though_hiding_only_those_gives_many_away():
+    random, given_away, kept = np.random.default_rng(0), 0, []
+    for _ in range(60):
+        clinics = random.choice([0, 1, 1, 2, 7, 9, 10, 11, 40, 300], (random.integers(2, 5), random.integers(1, 4)))
+        clinics[0, clinics.sum(axis=0) == 0] = 1
+        counts = np.column_stack([clinics.sum(axis=1), clinics])
+        hidden, small = hidden_cells(counts), (counts > 0) & (counts < 10)
+        assert hidden[small].all()
+        assert small.any() or not hidden.any()
+        kept += list(~hidden[counts >= 10])
+        for cell in map(tuple, np.argwhere(small)):
+            low, high = solved(counts, hidden, cell)
+            assert low < high, (counts, cell)
+            assert high >= 10 or not (clinics.max(axis=0) > 10).all(), (counts, cell)
+        given_away += any(np.ptp(solved(counts, small, tuple(cell))) == 0 for cell in np.argwhere(small)[:1])
+    assert given_away > 20
+    assert np.mean(kept) > 0.3
+
+
+def test_means_give_back_neither_a_few_patients_nor_a_hidden_count(rows):
+    few = rows.assign(age=rows["age"].fillna(50), part=np.where(rows.index < 100, "test", "train"))
+    few.loc[few.index[few["site"] == "west"][3:], "age"] = np.nan
+    few.loc[200:202, "cells"] = np.nan
+    _, age, cells, *_ = cohort_table(partition(load(few, task=TASK)))["variables"]
+    assert [mean is None for mean in age["means"]] == [False, False, True, True]
+    assert cells["levels"][0]["counts"][:2] == [None, None]
+    assert cells["means"][0] == round(few["cells"][100:].mean(), -3)
+
+
+def test_what_cannot_be_done_is_refused_with_the_reason(describe, rows):
+    assert "3 clinics" in describe("--secure", "--clinics", 2)[2]
+    code, _, errors = describe("--epsilon", 1)
+    assert (code, "adds no noise" in errors, Path("out").exists()) == (2, True, False)
+    Path("out").mkdir()
+    Path("out/cohort.csv").write_text("my own cohort")
+    assert "is not from this command" in describe()[2]
+    Path("out/cohort.csv").unlink()
+    assert [describe("--clinics", count, "--partition", "iid")[0] for count in (2, 1)] == [0, 0]

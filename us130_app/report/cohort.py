@@ -1,0 +1,135 @@
+"""The cohort table: from the clinics' sums to what may be shown, and how far the clinics differ."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from aggregators.kernels.devices import Array
+from clients.tables.features import MISSING, Category, Number
+from clients.tables.task import Task
+from us130_app.report.suppression import SMALL, hidden_cells, hidden_means
+
+OVERALL, RECORDED = "overall", "recorded"
+#: The usual bound for a standardized difference that is small but matters.
+NOTABLE = 0.2
+_NAMED = 5
+Json = dict[str, Any]
+
+
+def _levels(names: list[str], counts: Array) -> list[Json]:
+    """One line for each level that may occur. `counts` has the overall column first; None stands for hidden."""
+    # The overall column on its own is the table of a single clinic.
+    hidden = hidden_cells(counts) if counts.shape[1] > 1 else hidden_cells(counts[:, [0, 0]])[:, :1]
+    shown = np.where(hidden, np.array(None), counts.astype(object)).tolist()
+    return [{"level": name, "counts": line} for name, line in zip(names, shown, strict=True) if line[0] != 0]
+
+
+def _moments(feature: Number, recorded: Array, moments: Array, exact: bool) -> Json:
+    totals, squares = moments.T
+    scaled = totals / np.maximum(recorded, 1)
+    means = feature.centre + feature.unit * scaled
+    deviations = feature.unit * np.sqrt((squares - totals * scaled).clip(0) / np.maximum(recorded - 1, 1))
+    decimals = 1 - int(np.floor(np.log10(deviations[0] if deviations[0] > 1e-6 * feature.unit else feature.unit)))
+    if not exact:
+        # A mean is a total over a count, so all of its digits would give back a count that is hidden.
+        means, deviations = means.round(decimals), deviations.round(decimals)
+    hidden = hidden_means(recorded)
+    means, deviations = (np.where(hidden, np.array(None), values.astype(object)) for values in (means, deviations))
+    return {"means": means.tolist(), "deviations": deviations.tolist(), "decimals": max(decimals, 0)}
+
+
+def _gaps(variable: Json, rows: list[int]) -> Iterator[tuple[float, float, int, str]]:
+    """Each shown cell's distance from the overall figure, in standard deviations and in standard errors.
+
+    They come from the shown figures alone, so they cannot give a hidden one away.
+    """
+    for line in variable["levels"]:
+        counts, sizes = line["counts"], rows
+        if line["level"] == RECORDED and "means" in variable:
+            figures, spread, level = variable["means"], variable["deviations"][0], "mean"
+            sizes = [size if count is None else count for count, size in zip(counts, rows, strict=True)]
+        else:
+            figures = [None if count is None else count / size for count, size in zip(counts, rows, strict=True)]
+            spread, level = figures[0] and (figures[0] * (1 - figures[0])) ** 0.5, line["level"]
+        for place, (figure, size) in enumerate(zip(figures, sizes, strict=True)):
+            if spread and figure is not None and size < sizes[0]:
+                gap = (figure - figures[0]) / spread
+                yield gap, gap / (1 / size - 1 / sizes[0]) ** 0.5, place, level
+
+
+def _add_differences(variables: list[Json], columns: list[str], rows: list[int]) -> None:
+    """A large table has some large gaps by chance, so the 5% of false alarms is shared among all of its cells."""
+    gaps = [list(_gaps(variable, rows)) for variable in variables]
+    bound = -ndtri(0.025 / max(sum(map(len, gaps)), 1))
+    for variable, own in zip(variables, gaps, strict=True):
+        found = [
+            {"value": gap, "clinic": columns[place], "level": level, "notable": bool(abs(gap) >= NOTABLE and abs(z) > bound)}
+            for gap, z, place, level in own
+        ]
+        variable["difference"] = max(found, key=lambda one: (one["notable"], abs(one["value"])), default=None)
+
+
+def _summary(variables: list[Json]) -> str:
+    compared = [variable for variable in variables if variable["difference"]]
+    if not compared:
+        return "The table cannot show how far the clinics differ."
+    notable = [variable for variable in compared if variable["difference"]["notable"]]
+    if not notable:
+        return f"No clinic lies clearly, and {NOTABLE} standard deviations or more, from the overall figures."
+    notable.sort(key=lambda variable: -abs(variable["difference"]["value"]))
+    named = [
+        "{title} ({level}: {value:+.2f} at {clinic})".format(title=variable["title"], **variable["difference"])
+        for variable in notable[:_NAMED]
+    ]
+    return (
+        f"The clinics clearly differ in {len(notable)} of {len(variables)} variables. "
+        f"In standard deviations from the overall figure, the most in: {'; '.join(named)}."
+    )
+
+
+def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mapping[str, Array]]) -> Json:
+    """Each list in the result has one item for each of its `columns`: the overall one, and then the clinics.
+
+    `total` and each of `clinics` hold `patients`, `counts` and `moments`. The counts are of the outcome's no and yes, and
+    then feature by feature of a category's levels, or of a number's recorded and missing values. The moments are for
+    each feature the sum of (x - centre) / unit, and of its square.
+    """
+    sums, columns = [total, *clinics.values()], [OVERALL, *clinics]
+    counts = np.column_stack([one["counts"] for one in sums])
+    rows, start = counts[:2].sum(axis=0).tolist(), 2
+    variables = [{"title": task.words.question, "column": task.outcome, "levels": _levels(["no", "yes"], counts[:2])}]
+    for place, feature in enumerate(task.features):
+        names = list(feature.levels) if isinstance(feature, Category) else [RECORDED, MISSING]
+        own, start = counts[start : start + len(names)], start + len(names)
+        variable: Json = {"title": feature.title, "column": feature.column, "levels": _levels(names, own)}
+        if isinstance(feature, Number):
+            exact = all(None not in line["counts"] for line in variable["levels"])
+            variable |= _moments(feature, own[0], np.array([one["moments"][place] for one in sums]), exact)
+        variables.append(variable)
+    _add_differences(variables, columns, rows)
+    return {
+        "columns": columns,
+        "row": task.words.row,
+        "rows": rows,
+        "patients": [int(one["patients"]) for one in sums],
+        "small": SMALL,
+        "notable": NOTABLE,
+        "variables": variables,
+        "summary": _summary(variables),
+    }
+
+
+def as_frame(cohort: Json) -> pd.DataFrame:
+    """One row for each level and column. A hidden figure is an empty cell."""
+    lines = []
+    for variable in cohort["variables"]:
+        for line in variable["levels"]:
+            for place, (clinic, rows, count) in enumerate(zip(cohort["columns"], cohort["rows"], line["counts"], strict=True)):
+                has_mean = "means" in variable and line["level"] == RECORDED
+                moments = [variable[name][place] if has_mean else None for name in ("means", "deviations")]
+                share = None if count is None else count / rows
+                lines.append([variable["column"], line["level"], clinic, rows, count, share, *moments])
+    return pd.DataFrame(lines, columns=["feature", "level", "clinic", "rows", "count", "share", "mean", "sd"], dtype=object)
