@@ -30,10 +30,14 @@ class Coordinator:
         aggregators: Mapping[str, Aggregator[Any, Any]],
         on_reply: Callable[[dict[str, Any]], None] = lambda reply: None,
         save_model: Callable[[Any], str | None] = lambda aggregated: None,
+        on_payloads: Callable[[list[Any]], None] = lambda payloads: None,
     ) -> None:
-        """`on_reply` sees each reply with its exact weights, before they are rounded for the clinics."""
+        """`on_reply` sees each reply with its exact weights, before they are rounded for the clinics.
+
+        `on_payloads` sees each exchange's payloads as they arrive.
+        """
         self._aggregators = dict(aggregators)
-        self._on_reply, self.save_model = on_reply, save_model
+        self._on_reply, self.save_model, self._on_payloads = on_reply, save_model, on_payloads
         self.runs = Runs(self._aggregators | {ROW_COUNT: RowCountAggregator()})
 
     def register(self, engine_or_runner: Any) -> None:
@@ -44,6 +48,7 @@ class Coordinator:
         described = Meta.of(meta)
         exchange = CommunicationId.parse(described.communication_id)
         try:
+            self._on_payloads(data)
             run, received = self.runs[exchange.run], None
             wanted: str | None = name
             if run.secure_sum:

@@ -39,6 +39,10 @@ def refuse_masked(data: list[Any]) -> None:
         )
 
 
+class _AbstainedError(PayloadError):
+    """It voids the exchange like any fault, but fails no round under on_invalid="fail"."""
+
+
 @dataclass(frozen=True)
 class Received:
     """The masked payloads of one exchange."""
@@ -46,7 +50,7 @@ class Received:
     frame: Frame
     #: By clinic: its words; or, for one that voids the exchange, why.
     words: dict[str, Array]
-    faults: dict[str, str]
+    faults: dict[str, PayloadError]
 
 
 class SecureSum:
@@ -68,9 +72,9 @@ class SecureSum:
             try:
                 sent[name] = self._current_payload(by_sender[name], exchange)
             except PayloadError as error:
-                faults[name] = str(error)
+                faults[name] = error
         if not sent:
-            if all(any(payload.get("abstain") for payload in by_sender[name]) for name in faults):
+            if _only_abstentions(faults):
                 return None
             raise AggregationError(f"no usable payload: {_listed(faults)}")
         text = majority([payload["frame"] for payload in sent.values()], "what is summed", _contrast)
@@ -83,7 +87,7 @@ class SecureSum:
                 if name in summed:
                     words[name] = as_words(payload[MASKED], frame.words)
             except PayloadError as error:
-                faults[name] = str(error)
+                faults[name] = error
         return Received(frame, words, faults)
 
     def _current_payload(self, payloads: list[dict[str, Any]], exchange: int) -> dict[str, Any]:
@@ -100,14 +104,14 @@ class SecureSum:
         if masked:
             raise PayloadError("is not this exchange's: the payload is a replay, or for another roster", "context")
         if reason := next(filter(None, (one.get("abstain") for one in payloads)), None):
-            raise PayloadError(f"abstained: {printable(reason, 400) if isinstance(reason, str) else 'no reason given'}")
+            raise _AbstainedError(printable(reason, 400) if isinstance(reason, str) else "no reason given", "abstained")
         raise PayloadError("is missing, and a secure run takes no payload in the clear", MASKED)
 
     def leave(self, received: Received, aggregator: Aggregator[Any, Any]) -> dict[str, Any]:
         """The reply to an exchange with faults. Their senders leave."""
         faults, frame = received.faults, received.frame
         strict = aggregator.settings_in_force(frame.options, frame.round)[RoundOptions].on_invalid == "fail"
-        if strict and not all(reason.startswith("abstained") for reason in faults.values()):
+        if strict and not _only_abstentions(faults):
             raise AggregationError(f"on_invalid is 'fail', and a payload is invalid: {_listed(faults)}")
         before = self.roster.members
         try:
@@ -130,16 +134,18 @@ class SecureSum:
             raise AggregationError("the payloads are past max_tensors or max_elements; send a smaller model")
         if not groups:
             raise AggregationError("no group of clinics is still large enough to be summed securely; start again")
-        totals = [_total(name, group, received, aggregator) for name, group in groups.items()]
-        aggregator.summed_clients = len(received.words)
+        totals = {name: total for name, group in groups.items() if (total := _total(name, group, received, aggregator))}
+        if not totals:
+            return self._failed_check(frame, _CORRUPT)
+        aggregator.summed_clients = sum(len(groups[name]) for name in totals)
         try:
-            reply = aggregator.aggregate(totals, len(totals), meta)
+            reply = aggregator.aggregate(list(totals.values()), len(totals), meta)
         except AggregationError as error:
             lines = (error.report or blank_report())["clients"]
             error.report = None  # it speaks of totals, where its readers expect clinics
             if not lines or any(line["accepted"] for line in lines):
                 raise
-            return self._failed_check(frame, lines[0]["reason"].removeprefix("abstained: "))
+            return self._failed_check(frame, lines[0]["reason"])
         self._failed_last_time = False
         return reply | self._accounts(reply["report"], groups, aggregator)
 
@@ -152,9 +158,9 @@ class SecureSum:
         self._failed_last_time = True
         return self._void(frame, self.roster.members, {}, f"{cause}; all send again")
 
-    def _void(self, frame: Frame, clinics: tuple[str, ...], faults: dict[str, str], cause: str) -> dict[str, Any]:
+    def _void(self, frame: Frame, clinics: tuple[str, ...], faults: Mapping[str, object], cause: str) -> dict[str, Any]:
         report = blank_report() | {"weighting": "none: the exchange is void", "notes": [f"void exchange: {cause}"]}
-        report["clients"] = [_line(name, faults.get(name)) for name in clinics]
+        report["clients"] = [_line(name, str(faults[name]) if name in faults else None) for name in clinics]
         return {"status": "void", "round": frame.round, "report": report, "receipt": {"roster": self.roster.members}}
 
     def _accounts(
@@ -163,6 +169,7 @@ class SecureSum:
         """The round has spoken of totals. Say the same of the clinics behind them, whose weights nobody knows."""
         assert aggregator.receipt is not None
         reasons: dict[str, str | None] = dict.fromkeys(self.roster.members, _SIDELINED)
+        reasons |= {member: f"{name}: {_CORRUPT}" for name, group in groups.items() for member in group}
         notes = list(report["notes"])
         for line in report["clients"]:
             name = line["client_id"]
@@ -180,13 +187,15 @@ class SecureSum:
         return {"report": report, "receipt": aggregator.receipt.for_broadcast() | {"weights": weights}}
 
 
-def _total(name: str, group: tuple[str, ...], received: Received, aggregator: Aggregator[Any, Any]) -> dict[str, Any]:
-    """One group's total, as the payload of a single client."""
+def _total(
+    name: str, group: tuple[str, ...], received: Received, aggregator: Aggregator[Any, Any]
+) -> dict[str, Any] | None:
+    """One group's total, as the payload of a single client; None if it is corrupt."""
     frame, total = received.frame, np.zeros(received.frame.words, np.uint64)
     for member in group:
         total += received.words[member]
     if not ring.is_intact(total):
-        return {"client_id": name, "abstain": _CORRUPT}
+        return None
     arrays, rows = frame.arrays(total, len(group))
     with np.errstate(all="ignore"):  # bad numbers are caught by the round's checks
         payload = aggregator.from_total(Summands(arrays, frame.public))
@@ -216,6 +225,10 @@ def _line(name: str, reason: str | None) -> dict[str, Any]:
     return {"client_id": name, "accepted": reason is None, "weight": None, "reason": reason, "signals": {}, "notes": []}
 
 
-def _listed(faults: Mapping[str, str]) -> str:
+def _only_abstentions(faults: Mapping[str, PayloadError]) -> bool:
+    return all(isinstance(fault, _AbstainedError) for fault in faults.values())
+
+
+def _listed(faults: Mapping[str, PayloadError]) -> str:
     shown = [f"{printable(name, 60)} ({reason})" for name, reason in list(faults.items())[:3]]
     return ", ".join(shown) + (f" and {len(faults) - 3} more" if len(faults) > 3 else "")

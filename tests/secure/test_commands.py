@@ -23,7 +23,7 @@ def test_run_states_what_was_seen_and_what_it_cost(us130, rows, tmp_path):
     assert [privacy[name] for name in ("secure", "epsilon", "delta", "unit")] == [True, None, None, None]
     assert [release["exchanges"] for release in privacy["releases"]] == [1, 2, 1]
     cost = privacy["cost"]
-    assert cost["exchanges"] == {"with": 5, "without": 4}
+    assert cost["exchanges"] == {"with": 7, "without": 4}
     assert cost["bytes"]["with"] > cost["bytes"]["without"]
     assert cost["auroc"]["with"] == pytest.approx(cost["auroc"]["without"], abs=1e-4)
     assert 0 < cost["largest_change_in_risk"] < 1e-4

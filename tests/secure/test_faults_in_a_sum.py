@@ -308,3 +308,26 @@ def test_void_exchanges_beyond_the_spare_ones_shorten_training(dataset):
     assert result.notes == [
         "training stopped after 6 of 10 rounds, because void exchanges took the others; allow more rounds"
     ]
+
+
+def test_a_corrupt_group_is_set_aside_and_the_median_goes_on(wire):
+    wire.on_payload = lambda name, exchange, sent: flipped(sent) if name == "c00" and MASKED in sent else sent
+
+    def work(session, value):
+        replies = [session.send("median", {"vector": [float(value)]}) for _ in range(2)]
+        return replies[1]["vector"][0], replies[1].rejection
+
+    results, _ = run(work, {f"c{value:02}": value for value in range(12)})
+    assert results["c01"] == (6.0, None)
+    assert results["c04"][1].startswith("group 1: the total fails its check word")
+
+
+def test_on_invalid_fail_stops_at_garbage_but_not_at_a_dropout(wire):
+    def strict(session, _):
+        return session.send("sum", {"sums": {"n": 1}, "options": {"on_invalid": "fail"}})["sums"]["n"]
+
+    spoil(wire, {("b", 2): "dropout"})
+    assert run(strict)[0]["a"] == 4
+    spoil(wire, {("b", 2): "cut short"})
+    with pytest.raises(RunError, match="on_invalid is 'fail'"):
+        run(strict)

@@ -185,3 +185,11 @@ def test_a_contract_says_summable_exactly_if_one_secure_sum_will_do(name):
     except aggregators.AggregationError:
         single_sum = False
     assert aggregator.contract({}).summable == single_sum
+
+
+def test_on_the_real_data_the_secure_median_withstands_two_sign_flippers(real):
+    clinics = us130_app.partition(real, 15)
+    result = simulate(clinics, "logistic", "median", attackers=2, attack="sign-flip", baselines=False, secure=True)
+    groups = result.metrics["privacy"]["secure_sum"]["groups"].values()
+    assert sum(not set(group).isdisjoint(result.attackers) for group in groups) == 2
+    assert result.metrics["federated"]["auroc"] >= 0.645

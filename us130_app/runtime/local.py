@@ -30,6 +30,7 @@ def run_local(
     exchanges: int | None = None,
     secure: bool = False,
     colluders: int = 1,
+    on_payloads: Callable[[list[Any]], None] = lambda payloads: None,
 ) -> dict[str, Any]:
     """Call `function(session, data)` once for each clinic, all at once, through the SDK's runner.
 
@@ -43,6 +44,7 @@ def run_local(
         exchanges: The platform's `federated_rounds`, to try whether a number is enough. By default there is no limit.
         secure: Mask every payload, so that the coordinator sees only their sum. See `clients.Session`.
         colluders: With `secure`, how many clinics may pool their secrets, the coordinator among them.
+        on_payloads: Called with each exchange's payloads, the handshake's first, just as the coordinator gets them.
 
     >>> def mean_age(session, ages):
     ...     reply = session.send("mean", {"n_samples": len(ages), "vector": [sum(ages) / len(ages)]})
@@ -75,7 +77,7 @@ def run_local(
             return function(session, data)
 
     works = {text: partial(work, clinics[name]) for text, name in names.items()}
-    outcomes, _ = run_clinics(works, registered, exchanges or _UNLIMITED, interrupted)
+    outcomes, _ = run_clinics(works, registered, exchanges or _UNLIMITED, interrupted, on_payloads=on_payloads)
     failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Failure)}
     if len(failures) == len(outcomes):
         raise root_cause(list(failures.values()))

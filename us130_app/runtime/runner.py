@@ -121,6 +121,7 @@ def run_clinics(
     exchanges: int,
     interrupted: threading.Event,
     on_reply: Callable[[dict[str, Any]], None] = lambda reply: None,
+    on_payloads: Callable[[list[Any]], None] = lambda payloads: None,
 ) -> tuple[dict[str, Any], int]:
     """Each clinic's result or `Failure`, and the bytes that were sent.
 
@@ -147,7 +148,7 @@ def run_clinics(
         ]
         config = FLNetLocalTestConfigDTO.model_validate(_PATIENCE | {"participants": participants})
         runner = _Runner(config, ws_client=meter)
-        Coordinator(aggregators, on_reply).register(runner)
+        Coordinator(aggregators, on_reply, on_payloads=on_payloads).register(runner)
         others = set(threading.enumerate())
         try:
             runner.run(apps)

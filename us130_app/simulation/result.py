@@ -101,7 +101,7 @@ class Result:
             ],
             "cost": {
                 "rounds": len(self._training),
-                "exchanges": len(self.rounds),
+                "exchanges": self.plan.exchanges,
                 "bytes": self.run.bytes_sent,
                 "seconds": round(self.run.seconds, 2),
             },
@@ -115,7 +115,7 @@ class Result:
         def figures(result: Result) -> dict[str, Any]:
             quality = evaluate(result.scored.probabilities, result.federation.test.labels, 0.5)
             spent = {"bytes": result.run.bytes_sent, "seconds": round(result.run.seconds, 2)}
-            return {"auroc": quality["auroc"], "brier": quality["brier"], "exchanges": len(result.rounds)} | spent
+            return {"auroc": quality["auroc"], "brier": quality["brier"], "exchanges": result.plan.exchanges} | spent
 
         own, other = figures(self), figures(self.unprotected)
         change = float(np.abs(self.scored.probabilities - self.unprotected.scored.probabilities).max())
