@@ -83,6 +83,12 @@ class Session:
         """How many more times `send` can be called."""
         return self._exchange.total - self._exchange.used
 
+    @property
+    def fingerprint(self) -> str | None:
+        """Of a secure run's keys. If it differs between the clinics, somebody has swapped a key."""
+        roster = self._exchange.record.roster
+        return roster.session if roster else None
+
     def __enter__(self) -> Self:
         privacy = self._privacy
         masking = Masking(self.client_id, privacy.colluders, self._aggregators) if privacy.secure else None

@@ -106,3 +106,9 @@ def test_the_largest_numbers_that_clinics_may_send_cannot_overflow(clinics, prec
     np.testing.assert_allclose(ring.from_words(total[:-1], precision, clinics), values * clinics, rtol=1e-14)
     with pytest.raises(OverflowError):
         ring.to_words(values * 2, precision, clinics)
+
+
+def test_the_clinics_share_a_fingerprint_that_no_other_run_has():
+    runs = [run_local(lambda session, _: session.fingerprint, [1, 2, 3], secure=s) for s in (True, True, False)]
+    (first,), (second,), (plain,) = (set(results.values()) for results in runs)
+    assert (len(first), first != second, plain) == (64, True, None)

@@ -61,7 +61,7 @@ def remarks(privacy: Findings) -> list[str]:
     """The short form, for a terminal or a notebook."""
     if not (summed := privacy["secure_sum"]):
         return []
-    lines = [f"Secure sums: the coordinator saw only totals over {_behind(summed)}. The totals have no noise."]
+    lines = [f"Secure session {summed['session'][:16]}: the coordinator saw only totals over {_behind(summed)}."]
     if summed["left"]:
         lines.append(_leavers(summed))
     if privacy["cost"]:
@@ -111,7 +111,7 @@ def _not_covered(summed: Findings | None, simulated: bool) -> str:
     if summed:
         lines.append(
             "Secure sums assume a coordinator that follows the protocol, and passes on the clinics' true keys; every "
-            f"clinic's log must show the session {summed['session'][:16]}. A clinic that lies within a total cannot "
+            f"clinic's report must show the session {summed['session'][:16]}. A clinic that lies within a total cannot "
             "be traced. No cryptographer has reviewed this design."
         )
     if simulated:
