@@ -112,7 +112,7 @@ class Aggregator(AppAggregator, Generic[P, S]):
         """A copy that shares nothing with this one, so that no run changes another or the original."""
         try:
             own = copy.deepcopy(self, {id(self._memory): None})
-        except TypeError:  # it holds a lock or a file, which the runs must share
+        except (TypeError, RuntimeError):  # it holds a lock, a file or a torch graph, which the runs must share
             own = copy.copy(self)
         own.reset()
         return own
