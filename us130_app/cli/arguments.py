@@ -181,6 +181,30 @@ def score(
     import_module("us130_app.cli.scoring").score(runs, test_data, out, task or [], module or [])
 
 
+@app.command()
+def describe(
+    out: Annotated[Path, Option(metavar="DIR", help="Gets cohort.html, cohort.csv and cohort.json.")],
+    data: Data = None,
+    task: TaskOption = None,
+    test_data: TestData = None,
+    clinics: Clinics = None,
+    partition: Partition = None,
+    seed: Seed = 0,
+    secure: Secure = False,
+    epsilon: Annotated[float | None, Option(hidden=True)] = None,
+    delta: Annotated[float | None, Option(hidden=True)] = None,
+) -> None:
+    """Write the cohort table, clinic by clinic."""
+    if epsilon is not None or delta is not None:
+        raise typer.BadParameter(
+            "describe adds no noise to its sums, so it cannot promise an epsilon; it hides small counts, "
+            "and --secure hides each clinic's sums."
+        )
+    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
+    setting = _commands().Setting(data, test_data, clinics, partition, None, None, chosen, privacy)
+    import_module("us130_app.cli.describing").describe(setting, seed, out)
+
+
 @app.command("new-task")
 def new_task(
     data: Annotated[str, Option(metavar="PATH", help="A sample of the table, with both outcomes.")],

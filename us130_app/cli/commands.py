@@ -52,7 +52,7 @@ class Setting:
         return lambda seed: partition(dataset, self.clinics, self.scheme, seed=seed, test=test)
 
 
-def _introduce(federation: Federation) -> None:
+def introduce(federation: Federation) -> None:
     data = federation.describe()
     whose = " of other patients" if federation.patients_apart else ""
     say(
@@ -101,7 +101,7 @@ def run(
     plan = make_plan(learner, chosen, given, rounds, seed, name, setting.task, setting.privacy)
     out = choose_folder(out, plan.model.name, setting.data)
     study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
-    _introduce(study.federation)
+    introduce(study.federation)
     if study.attackers:
         _name_the_faulty(study.attack, study.attackers)
     with progress() as shown:
@@ -139,7 +139,7 @@ def compare(
     plans = {seed: comparison.plans_for(every_model, by_name, given, rounds, seed, task, privacy) for seed in seeds}
     out = choose_folder(out, "compare", setting.data)
     federation_for = setting.reader()
-    _introduce(federation_for(seeds[0]))
+    introduce(federation_for(seeds[0]))
     if not models:
         say(*(f"Left out: {privacy.incompatibility(LEARNERS[name])}." for name in LEARNERS if name not in possible))
     with progress() as shown:

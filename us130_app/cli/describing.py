@@ -27,7 +27,7 @@ def describe(setting: Setting, seed: int, out: Path) -> None:
     federation = setting.reader()(seed)
     cohort, data = cohort_table(federation, setting.privacy.secure), federation.describe()
     introduce(federation)
-    # The counts of rows that were left out, and the notes on a clinic's cells, may be small. They stay out of the files.
+    # The rows that were left out, and the notes on a clinic's cells, have counts that may be small.
     about = {name: value for name, value in data.items() if name not in ("rows_left_out", "notes")}
     table, synthetic = as_frame(cohort), data["synthetic"]
     if synthetic:

@@ -32,11 +32,12 @@ def _moments(feature: Number, recorded: Array, moments: Array, exact: bool) -> J
     scaled = totals / np.maximum(recorded, 1)
     means = feature.centre + feature.unit * scaled
     deviations = feature.unit * np.sqrt((squares - totals * scaled).clip(0) / np.maximum(recorded - 1, 1))
-    decimals = 1 - int(np.floor(np.log10(deviations[0] if deviations[0] > 1e-6 * feature.unit else feature.unit)))
+    hidden = hidden_means(recorded)
+    spread = feature.unit if hidden[0] or deviations[0] < 1e-6 * feature.unit else deviations[0]
+    decimals = 1 - int(np.floor(np.log10(spread)))
     if not exact:
         # A mean is a total over a count, so all of its digits would give back a count that is hidden.
         means, deviations = means.round(decimals), deviations.round(decimals)
-    hidden = hidden_means(recorded)
     means, deviations = (np.where(hidden, np.array(None), values.astype(object)) for values in (means, deviations))
     return {"means": means.tolist(), "deviations": deviations.tolist(), "decimals": max(decimals, 0)}
 
@@ -66,7 +67,12 @@ def _add_differences(variables: list[Json], columns: list[str], rows: list[int])
     bound = -ndtri(0.025 / max(sum(map(len, gaps)), 1))
     for variable, own in zip(variables, gaps, strict=True):
         found = [
-            {"value": gap, "clinic": columns[place], "level": level, "notable": bool(abs(gap) >= NOTABLE and abs(z) > bound)}
+            {
+                "value": gap,
+                "clinic": columns[place],
+                "level": level,
+                "notable": bool(abs(gap) >= NOTABLE and abs(z) > bound),
+            }
             for gap, z, place, level in own
         ]
         variable["difference"] = max(found, key=lambda one: (one["notable"], abs(one["value"])), default=None)
@@ -93,9 +99,9 @@ def _summary(variables: list[Json]) -> str:
 def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mapping[str, Array]]) -> Json:
     """Each list in the result has one item for each of its `columns`: the overall one, and then the clinics.
 
-    `total` and each of `clinics` hold `patients`, `counts` and `moments`. The counts are of the outcome's no and yes, and
-    then feature by feature of a category's levels, or of a number's recorded and missing values. The moments are for
-    each feature the sum of (x - centre) / unit, and of its square.
+    `total` and each of `clinics` hold `patients`, `counts` and `moments`. The counts are of the outcome's no and yes,
+    and then feature by feature of a category's levels, or of a number's recorded and missing values. The moments are
+    for each feature the sum of (x - centre) / unit, and of its square.
     """
     sums, columns = [total, *clinics.values()], [OVERALL, *clinics]
     counts = np.column_stack([one["counts"] for one in sums])
@@ -127,9 +133,13 @@ def as_frame(cohort: Json) -> pd.DataFrame:
     lines = []
     for variable in cohort["variables"]:
         for line in variable["levels"]:
-            for place, (clinic, rows, count) in enumerate(zip(cohort["columns"], cohort["rows"], line["counts"], strict=True)):
+            for place, (clinic, rows, count) in enumerate(
+                zip(cohort["columns"], cohort["rows"], line["counts"], strict=True)
+            ):
                 has_mean = "means" in variable and line["level"] == RECORDED
                 moments = [variable[name][place] if has_mean else None for name in ("means", "deviations")]
                 share = None if count is None else count / rows
                 lines.append([variable["column"], line["level"], clinic, rows, count, share, *moments])
-    return pd.DataFrame(lines, columns=["feature", "level", "clinic", "rows", "count", "share", "mean", "sd"], dtype=object)
+    return pd.DataFrame(
+        lines, columns=["feature", "level", "clinic", "rows", "count", "share", "mean", "sd"], dtype=object
+    )
