@@ -104,12 +104,12 @@ def _metrics(path: Path) -> tuple[Metrics, list[str]]:
     file = (path if path.is_dir() else path.parent) / "metrics.json"
     # Beside a model file of another name, metrics.json may be another model's.
     if not (path.is_dir() or path.name == MODEL_FILE) or not file.is_file():
-        return Metrics(), ["it has no metrics.json, so its cost and privacy are unknown"]
+        return Metrics(), ["it has no metrics.json"]
     try:
         with file.open("rb") as opened:
             return Metrics.model_validate_json(opened.read(_MAX_METRICS_BYTES)), []
     except (OSError, ValueError):
-        return Metrics(), ["its metrics.json is damaged, so its cost and privacy are unknown"]
+        return Metrics(), ["its metrics.json is damaged"]
 
 
 def open_entry(path: Path, code: Code, read: Callable[[Task], Table]) -> Entry | InputError:

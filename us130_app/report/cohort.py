@@ -66,7 +66,7 @@ def _add_differences(variables: list[Json], columns: list[str], rows: list[int])
     gaps = [list(_gaps(variable, rows)) for variable in variables]
     bound = -ndtri(0.025 / max(sum(map(len, gaps)), 1))
     for variable, own in zip(variables, gaps, strict=True):
-        found = [
+        found: list[Json] = [
             {
                 "value": gap,
                 "clinic": columns[place],
