@@ -134,6 +134,8 @@ class Learner(ABC):
     unpacks_replies: ClassVar[bool] = False
     #: Its fields are the options `client.NAME`, and arrive as `job.settings`.
     settings_kind: ClassVar[type[Options]] = Options
+    #: By name, why an option that similar models have is none of this one's.
+    refused_settings: ClassVar[dict[str, str]] = {}
     #: The shapes of payload that it can write, best first. It fits an aggregator whose contract has one of them.
     families: ClassVar[tuple[str, ...]]
     #: The further fields and the set-up exchanges that it can serve.

@@ -93,7 +93,7 @@ def _learner_for(template: Any) -> type[Learner]:
     if is_module(template):
         return OwnOptimizerLearner if hasattr(template, "local_optimizer") else OwnNetworkLearner
     if not hasattr(template, "get_params"):
-        raise InputError(f"model: cannot train a {printable(type(template).__name__)}; {_KINDS}")
+        raise InputError(f"model: cannot train an object of type {printable(type(template).__name__)}; {_KINDS}")
     if isinstance(template, type):
         raise InputError(f"model: {_KINDS}; write {template.__name__}() with its brackets")
     parameters = template.get_params(deep=False)

@@ -45,6 +45,10 @@ class OwnOptimizerLearner(OwnNetworkLearner):
 
     name = "own-network"
     settings_kind = OwnOptimizerSettings
+    refused_settings = {
+        "lr": "the module's local_optimizer() sets the step size; change its lr there",
+        "l2": "the module's local_optimizer() sets the penalty; give it a weight_decay there",
+    }
 
     @classmethod
     def incompatibility(cls, contract: Contract) -> str | None:

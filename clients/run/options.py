@@ -43,6 +43,8 @@ def learner_settings(learner: type[Learner], options: Mapping[str, Any], task: T
     own = {key.removeprefix(CLIENT): value for key, value in options.items() if key.startswith(CLIENT)}
     known = learner.settings_kind.model_fields
     if unknown := sorted(own.keys() - known.keys()):
+        if cause := learner.refused_settings.get(unknown[0]):
+            raise InputError(f"option {CLIENT}{unknown[0]}: {cause}")
         fix = f"choose from {', '.join(CLIENT + name for name in known)}" if known else "leave it out"
         raise InputError(f"option {CLIENT}{printable(unknown[0], 60)}: {learner.name} has no such option; {fix}")
     tuned = {key: value for key, value in task.tuned_settings(learner.tuned_as or learner.name).items() if key in known}

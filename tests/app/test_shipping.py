@@ -195,7 +195,7 @@ def test_imported_files_are_copied_and_nothing_else(us130):
     [
         ("--model a/ours.py:LDA --aggregator median", "LDA cannot be trained with median"),
         ("--model a/ours.py:Net --option client.hidden=3", "has no such option"),
-        ("--model logistic,a/ours.py:TASK", "cannot train a Readmission"),
+        ("--model logistic,a/ours.py:TASK", "cannot train an object of type"),
         ("--aggregator mean,medain", "no aggregator 'medain'"),
         ("--model a/ours.py:Net --aggregator b/ours.py:midhinge", "have one name; rename one"),
         ("--model a/main.py:Net", "a tool has a main.py of its own"),

@@ -126,7 +126,7 @@ def small_embedding(n_inputs, levels):
     ("own", "more", "message"),
     [
         (WithAdam, {"aggregator": "scaffold"}, "WithAdam cannot be trained with scaffold.*local_optimizer.*fedavg"),
-        (WithAdam, {"options": {"client.lr": 1}}, "client.lr: .* has no such option; choose from client.steps"),
+        (WithAdam, {"options": {"client.lr": 1}}, "client.lr: the module's local_optimizer.. sets the step size"),
         (with_optimizer(lambda self: "adam"), {}, "returns a str; let it return"),
         (with_optimizer(lambda self, lr: None), {}, "local_optimizer.. raised TypeError"),
         (with_optimizer(lambda self: torch.optim.SGD(Linear(1).parameters())), {}, "not this module's parameters"),
@@ -135,7 +135,7 @@ def small_embedding(n_inputs, levels):
         (lambda n_inputs, levels: Linear(n_inputs), {}, "disagree on categories"),
         (nn.Linear, {}, r"called as Linear\(n_inputs\).*out_features"),
         (lambda n_inputs: 1 / 0, {}, r"raised ZeroDivisionError.*test_own_network.py, line"),
-        (lambda n_inputs: None, {}, "cannot train a NoneType"),
+        (lambda n_inputs: None, {}, "an object of type NoneType"),
         (LogisticRegression, {}, r"write LogisticRegression\(\)"),
         (KNeighborsClassifier(), {}, "neither coefficients to average nor trees"),
     ],
