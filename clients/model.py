@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from aggregators.kernels.devices import Array
 from aggregators.kernels.fedcrf import nearest
 from aggregators.payloads.envelope import Bounded, Name, Reals, Schema
 from aggregators.payloads.fields import Count, Fraction, Positive
+from clients.adapting import MAX_SHIFT, read_shift
 from clients.errors import InputError
 from clients.explanation import explanation
 from clients.learners.base import Predictor
@@ -163,6 +164,13 @@ class Model:
             table.index = cohort.index
         return table
 
+    def shifted(self, shift: float) -> "Model":
+        """This model with `shift` added to every row's log-odds, which is how a clinic adapts it."""
+        if not abs(shift) <= MAX_SHIFT:
+            raise InputError(f"an intercept shift must be from -{MAX_SHIFT:g} to {MAX_SHIFT:g}; copy it again")
+        intercept = self.calibration.intercept + shift
+        return replace(self, calibration=self.calibration.model_copy(update={"intercept": intercept}))
+
     @property
     def mark(self) -> dict[str, str]:
         """The columns that every table gets if the model has seen made-up patients, or may have seen the future."""
@@ -209,7 +217,9 @@ class Model:
         return path
 
     @classmethod
-    def load(cls, path: str | Path, task: Task | str | Path | None = None, module: Any = None) -> "Model":
+    def load(
+        cls, path: str | Path, task: Task | str | Path | None = None, module: Any = None, clinic: str | None = None
+    ) -> "Model":
         """Opens a saved model.
 
         Args:
@@ -218,6 +228,7 @@ class Model:
                 a feature is derived. A task that does not fit is refused, with the difference.
             module: For a team's own network or learner, what it was trained from: the factory, the module or the
                 `Learner` class; or a dict of those by the models' names. Other models need none, and ignore it.
+            clinic: Gives the model as this clinic adapted it, by the adapted.json beside the model's file.
         """
         given = None if task is None else as_task(task)
         file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
@@ -257,6 +268,7 @@ class Model:
             raise InputError(
                 f"{printable(file)}: is damaged or not a model ({printable(error)}); train or copy it again"
             ) from None
-        return cls(
+        model = cls(
             content.name, predictor, content.calibration, content.centres, content.synthetic, own, tuple(content.leaks)
         )
+        return model if clinic is None else model.shifted(read_shift(file, clinic))

@@ -78,6 +78,7 @@ def test_a_run_from_any_folder_leaves_only_its_own_files_and_no_chatter(data, tm
     assert list(scratch.iterdir()) == []
     assert {path.name for path in (work / "out").iterdir()} == {
         "model.json",
+        "adapted.json",
         "settings.json",
         "metrics.json",
         "rounds.json",

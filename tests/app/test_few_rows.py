@@ -6,8 +6,12 @@ import pandas as pd
 import pytest
 
 from clients.run.clinic import Trained
+from clients.run.plan import Plan
+from clients.run.record import Record
 from us130_app import load, partition, simulate
+from us130_app.report.privacy import account
 from us130_app.tool import outputs
+from us130_app.tool.monitor import Monitor
 
 FIGURE = re.compile(r"\b[01]\.\d{3}|AUROC differs|standard deviation|Most important|data:image")
 
@@ -42,19 +46,21 @@ def test_in_a_notebook(dataset, eight):
 
 
 def test_in_the_tools_outputs(model, eight, tmp_path):
+    plan, rows = Plan.build("logistic-exact"), load(eight).cohort
+    trained = Trained(model, None, [], Record())
     log = {
         "model": "logistic-exact",
         "aggregator": "logistic_newton",
         "data": {"synthetic": True, "unreadable": [], "rows_left_out": {}, "notes": []},
-        "course": [{"round": 1, "auroc": 0.8}],
         "cost": {"rounds": 1, "exchanges": 4, "seconds": 1.0},
         "attack": None,
-        "weights": {},
         "weighting": "",
         "set_aside": [],
         "notes": [],
+        "privacy": account(plan, trained.record),
     }
-    output = outputs.after_training(tmp_path.joinpath, Trained(model, None, []), model, load(eight).cohort, log)
+    history = {"seed": 0, "options": {}, "course": [{"round": 1, "auroc": 0.8}], "weights": {}}
+    output = outputs.after_training(tmp_path.joinpath, trained, model, Monitor(print, "a", rows, rows), log, history)
     # The odds ratios come from the training rows, so they stay.
     for shown in (output.report, output.explanation.read_text().partition("The clearest odds ratios")[0]):
         assert "too few test rows" in shown

@@ -6,13 +6,22 @@ import subprocess
 
 import numpy as np
 import pytest
-from sklearn.metrics import roc_auc_score
+import statsmodels.api as sm
+from scipy.special import logit
+from sklearn.metrics import roc_auc_score, roc_curve
 
+from clients.errors import InputError
+from clients.learners.linear import Linear
+from clients.messages import checked
+from clients.model import Calibration, Model
 from clients.tables.cohort import Cohort
 from us130_app import simulate
 from us130_app.cli.commands import Setting, compare
-from us130_app.report.analysis import Baselines, Scored, analyse
+from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import answer
+from us130_app.report.curves import FALSE_POSITIVE_RATES, calibration_slope, roc
+from us130_app.report.evidence import Evidence
+from us130_app.report.findings import Findings
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +62,13 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if browser is None:
         pytest.skip("needs Chromium on the PATH")
-    probe = """const page = frames[0].document, root = page.documentElement; document.title = JSON.stringify({
+    probe = """const page = frames[0].document, root = page.documentElement;
+        const folded = {height: root.scrollHeight, shown: [...page.images].filter(one => one.checkVisibility()).length};
+        page.querySelectorAll('details').forEach(fold => fold.open = true);
+        document.title = JSON.stringify({
         overflow: root.scrollWidth - root.clientWidth,
         images: [...page.images].map(image => image.naturalWidth && image.width),
-        answer: page.querySelector('dd').getBoundingClientRect().top})"""
+        answer: page.querySelector('dd').getBoundingClientRect().top, ...folded})"""
     (tmp_path / "frame.html").write_text(
         f'<iframe width="{width}" height="800" src="{(folder / "report.html").as_uri()}" onload="{probe}"></iframe>'
     )
@@ -74,9 +86,69 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
     ).stdout
     seen = json.loads(re.search(r"<title>(.*)</title>", page)[1])
     assert seen["overflow"] == 0
-    assert len(seen["images"]) == 20  # seven plots for each of three runs, but the median has no weights
+    # Two lead the page. Each run has seven in its fold, since no run's weights change over the rounds.
+    assert (seen["shown"], len(seen["images"])) == (2, 2 + 3 * 7)
+    assert width < 1000 or seen["height"] < 3 * 700
     assert all(300 <= shown <= width for shown in seen["images"])
     assert seen["answer"] < 500
+
+
+def test_the_pages_counts_are_those_of_by_clinic(folder):
+    content, page = json.loads((folder / "report.json").read_text()), (folder / "report.html").read_text()
+    gains = [
+        [clinic["federated"]["against_local"]["auroc"] for clinic in run["by_clinic"].values()]
+        for run in content["runs"]
+    ]
+    counts = [(sum(one["low"] > 0 for one in own), sum(one["high"] < 0 for one in own)) for own in gains]
+    assert re.findall(r"<td>(\d) / (\d) of 3</td>", page) == [(str(won), str(lost)) for won, lost in counts]
+    won, lost = np.sum(counts, axis=0)
+    assert f"Of 9 pairs of a clinic and a model, there is a clear gain for {won}, a clear loss for {lost}" in page
+    assert content["runs"][0].keys() >= Findings.__required_keys__
+    assert content["runs"][0].keys() <= Findings.__annotations__.keys()
+
+
+def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_path, monkeypatch):
+    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
+    frame[:1500].to_csv("rows.csv")
+    common = "compare --data rows.csv --clinics 2 --rounds 2 --out c --models"
+    code, output, _ = us130(*f"{common} svm,logistic-exact --attack none,sign-flip --attack nan".split())
+    runs = json.loads((tmp_path / "c/report.json").read_text())["runs"]
+    assert [(run["model"], run["attack"] and run["attack"]["kind"], bool(run["set_aside"])) for run in runs] == [
+        ("svm", None, False),
+        ("svm", "sign-flip", False),
+        ("svm", "nan", True),
+        ("logistic-exact", None, False),
+        ("logistic-exact", "nan", True),
+    ]
+    assert runs[1]["federated"]["auroc"] < runs[0]["federated"]["auroc"] - 0.05
+    assert (code, "Not run: sign-flip forges a model update, and logistic-exact sends none" in output) == (0, True)
+    assert "Warning for svm (linear_svm) under sign-flip: the global model is no better than chance" in output
+    assert "svm / sign-flip" in (tmp_path / "c/report.html").read_text()
+    assert "no attack 'typo'" in us130(*f"{common} svm --attack nan,typo".split())[2]
+    assert "sends none" in us130(*f"{common} logistic-exact --attack nan,noise".split())[2]
+
+
+def test_the_roc_curve_and_the_calibration_slope_are_the_oracles(clinics):
+    test = clinics.test
+    risks = scored(test, 1, 0).probabilities.round(2).clip(0.01)  # with ties
+    false_alarms, recalls, _ = roc_curve(test.labels, risks)
+    np.testing.assert_allclose(roc(risks, test.labels), np.interp(FALSE_POSITIVE_RATES, false_alarms, recalls))
+    clustered = {"cov_type": "cluster", "cov_kwds": {"groups": test.patients, "use_correction": False}}
+    fit = sm.Logit(test.labels, sm.add_constant(logit(risks))).fit(disp=False, **clustered)
+    slope = calibration_slope(risks, test.labels, test.patients)
+    assert list(slope.values()) == pytest.approx([fit.params[1], *fit.conf_int()[1]], abs=1e-4)
+    for useless in (np.full(len(test), 0.1), 0.1 + test.labels / 2):
+        assert calibration_slope(useless, test.labels, test.patients) is None
+
+
+def test_the_interval_of_auroc_is_as_wide_as_delongs(dataset):
+    test = dataset.cohort.take(np.unique(dataset.cohort.patients, return_index=True)[1])
+    model = scored(test, 1, 0)
+    outranks = model.probabilities[test.labels == 1, None] > model.probabilities[test.labels == 0]
+    error = np.sqrt(sum(outranks.mean(axis).var() / outranks.shape[1 - axis] for axis in (0, 1)))
+    found = findings(test, model, model)["auroc"]["federated"]
+    assert found["value"] == pytest.approx(outranks.mean())
+    assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * error, rel=0.12)
 
 
 def scored(test, signal, seed):
@@ -84,8 +156,14 @@ def scored(test, signal, seed):
 
 
 def findings(test, federated, local):
-    found = analyse(federated, Baselines(federated, {"a": local}, {}), test, {"a": 10}, np.full(len(test), "a"))
-    return found | {"model": "m", "aggregator": "g", "local": {}, "set_aside": []}
+    """Of one clinic that has all the rows. The model gives only the shift and the drivers."""
+    flat = checked(Linear, {"weights": [0.0] * len(test.task.column_names), "bias": 0.0})
+    model = Model("m", flat, checked(Calibration, {"slope": 1.0, "intercept": 0.0, "threshold": 0.2}))
+    evidence = Evidence(
+        model, {"a": test}, test, np.full(len(test), "a"), federated, Baselines(federated, {"a": local}, {})
+    )
+    log = {"model": "m", "aggregator": "g", "attack": None, "set_aside": []}
+    return evidence.findings(evidence.metrics(log), {})
 
 
 @pytest.mark.parametrize(
@@ -153,3 +231,28 @@ def test_a_result_shows_itself_and_its_plots(clinics):
     assert result.plot("calibration")._repr_png_().startswith(b"\x89PNG")
     # Three rounds of 244 named coefficients, from four clinics and back to them.
     assert 24 * 244 * 40 < result.metrics["cost"]["bytes"] < 24 * 244 * 100
+
+
+def test_the_methods_follow_the_settings_and_plots_are_saved_unless_a_sentence_does(clinics, tmp_path):
+    result = simulate(
+        clinics, "svm", "trimmed_mean", options={"trim": 2}, rounds=1, seed=3, attack="noise", baselines=False
+    )
+    text = result.methods()
+    for setting in (
+        "svm was trained for 1 round ",
+        "trimmed_mean and seed 3",
+        "trim=2",
+        "5 clinics",
+        "standard normal noise",
+    ):
+        assert setting in text
+    assert "pooled" not in text
+    files = result.save_plots(tmp_path / "slides", "svg")
+    assert (
+        {"roc", "calibration"}
+        <= {file.stem for file in files}
+        <= {"roc", "calibration", "decision", "recall", "drivers", "adapted"}
+    )
+    assert all("synthetic data" in file.read_text() for file in files)
+    with pytest.raises(InputError, match="png, svg or pdf"):
+        result.save_plots(tmp_path, "exe")

@@ -14,6 +14,7 @@ import pytest
 import yaml
 from platform_run import over_http, participant, respond, runner_for, serving
 from pydantic import TypeAdapter
+from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 from stand_in import BLANK_ENTRY
 
@@ -21,6 +22,7 @@ import us130_app
 from aggregators import Aggregator
 from aggregators.sums.metrics import MetricsAggregator
 from clients import InputError, Model
+from clients.adapting import intercept_shift
 from clients.learners.catalogue import LEARNERS
 from clients.run.clinic import digest
 from clients.run.options import parse_options
@@ -142,6 +144,16 @@ def test_a_run_gives_outputs_metrics_and_a_model_that_predicts(name, files, in_t
     assert "Across all clinics" in output.explanation.read_text()
     assert "SYNTHETIC" in output.report
 
+    adapted, shift = (
+        Model.load(output.predictions.parent, clinic="b"),
+        float(re.search(r"shift to (\S+)\.", output.report)[1]),
+    )
+    assert shift == pytest.approx(intercept_shift(model.probabilities(train), train.labels), abs=0.005)
+    np.testing.assert_allclose(
+        pd.read_csv(output.predictions)["adapted_probability"], adapted.probabilities(validation)
+    )
+    assert adapted.calibration.intercept - model.calibration.intercept == pytest.approx(shift, abs=0.005)
+
     everyone = Cohort.joined([split(file)[1] for file in files.values()])
     federated = float(output.report.partition("Across all clinics: AUROC ")[2].partition(",")[0])
     assert federated == pytest.approx(roc_auc_score(everyone.labels, model.probabilities(everyone)), abs=0.001)
@@ -164,6 +176,10 @@ def test_a_run_gives_outputs_metrics_and_a_model_that_predicts(name, files, in_t
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pyfedappwrap.engine.config.system_config.system_settings.output_dir", str(tmp_path))
         predicted = ReadmissionTool().run_prediction(ToolInput(data=files["c"]))
+        risks, adapting = pd.read_csv(predicted.predictions)["probability"], ReadmissionTool()
+        adapting.config = ToolConfig(intercept_shift=0.5)
+        shifted = pd.read_csv(adapting.run_prediction(ToolInput(data=files["c"])).predictions)["probability"]
+    np.testing.assert_allclose(logit(shifted), logit(risks) + 0.5, atol=1e-5)
     assert list(pd.read_csv(predicted.predictions)["encounter_id"]) == list(pd.read_csv(files["c"])["encounter_id"])
     assert all(asdict(predicted)[key] for key in ("coefficients", "explanation", "report"))
 

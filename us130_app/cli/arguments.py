@@ -51,6 +51,9 @@ Attack = Annotated[str | None, Option(help=f"Their fault: {', '.join(ATTACKS)}."
 Secure = Annotated[
     bool, Option("--secure", help="Mask every payload, so that the coordinator sees only sums over 3 or more clinics.")
 ]
+LeaveOneOut = Annotated[
+    bool, Option("--leave-one-out", help="Also train without each clinic, to see what a newcomer would get.")
+]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")
 ]
@@ -82,13 +85,14 @@ def run(
     attack: Attack = None,
     secure: Secure = False,
     baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
+    leave_one_out: LeaveOneOut = False,
     out: Out = None,
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
     chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
     setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
-    _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out)
+    _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out, leave_one_out)
 
 
 @app.command()
@@ -115,14 +119,19 @@ def compare(
         int, Option(min=1, metavar="N", help="Repeat with N seeds, from --seed on, to show the spread.")
     ] = 1,
     attackers: Attackers = None,
-    attack: Attack = None,
+    attacks: Annotated[
+        list[str] | None,
+        Option("--attack", "--attacks", metavar="A,B", help=f"Their faults, each in turn: none, {', '.join(ATTACKS)}."),
+    ] = None,
+    leave_one_out: LeaveOneOut = False,
     secure: Secure = False,
     out: Out = None,
 ) -> None:
     """Is the global model better? Answers in one HTML report."""
+    attack, every_seed = ",".join(attacks or []), range(seed, seed + seeds)
     chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
     setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
-    _commands().compare(setting, models or [], aggregators or [], option or [], rounds, range(seed, seed + seeds), out)
+    _commands().compare(setting, models or [], aggregators or [], option or [], rounds, every_seed, out, leave_one_out)
 
 
 @app.command()
@@ -139,9 +148,12 @@ def predict(
     explain: Annotated[
         bool, Option("--explain", help="Add the features that raise and lower each row's risk.")
     ] = False,
+    clinic: Annotated[
+        str | None, Option(metavar="NAME", help="Use the model as this clinic adapted it. [default: the global one]")
+    ] = None,
 ) -> None:
     """Give each row its risk."""
-    _commands().predict(model, data, out, task, module, explain=explain)
+    _commands().predict(model, data, out, task, module, explain=explain, clinic=clinic)
 
 
 @app.command()

@@ -25,8 +25,10 @@ from us130_app.data.dataset import load
 from us130_app.data.drafting import DISCLOSURE, Choices, read_as, write_draft
 from us130_app.data.export import write_clinics, write_predictions
 from us130_app.data.partitions import Federation, partition
-from us130_app.report.answer import SYNTHETIC_NOTICE, answer, title
+from us130_app.report.answer import SYNTHETIC_NOTICE, answer
 from us130_app.report.privacy import remarks as privacy_remarks
+from us130_app.report.verdicts import title
+from us130_app.report.who_gains import chance_warning
 from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
@@ -41,6 +43,7 @@ class Setting:
     clinics: int | None
     scheme: str | None
     attackers: int | None
+    #: For `compare`, it may name several, with commas between them.
     attack: str | None
     task: Task = US130
     privacy: Privacy = NO_PRIVACY
@@ -95,17 +98,22 @@ def run(
     seed: int,
     baselines: bool,
     out: Path | None,
+    leave_one_out: bool = False,
 ) -> None:
     ((name, chosen),) = named_aggregators([aggregator or ""]).items()
     (learner,), given = named_models([model]), parse_options(options)
     plan = make_plan(learner, chosen, given, rounds, seed, name, setting.task, setting.privacy)
     out = choose_folder(out, plan.model.name, setting.data)
     study = Study.of(setting.reader()(seed), plan, setting.attackers, setting.attack)
+    if leave_one_out:
+        study.require_one_to_spare()
     introduce(study.federation)
     if study.attackers:
         _name_the_faulty(study.attack, study.attackers)
     with progress() as shown:
         result = study.run(shown)
+        if leave_one_out:
+            result = study.with_each_left_out(result, shown)
         if baselines:
             result = study.with_cost_of_privacy(result, shown)
             result = replace(result, baselines=train_baselines(study.federation, plan, shown))
@@ -129,6 +137,7 @@ def compare(
     rounds: int | None,
     seeds: range,
     out: Path | None,
+    leave_one_out: bool = False,
 ) -> None:
     from us130_app.simulation import comparison
 
@@ -143,12 +152,13 @@ def compare(
     if not models:
         say(*(f"Left out: {privacy.incompatibility(LEARNERS[name])}." for name in LEARNERS if name not in possible))
     with progress() as shown:
-        findings, failures = comparison.compare(federation_for, plans, setting.attackers, setting.attack, shown)
+        attacks = _names([setting.attack or ""])
+        findings, failures = comparison.compare(federation_for, plans, setting.attackers, attacks, shown, leave_one_out)
         shown("drawing the report", 0, 1)
         report = comparison.save_comparison(findings, failures, out)
         shown("drawing the report", 1, 1)
-    if attack := findings[0]["attack"]:
-        _name_the_faulty(attack["kind"], attack["clinics"])
+    if faults := [attack for found in findings if (attack := found["attack"])]:
+        _name_the_faulty(", ".join(dict.fromkeys(fault["kind"] for fault in faults)), faults[0]["clinics"])
     versions = ("local_mean", "federated", "pooled")
     lines = (
         [title(found), *(found["compared"].get(version, {}).get("auroc") for version in versions)] for found in findings
@@ -156,25 +166,34 @@ def compare(
     table(["AUROC", "local (mean)", "federated", "pooled"], lines)
     say(*(f"{question} {text}" for question, text in answer(findings).items()), *failures)
     say(*(f"{title(found)}: {line}" for found in findings for line in privacy_remarks(found["privacy"])))
+    say(*(f"Warning for {title(one)}: {chance_warning(one['at_chance'])}." for one in findings if one["at_chance"]))
     if findings[0]["leak"]:
         say(findings[0]["leak"])
-    say(*[SYNTHETIC_NOTICE] * findings[0]["data"]["synthetic"], f"Report: {report}")
+    if findings[0]["data"]["synthetic"]:
+        say(SYNTHETIC_NOTICE)
+    say(f"Report: {report}")
 
 
 def predict(
-    folder: Path, data: str, out: Path, task: str | None = None, module: str | None = None, explain: bool = False
+    folder: Path,
+    data: str,
+    out: Path,
+    task: str | None = None,
+    module: str | None = None,
+    explain: bool = False,
+    clinic: str | None = None,
 ) -> None:
     if out.is_dir():
         raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
-    model = Model.load(folder, task=chosen_task(task) if task else None, module=imported(module) if module else None)
+    model = Model.load(folder, chosen_task(task) if task else None, imported(module) if module else None, clinic)
     predictions, notes = write_predictions(model, data, out, explain)
     if explain:
         show_explanations(predictions, model.task)
-    say(
-        *notes,
-        *["The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients."]
-        * model.synthetic,
-    )
+    say(*notes)
+    if clinic is not None:
+        say(f"These risks are adapted to {clinic}, and hold only for its patients.")
+    if model.synthetic:
+        say("The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients.")
     flagged = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
     say(f"{len(predictions):,} {model.task.words.row}s, {flagged}: {out}")
 

@@ -61,6 +61,38 @@ def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
     return rows
 
 
+def _test_homes(train: Cohort, homes: Array, test: Cohort, clinics: int, scheme: str, seed: int) -> Array:
+    """Each test row's clinic, given each training row's.
+
+    Most partitions deal by chance, and deal the test patients likewise. Under `age` and `specialty` the training rows
+    have fixed who goes where, so a test patient goes to the clinic of a random training patient of the same kind.
+    """
+    if scheme not in ("age", "specialty"):
+        return assign(test, clinics, scheme, seed)
+    trained, tested = (np.asarray(rows.task.ordering(rows, scheme)) for rows in (train, test))
+    peers = np.unique(train.patients, return_index=True)[1]
+    peers = peers[trained[peers].argsort(kind="stable")]
+    _, first_rows, patient = np.unique(test.patients, return_index=True, return_inverse=True)
+    known, trait = int((~np.isnan(trained[peers])).sum()), tested[first_rows]
+    start, end = (trained[peers].searchsorted(trait, side) for side in ("left", "right"))
+    # A patient without a peer joins the next known one, or anyone if the trait is unknown.
+    start = np.where(np.isnan(trait), 0, np.minimum(start, max(known - 1, 0)))
+    end = np.where(np.isnan(trait), len(peers), np.maximum(end, start + 1))
+    rows: Array = homes[peers[np.random.default_rng(seed).integers(start, end)]][patient]
+    return rows
+
+
+def _file_names(dataset: Dataset) -> list[str]:
+    """What the clinics of a folder are called."""
+    stems = [PurePosixPath(file).stem[:200] for file in dataset.files]
+    return stems if len(set(stems)) == len(stems) else [f"{i + 1}-{stem}" for i, stem in enumerate(stems)]
+
+
+def _file_of_each_row(dataset: Dataset) -> Array:
+    sizes = [len(part) if isinstance(part, Cohort) else 0 for part in dataset.files.values()]
+    return np.repeat(np.array(_file_names(dataset), object), sizes)
+
+
 def sites_to_keep(cohort: Cohort, clinics: int | None, scheme: str | None) -> list[str]:
     """The sites that the rows name, if those are to be the clinics."""
     sites = sorted(set(cohort.sites) - {""})
@@ -140,7 +172,7 @@ class Federation:
         }
 
 
-def _separate_test_rows(test: Dataset, train: Cohort, said: list[str]) -> tuple[Cohort, list[str]]:
+def _separate_test_rows(test: Dataset, train: Cohort, said: list[str]) -> tuple[Array, list[str]]:
     if test.unreadable:
         raise InputError(next(iter(test.unreadable.values())))
     if test.task.fingerprint != train.task.fingerprint:
@@ -157,7 +189,8 @@ def _row_hashes(cohort: Cohort) -> Array:
     return hashes
 
 
-def _without_training_patients(rows: Cohort, train: Cohort, notes: list[str]) -> tuple[Cohort, list[str]]:
+def _without_training_patients(rows: Cohort, train: Cohort, notes: list[str]) -> tuple[Array, list[str]]:
+    """Which of the test `rows` stay, and the notes."""
     shared, why = np.isin(rows.patients, train.patients), "their patient ids are in the training data"
     if train.task.patient is None and are_distinctive(train):
         shared, why = shared | np.isin(_row_hashes(rows), _row_hashes(train)), "the training data has the same rows"
@@ -168,7 +201,7 @@ def _without_training_patients(rows: Cohort, train: Cohort, notes: list[str]) ->
         )
     if shared.any():
         notes.append(f"test data: {shared.sum()} rows left out, because {why}")
-    return rows.take(~shared), notes
+    return ~shared, notes
 
 
 def partition(
@@ -202,12 +235,14 @@ def partition(
     everything = dataset.cohort
     tested, test_source = _test_rows(everything) if test is None else (np.zeros(len(everything), bool), test.source)
     train = everything.take(~tested)
+    offered = everything.take(tested) if test is None else test.cohort
     if test is not None:
-        test_rows, notes = _separate_test_rows(test, train, dataset.notes)
+        kept, notes = _separate_test_rows(test, train, dataset.notes)
     elif everything.task.patient and (everything.tested == 1).any() and not tested.all():
-        test_rows, notes = _without_training_patients(everything.take(tested), train, [])
+        kept, notes = _without_training_patients(offered, train, [])
     else:
-        test_rows, notes = everything.take(tested), []
+        kept, notes = np.ones(len(offered), bool), []
+    test_rows = offered.take(kept)
     parts: dict[str, Cohort | InputError] = {}
     if (unplaced := everything.sites == "").any() and everything.task.site and scheme in (None, SITES):
         notes.append(f"{unplaced.sum()} rows have no column {everything.task.site}, so the clinics are not its sites")
@@ -217,18 +252,20 @@ def partition(
         if tiny := [site for site in sites if (everything.sites == site).sum() < _FEW_ROWS]:
             notes.append(f"sites with under {_FEW_ROWS} rows: {printable(', '.join(tiny))}; check their spelling")
     elif len(dataset.files) > 1 and scheme is None and clinics in (None, len(dataset.files)):
-        scheme, stems = "files", [PurePosixPath(file).stem[:200] for file in dataset.files]
-        names = stems if len(set(stems)) == len(stems) else [f"{i + 1}-{stem}" for i, stem in enumerate(stems)]
-        sizes = [len(part) if isinstance(part, Cohort) else 0 for part in dataset.files.values()]
-        for name, part, end in zip(names, dataset.files.values(), np.cumsum(sizes), strict=True):
-            parts[name] = part if isinstance(part, InputError) else part.take(~tested[end - len(part) : end])
-        whole = test is None and len(test_rows) == tested.sum()
-        test_homes = np.repeat(names, sizes)[tested] if whole else np.full(len(test_rows), "")
+        scheme, names = "files", _file_names(dataset)
+        files = _file_of_each_row(dataset)
+        for name, part in zip(names, dataset.files.values(), strict=True):
+            parts[name] = part if isinstance(part, InputError) else part.take(~tested[files == name])
+        # A file of test rows belongs to the clinic whose file has the same name.
+        test_files = files[tested] if test is None else _file_of_each_row(test)
+        test_homes = np.where(np.isin(test_files, names), test_files, "")[kept]
     else:
         scheme, clinics = scheme or "iid", 5 if clinics is None else clinics
         homes = assign(train, clinics, scheme, seed)
         parts = {clinic_name(index): train.take(homes == index) for index in range(clinics)}
-        test_homes = np.array(list(parts))[assign(test_rows, clinics, scheme, seed)]
+        test_homes = np.full(len(test_rows), "")
+        if len(train):
+            test_homes = np.array(list(parts))[_test_homes(train, homes, test_rows, clinics, scheme, seed)]
     for name, part in parts.items():
         if isinstance(part, Cohort) and not len(part):
             if scheme not in ("files", SITES):

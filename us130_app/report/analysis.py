@@ -1,6 +1,6 @@
-"""The figures behind the report, as plain JSON values."""
+"""The models compared on all test rows, as plain JSON values."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,10 @@ from clients.learners.exact import ExactLinear
 from clients.model import Model
 from clients.tables.cohort import Cohort
 from clients.tables.derived import leak_warning
+from us130_app.report import curves
+from us130_app.report.bootstrap import interval, patient_draws
+from us130_app.report.findings import Analysis, ClinicLine, Drivers, Figures, Headline
 
-VERSIONS = {"local_mean": "local (mean)", "federated": "federated", "pooled": "pooled"}
 #: What the bootstrap resamples, in order.
 _COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")
 _GROUP_FIGURES = ("recall", "false_positive_rate", "mean_probability", "event_rate", "auroc")
@@ -39,7 +41,7 @@ class Scored:
     def of(cls, model: Model, test: Cohort) -> "Scored":
         return cls(model.probabilities(test), model.calibration.threshold)
 
-    def figures(self, labels: Array, rows: Array | slice = slice(None)) -> dict[str, float | None]:
+    def figures(self, labels: Array, rows: Array | slice = slice(None)) -> Figures:
         return evaluate(self.probabilities[rows], labels[rows], self.threshold) | {"threshold": self.threshold}
 
 
@@ -61,19 +63,20 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     return lines
 
 
-def drivers(model: Model, rows: Cohort) -> dict[str, Any]:
-    found: dict[str, Any] = {"importance": records(model.importance(rows)), "task": model.task.describe()}
+def drivers(model: Model, rows: Cohort) -> Drivers:
     leaks = list(dict.fromkeys([*model.leaks, *rows.leaks]))
-    found["leak"] = leak_warning(leaks) if leaks else None
+    found: Drivers = {
+        "importance": records(model.importance(rows)),
+        "task": model.task.describe(),
+        "leak": leak_warning(leaks) if leaks else None,
+    }
     if isinstance(predictor := model.predictor, ExactLinear):
-        found |= {
-            "odds_ratios": records(predictor.odds_ratios(model.task)),
-            "odds_ratio_caveat": predictor.caveat(model.task),
-        }
+        found["odds_ratios"] = records(predictor.odds_ratios(model.task))
+        found["odds_ratio_caveat"] = predictor.caveat(model.task)
     return found
 
 
-def _mean_of(figures: list[dict[str, float | None]]) -> dict[str, float | None]:
+def _mean_of(figures: list[Figures]) -> Figures:
     known = {name: [value for one in figures if (value := one[name]) is not None] for name in figures[0]}
     return {name: float(np.mean(values)) if values else None for name, values in known.items()}
 
@@ -87,12 +90,16 @@ def _versions(federated: Scored, baselines: Baselines) -> dict[str, list[Scored]
     return {name: models for name, models in found.items() if models}
 
 
-def headline(federated: Scored, baselines: Baselines, labels: Array) -> dict[str, Any]:
-    """`local_mean` is the mean of the local models' figures, not the figure of their mean."""
+def headline(federated: Scored, baselines: Baselines, labels: Array) -> Headline:
     means = {
         name: _mean_of([m.figures(labels) for m in models]) for name, models in _versions(federated, baselines).items()
     }
-    return dict.fromkeys(VERSIONS) | means | {"local": {name: m.figures(labels) for name, m in baselines.local.items()}}
+    return {
+        "local_mean": means.get("local_mean"),
+        "federated": means["federated"],
+        "pooled": means.get("pooled"),
+        "local": {name: model.figures(labels) for name, model in baselines.local.items()},
+    }
 
 
 def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Array) -> Array:
@@ -116,50 +123,14 @@ def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Ar
     return np.column_stack([[ranking.figures(draw) for draw in draws], *caught, gap])
 
 
-def _draws(patients: Array, count: int) -> Array:
-    """Row 0 is the test set as it is. The others resample patients, who bring all their rows."""
-    distinct, patient = np.unique(patients, return_inverse=True)
-    random, draws = np.random.default_rng(0), np.ones((count + 1, len(patients)), np.uint8)
-    for draw in draws[1:]:
-        draw[:] = np.bincount(random.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[patient]
-    return draws
-
-
-def _interval(differences: Array) -> dict[str, float] | None:
-    resamples = differences[1:][np.isfinite(differences[1:])]
-    if not np.isfinite(differences[0]) or not len(resamples):
-        return None
-    low, high = np.percentile(resamples, [2.5, 97.5])
-    return {"value": float(differences[0]), "low": float(low), "high": float(high)}
-
-
-def _calibration(model: Scored, labels: Array) -> Array:
-    """Up to ten bands of equal size, none under 100 rows."""
-    bands = np.array_split(model.probabilities.argsort(kind="stable"), np.clip(len(labels) // 100, 1, 10))
-    return np.array([(model.probabilities[rows].mean(), labels[rows].mean()) for rows in bands])
-
-
-def _decision_thresholds(labels: Array) -> Array:
-    """Nobody would wait for a risk of 80% before acting on a rare outcome."""
-    return np.arange(2, 41 if labels.mean() < 0.2 else 91) / 100
-
-
-def _net_benefit(probabilities: Array, labels: Array) -> Array:
-    """True positives less false ones, priced at the threshold's odds, for each row."""
-    gains = (np.where(labels, 1, -t / (1 - t))[probabilities >= t].sum() for t in _decision_thresholds(labels))
-    return np.array([gain / len(labels) for gain in gains])
-
-
-def analyse(
-    federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[str, int], homes: Array
-) -> dict[str, Any]:
+def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[str, int], homes: Array) -> Analysis:
     labels, versions, all_groups = test.labels, _versions(federated, baselines), test.groups()
 
     def publishable(rows: Array) -> bool:
         return is_publishable(int(rows.sum()), int(labels[rows].sum()))
 
     groups = {name: rows for name, rows in all_groups.items() if publishable(rows)}
-    draws = _draws(test.patients, 500 if len(baselines.local) <= 20 else 200)
+    draws = patient_draws(test.patients, 500 if len(baselines.local) <= 20 else 200)
     samples = {
         name: np.array([_resampled(m, labels, groups, draws) for m in models]) for name, models in versions.items()
     }
@@ -175,27 +146,34 @@ def analyse(
         shown = {version: {figure: one[figure] for figure in _GROUP_FIGURES} for version, one in found.items()}
         return {"group": name, "suppressed": False, "rows": secure_count(rows.sum())} | shown
 
-    def clinic_line(name: str, size: int) -> dict[str, Any]:
+    def clinic_line(name: str, size: int) -> ClinicLine:
         own, local = homes == name, baselines.local.get(name)
         at_home = {"federated": federated, "local": local} if publishable(own) else {}
         return {
             "clinic": name,
             "rows": size,
-            "gain": _interval(ours[:, 0] - gains[name][:, 0]) if local and enough else None,
+            "gain": interval(ours[:, 0] - gains[name][:, 0]) if local and enough else None,
             "own_patients": {who: m.figures(labels, own)["auroc"] for who, m in at_home.items() if m},
         }
 
+    def mean_curves(curve: Callable[[Array, Array], Array]) -> dict[str, Any]:
+        return {
+            name: np.mean([curve(model.probabilities, labels) for model in models], axis=0).tolist()
+            for name, models in versions.items()
+        }
+
+    slope = curves.calibration_slope(federated.probabilities, labels, test.patients) if enough else None
     return {
-        "task": test.task.describe(),
         "resamples": len(draws) - 1,
         "too_few_rows": not enough,
         "compared": {
             name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) if enough else dict.fromkeys(_COMPARED)
             for name, mean in means.items()
         },
+        "auroc": {name: interval(mean[:, 0]) if enough else None for name, mean in means.items()},
         "differences": {
             name: {
-                figure: _interval(column) if enough else None
+                figure: interval(column) if enough else None
                 for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)
             }
             for name, mean in means.items()
@@ -203,16 +181,12 @@ def analyse(
         },
         "groups": [group_line(name, rows) for name, rows in all_groups.items()],
         "clinics": [clinic_line(name, size) for name, size in sizes.items()],
-        "calibration": {
-            name: np.mean([_calibration(m, labels) for m in models], axis=0).tolist()
-            for name, models in versions.items()
-        },
+        "calibration": mean_curves(curves.calibration),
+        "calibration_slope": slope,
         "decision": {
-            "thresholds": _decision_thresholds(labels).tolist(),
-            "everyone": _net_benefit(np.ones(len(labels)), labels).tolist(),
-            **{
-                name: np.mean([_net_benefit(m.probabilities, labels) for m in models], axis=0).tolist()
-                for name, models in versions.items()
-            },
+            "thresholds": curves.decision_thresholds(labels).tolist(),
+            "everyone": curves.net_benefit(np.ones(len(labels)), labels).tolist(),
+            **mean_curves(curves.net_benefit),
         },
+        "roc": {"false_positive_rates": curves.FALSE_POSITIVE_RATES.tolist(), **mean_curves(curves.roc)},
     }

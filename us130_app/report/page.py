@@ -5,17 +5,14 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from us130_app.report import answer, plots, privacy
-from us130_app.report.analysis import VERSIONS
+from us130_app.report import answer, charts, plots, privacy, verdicts
+from us130_app.report.findings import VERSIONS, Drivers, Findings
+from us130_app.report.methods import methods
+from us130_app.report.who_gains import chance_warning
 
 
 def _number(value: float | None, style: str = ".3f") -> str:
     return "\u2013" if value is None else format(value, style)
-
-
-def _worst_clinic(run: answer.Findings) -> dict[str, Any] | None:
-    known = [clinic for clinic in run["clinics"] if clinic["own_patients"]]
-    return min(known, key=lambda clinic: clinic["own_patients"]["federated"], default=None)
 
 
 def _environment() -> Environment:
@@ -25,20 +22,24 @@ def _environment() -> Environment:
     pages.filters["number"] = _number
     pages.globals.update(
         versions=VERSIONS,
-        group_titles=answer.group_titles,
-        title=answer.title,
+        title=verdicts.title,
+        short_titles=verdicts.short_titles,
+        enumerated=verdicts.enumerated,
+        judge=verdicts.judge,
+        tally=verdicts.tally,
         privacy_sentences=privacy.sentences,
-        judge=answer.judge,
+        methods=methods,
+        chance_warning=chance_warning,
+        steady_weights=charts.steady_weights,
         seed_spread=answer.seed_spread,
         seeds_keep_clinics=answer.seeds_keep_clinics,
-        worst_clinic=_worst_clinic,
         plot=plots.as_data_uri,
         clearest_odds_ratios=plots.clearest_odds_ratios,
     )
     return pages
 
 
-def render(runs: list[answer.Findings], failures: Sequence[str] = (), **more: Any) -> str:
+def render(runs: Sequence[Findings], failures: Sequence[str] = (), **more: Any) -> str:
     """`more` may hold `answers` in place of the usual ones, and the `federation`'s own evaluation."""
     values = {"answers": answer.answer(runs), "federation": None, "task": runs[0]["task"]} | more
     return (
@@ -46,7 +47,16 @@ def render(runs: list[answer.Findings], failures: Sequence[str] = (), **more: An
     )
 
 
-def render_prediction(run: answer.Findings) -> str:
-    return (
-        _environment().get_template("prediction.html").render(runs=[run], run=run, data=run["data"], task=run["task"])
-    )
+def render_prediction(model: str, summary: str, drivers: Drivers, synthetic: bool, too_few_rows: bool) -> str:
+    """A prediction has no outcomes to judge by, so its page shows only what drives the model."""
+    data = {"synthetic": synthetic}
+    run = {
+        "model": model,
+        "aggregator": "global",
+        "attack": None,
+        "data": data,
+        "too_few_rows": too_few_rows,
+        **drivers,
+    }
+    page = _environment().get_template("prediction.html")
+    return page.render(runs=[run], run=run, summary=summary, data=data, task=drivers["task"])

@@ -1,4 +1,4 @@
-"""Several models and aggregators on the same clinics, and over several seeds."""
+"""Several models, aggregators and attacks on the same clinics, and over several seeds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from aggregators.errors import printable
 from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
 from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
+from clients.evaluation import Ranking
 from clients.learners.choice import Choice, choose
 from clients.run.plan import Plan, fitting_aggregators
 from clients.run.privacy import Privacy
@@ -16,11 +17,16 @@ from clients.storage import json_text
 from clients.tables.task import Task
 from clients.us130.task import US130
 from us130_app.data.partitions import Federation
-from us130_app.report.analysis import Baselines
+from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import answer
+from us130_app.report.findings import Findings, Seed
 from us130_app.report.page import render
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
+from us130_app.simulation.result import Result
 from us130_app.simulation.study import Progress, Study, make_plan, train_baselines
+
+#: Among several attacks, this stands for a run without any.
+NO_ATTACK = "none"
 
 
 def plans_for(
@@ -64,16 +70,53 @@ def plans_for(
     return plans
 
 
+def _studies(
+    federation: Federation, plans: list[Plan], attackers: int | None, attacks: Sequence[str]
+) -> tuple[list[Study], list[str]]:
+    """Each plan under each attack that fits it; and why the others are not run. One that fits none is refused."""
+    studies, skipped = [], []
+    for plan in plans:
+        plan.require_clinics(len(federation.readable), len(federation.clinics))
+    if not attacks:
+        return [Study.of(federation, plan, attackers, None) for plan in plans], []
+    for attack in attacks:
+        fault, refusals = (None, None) if attack == NO_ATTACK else (attackers, attack), []
+        for plan in plans:
+            try:
+                studies.append(Study.of(federation, plan, *fault))
+            except InputError as error:
+                refusals.append(error)
+        if len(refusals) == len(plans):
+            raise refusals[0]
+        skipped += [f"Not run: {error}." for error in refusals]
+    return sorted(studies, key=lambda study: [plan is study.plan for plan in plans].index(True)), skipped
+
+
+def _seed_line(result: Result) -> Seed:
+    def auroc(model: Scored) -> float:
+        return Ranking(model.probabilities, result.federation.test.labels).figures()[0]
+
+    assert result.baselines.pooled is not None
+    return {
+        "seed": result.plan.seed,
+        "local": {name: auroc(model) for name, model in result.baselines.local.items()},
+        "federated": auroc(result.scored),
+        "pooled": auroc(result.baselines.pooled),
+    }
+
+
 def compare(
     federation_for: Callable[[int], Federation],
     plans: dict[int, list[Plan]],
     attackers: int | None,
-    attack: str | None,
+    attacks: Sequence[str],
     progress: Progress,
-) -> tuple[list[dict[str, Any]], list[str]]:
+    leave_one_out: bool = False,
+) -> tuple[list[Findings], list[str]]:
     """The findings of the first seed's runs, each with its AUROC under every seed; and the runs that failed."""
-    findings: dict[tuple[str, str], dict[str, Any]] = {}
-    failures = []
+    findings: dict[tuple[str, str, str | None], Findings] = {}
+    failures: list[str] = []
+    skipped: list[str] = []
     for seed, seeded in plans.items():
         federation = federation_for(seed)
         baselines: dict[str, Baselines] = {}
@@ -81,27 +124,32 @@ def compare(
         def shown(label: str, done: int, total: int, seed: int = seed) -> None:
             progress(f"{label} (seed {seed})" if len(plans) > 1 else label, done, total)
 
-        for study in [Study.of(federation, plan, attackers, attack) for plan in seeded]:
-            model, aggregator = key = study.plan.model.name, study.plan.aggregator_name
+        studies, skipped = _studies(federation, seeded, attackers, attacks)
+        if leave_one_out:
+            for study in studies:
+                study.require_one_to_spare()
+        for study in studies:
+            model, aggregator, attack = key = study.plan.model.name, study.plan.aggregator_name, study.attack
             try:
                 result = study.run(shown)
             except RunError as error:  # one diverging run must not cost the others
-                failures.append(f"{model} with {aggregator} (seed {seed}) failed: {error}")
+                under = f" under {attack}" if attack else ""
+                failures.append(f"{model} with {aggregator}{under} (seed {seed}) failed: {error}")
                 continue
             if model not in baselines:
                 baselines[model] = train_baselines(federation, study.plan, shown)
             result = replace(result, baselines=baselines[model])
             if key not in findings:
-                findings[key] = study.with_cost_of_privacy(result, shown).findings | {"seeds": []}
-            figures = {name: result.metrics[name]["auroc"] for name in ("federated", "pooled")}
-            local = {name: own["auroc"] for name, own in result.metrics["local"].items()}
-            findings[key]["seeds"].append({"seed": seed, "local": local} | figures)
+                if leave_one_out:
+                    result = study.with_each_left_out(result, shown)
+                findings[key] = study.with_cost_of_privacy(result, shown).findings
+            findings[key]["seeds"].append(_seed_line(result))
     if not findings:
         raise InputError(failures[0])
-    return list(findings.values()), failures
+    return list(findings.values()), [*dict.fromkeys(skipped), *failures]
 
 
-def save_comparison(findings: list[dict[str, Any]], failures: list[str], out: Path) -> Path:
+def save_comparison(findings: list[Findings], failures: list[str], out: Path) -> Path:
     content = {"format_version": FOLDER_VERSION, "data": findings[0]["data"], "answer": answer(findings)}
     content |= {"failed_runs": failures, "runs": findings}
     write_folder(out, {"report.json": json_text(content), "report.html": render(findings, failures)})

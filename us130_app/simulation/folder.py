@@ -16,6 +16,7 @@ _JSON = rb'\{\s*"format_version"'
 #: How each file of a run or a comparison begins.
 _OPENINGS = {
     "model.json": _JSON,
+    "adapted.json": _JSON,
     "settings.json": _JSON,
     "metrics.json": _JSON,
     "rounds.json": _JSON,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from clients.adapting import ADAPTED_FILE, adapted_text, shift_of
 from clients.errors import InputError
 from clients.evaluation import evaluate
 from clients.learners.exact import ExactLinear
@@ -20,9 +21,13 @@ from clients.storage import csv_text, json_text
 from clients.tables.derived import leak_warning
 from clients.task_file import task_content
 from us130_app.data.partitions import Federation
-from us130_app.report import analysis, privacy
+from us130_app.report import analysis, by_clinic, privacy
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
 from us130_app.report.answer import SYNTHETIC_NOTICE
+from us130_app.report.evidence import Evidence
+from us130_app.report.findings import VERSIONS, Findings, History, Metrics, RunLog
+from us130_app.report.methods import methods
+from us130_app.report.who_gains import chance_warning, who_gains
 from us130_app.runtime.federate import Run
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 
@@ -43,6 +48,8 @@ class Result:
     baselines: Baselines = field(default_factory=lambda: Baselines(None, {}, {}))
     #: The same run without its privacy, if it has any and was compared.
     unprotected: "Result | None" = None
+    #: By clinic, the global model that was trained without it, if that was asked for.
+    left_out: dict[str, Scored] = field(default_factory=dict)
 
     @property
     def model(self) -> Model:
@@ -65,8 +72,18 @@ class Result:
         return pd.DataFrame(lines, index=pd.RangeIndex(1, len(lines) + 1, name="round"), dtype=float)
 
     @cached_property
-    def metrics(self) -> dict[str, Any]:
+    def _evidence(self) -> Evidence:
+        clinics = self.federation
+        return Evidence(
+            self.model, clinics.readable, clinics.test, clinics.test_homes, self.scored, self.baselines, self.left_out
+        )
+
+    @cached_property
+    def metrics(self) -> Metrics:
         """The content of metrics.json."""
+        return self._evidence.metrics(self._log())
+
+    def _log(self) -> RunLog:
         reasons = Counter(
             (line["client_id"], line["reason"])
             for report in self._training
@@ -88,8 +105,7 @@ class Result:
             "aggregator": self.plan.aggregator_name,
             "data": self.federation.describe(),
             "leaks": list(self.model.leaks),
-            **analysis.headline(self.scored, self.baselines, self.federation.test.labels),
-            "attack": {"kind": self.attack, "clinics": self.attackers} if self.attackers else None,
+            "attack": {"kind": self.attack, "clinics": self.attackers} if self.attack and self.attackers else None,
             "set_aside": [{"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()],
             "failed_clinics": [{"clinic": name, "cause": cause} for name, cause in self.run.failures.items()],
             "weighting": self._training[-1]["weighting"],
@@ -122,21 +138,40 @@ class Result:
         return {name: {"with": own[name], "without": other[name]} for name in own} | {"largest_change_in_risk": change}
 
     @cached_property
-    def findings(self) -> dict[str, Any]:
+    def findings(self) -> Findings:
         """Everything that the report shows of this run."""
-        federation = self.federation
-        sizes = {name: len(cohort) for name, cohort in federation.readable.items()}
-        found = self.metrics | analysis.analyse(
-            self.scored, self.baselines, federation.test, sizes, federation.test_homes
-        )
-        found["course"] = [{"round": number, "auroc": auroc} for number, auroc in self.course.items()]
         weights = self.weights()
-        found["weights"] = {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()}
-        return found | analysis.drivers(self.model, federation.test)
+        history: History = {
+            "seed": self.plan.seed,
+            "options": self.plan.options | self.plan.aggregator.coordinators_options,
+            "course": [{"round": number, "auroc": auroc} for number, auroc in self.course.items()],
+            "weights": {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()},
+        }
+        return self._evidence.findings(self.metrics, history)
+
+    def by_clinic(self) -> pd.DataFrame:
+        """Each version of the model on each clinic's own test patients, with 95% intervals.
+
+        `gain` is the AUROC less that of the clinic's own model, and `verdict` puts it in words.
+
+        >>> from us130_app import load, partition, simulate
+        >>> table = simulate(partition(load("synthetic", rows=500), 2), rounds=1).by_clinic()
+        >>> table.loc["clinic_001", "verdict"].to_dict()["adapted"]
+        'too few patients to tell'
+        """
+        return by_clinic.as_table(self.metrics)
+
+    def adapted(self, clinic: str) -> Model:
+        """The global model, shifted to this clinic's own event rate."""
+        return self.model.shifted(shift_of(clinic, self._evidence.shifts))
+
+    def methods(self) -> str:
+        """A paragraph on how this run was made, to paste into a write-up."""
+        return methods(self.findings)
 
     def table(self) -> pd.DataFrame:
         """Local, federated and pooled, on the same test rows. Its cells are empty if those are too few to judge by."""
-        lines = {title: self.metrics[key] for key, title in analysis.VERSIONS.items() if self.metrics.get(key)}
+        lines = {title: figures for key, title in VERSIONS.items() if (figures := self.metrics.get(key))}
         columns = {
             "auroc": "AUROC",
             "auprc": "AUPRC",
@@ -157,15 +192,21 @@ class Result:
         return self.model.predictor.odds_ratios(self.model.task)
 
     def plot(self, kind: str = "course") -> "Figure":
-        """One of: course, weights, gain, recall, calibration, decision, drivers."""
+        """One of: models, gain, adapted, roc, calibration, decision, recall, drivers, course, weights."""
         from us130_app.report.plots import draw
 
-        return draw(kind, self.findings)
+        return draw(kind, [self.findings])
+
+    def save_plots(self, folder: str | Path, suffix: str = "png") -> list[Path]:
+        """Writes each plot of the report as KIND.png, or as `svg` or `pdf`, for a slide. Returns the files."""
+        from us130_app.report.plots import save_all
+
+        return save_all([self.findings], Path(folder), suffix)
 
     def remarks(self) -> list[str]:
         """What a reader of the table must know."""
         metrics = self.metrics
-        lines = [SYNTHETIC_NOTICE] * self.model.synthetic
+        lines = [SYNTHETIC_NOTICE] if self.model.synthetic else []
         if self.model.leaks:
             lines.append(leak_warning(self.model.leaks))
         lines += [f"{item['clinic']} dropped out: {item['cause']}" for item in metrics["failed_clinics"]]
@@ -183,6 +224,10 @@ class Result:
             for name in fair.index
             if name in shares and name not in named and shares[name] < fair[name] / 2
         ]
+        if metrics["at_chance"]:
+            lines.append(f"Warning: {chance_warning(metrics['at_chance'])}.")
+        if analysis.can_judge(self.federation.test) and (gains := who_gains([metrics])):
+            lines.append(" ".join(["Does joining help?", *gains]))
         return lines + list(metrics["notes"]) + privacy.remarks(metrics["privacy"])
 
     def __repr__(self) -> str:
@@ -202,7 +247,9 @@ class Result:
 
     def settings(self) -> dict[str, Any]:
         plan = self.plan
-        return {name: self.metrics[name] for name in ("format_version", "model", "aggregator", "data", "attack")} | {
+        return {
+            name: self.metrics.get(name) for name in ("format_version", "model", "aggregator", "data", "attack")
+        } | {
             "options": plan.options | plan.aggregator.coordinators_options,
             "task": task_content(self.model.task),
             "rounds": plan.rounds,
@@ -217,8 +264,10 @@ class Result:
 
         out, model = Path(folder), self.model
         rounds = {"format_version": FOLDER_VERSION, "synthetic": model.synthetic, "exchanges": self.rounds}
+        model_text = model.to_json()
         texts = {
-            MODEL_FILE: model.to_json(),
+            MODEL_FILE: model_text,
+            ADAPTED_FILE: adapted_text(model_text, self._evidence.shifts),
             "settings.json": json_text(self.settings()),
             "metrics.json": json_text(self.metrics),
             "rounds.json": json_text(rounds),

@@ -97,6 +97,8 @@ class Study:
     def run(self, progress: Progress) -> Result:
         plan, test = self.plan, self.federation.test
         label = f"{plan.model.name}: federated with {plan.aggregator_name}"
+        if self.attackers:
+            label += f" under {self.attack}"
         checkpoints: dict[int, Predictor] = {}
         every = -(-plan.rounds // _CHECKPOINTS)
 
@@ -115,6 +117,34 @@ class Study:
         }
         course = {number: Ranking(values, test.labels).figures()[0] for number, values in scores.items()}
         return Result(self.federation, plan, run, scored, course, self.attack, list(self.attackers))
+
+    def require_one_to_spare(self) -> None:
+        """Refuses, before any training, to leave a clinic out if the others cannot do without it."""
+        usable = len(self.federation.readable)
+        if usable - len(self.attackers) < 2:
+            raise InputError("leaving one clinic out takes at least 2 clinics without a fault; add clinics")
+        try:
+            self.plan.require_clinics(usable - 1, len(self.federation.clinics) - 1)
+        except InputError as error:
+            raise InputError(f"with one clinic left out, {error}") from None
+
+    def with_each_left_out(self, result: Result, progress: Progress) -> Result:
+        """The result, beside the same run without each clinic in turn. The other clinics keep their faults."""
+        federation, label = self.federation, f"{self.plan.model.name}: {self.plan.aggregator_name} without each clinic"
+        if self.attackers:
+            label += f" under {self.attack}"
+        left_out, notes = {}, list(result.run.notes)
+        for done, absent in enumerate(federation.readable):
+            progress(label, done, len(federation.readable))
+            others = {name: rows for name, rows in federation.clinics.items() if name != absent}
+            present = [name for name in federation.readable if name != absent]
+            faulty = faults(present, [name for name in self.attackers if name != absent], self.attack, self.plan.seed)
+            try:
+                left_out[absent] = Scored.of(federate(others, self.plan, faulty).model, federation.test)
+            except RunError as error:  # the comparison must not cost the model
+                notes.append(f"the run without {absent} failed: {error}")
+        progress(label, len(federation.readable), len(federation.readable))
+        return replace(result, left_out=left_out, run=replace(result.run, notes=notes))
 
     def with_cost_of_privacy(self, result: Result, progress: Progress) -> Result:
         """The result, beside that of the same run without its privacy."""
@@ -146,6 +176,7 @@ def simulate(
     attackers: int | None = None,
     attack: str | None = None,
     baselines: bool = True,
+    leave_one_out: bool = False,
     secure: bool = False,
 ) -> Result:
     """Train through the FL-Net SDK, and evaluate on the test rows.
@@ -162,6 +193,7 @@ def simulate(
         attackers: How many of the first clinics are faulty; one, if only `attack` is given.
         attack: Their fault. `us130 list` describes each.
         baselines: Also train the pooled model and each clinic's own; with `secure`, the same run without it too.
+        leave_one_out: Also train once without each clinic, to see what one that did not take part would get.
         secure: Mask every payload, so that the coordinator sees only sums over at least 3 clinics.
 
     >>> from us130_app import load, partition
@@ -173,7 +205,11 @@ def simulate(
         raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
     plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task, privacy=Privacy(secure))
     study = Study.of(clinics, plan, attackers, attack)
+    if leave_one_out:
+        study.require_one_to_spare()
     result = study.run(quietly)
+    if leave_one_out:
+        result = study.with_each_left_out(result, quietly)
     if not baselines:
         return result
     return replace(study.with_cost_of_privacy(result, quietly), baselines=train_baselines(clinics, plan, quietly))

@@ -22,6 +22,7 @@ from clients.tables.files import sources
 from clients.tables.table import Table, read_table
 from clients.tables.task import Task
 from clients.us130.task import US130
+from us130_app.report.findings import RunLog
 from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
@@ -161,11 +162,10 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
 
     def _results(self, trained: Trained, encoded: Encoded, monitor: Monitor, seconds: float) -> ToolOutput:
         plan = self._plan()
-        cost = {"rounds": len(monitor.course), "exchanges": self._settings().federated_rounds, "seconds": seconds}
         local = self._local_baseline(plan, monitor.train)
         monitor.finish(trained.model, local)
         left_out = {cause: secure_count(count) for cause, count in encoded.left_out.items()}
-        log = monitor.log() | {
+        log: RunLog = {
             "model": plan.model.name,
             "aggregator": plan.aggregator_name,
             "data": {
@@ -175,10 +175,14 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
                 "notes": [note.without_count() for note in encoded.notes],
             },
             "notes": trained.notes,
-            "cost": cost,
+            "attack": None,
+            "weighting": printable(monitor.report.get("weighting"), 500),
+            "set_aside": monitor.set_aside(),
+            "cost": {"rounds": len(monitor.course), "exchanges": self._settings().federated_rounds, "seconds": seconds},
             "privacy": account(plan, trained.record),
         }
-        return outputs.after_training(self.resolve_local_output_path, trained, local, monitor.held_out, log)
+        place = self.resolve_local_output_path
+        return outputs.after_training(place, trained, local, monitor, log, monitor.history(plan))
 
     def _local_baseline(self, plan: Plan, train: Cohort) -> Model | None:
         """After the federation, so that nobody waits for it; and its failure must not cost the global model."""
@@ -197,7 +201,8 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         assert self.model is not None
         encoded = for_prediction(_table(data.data, self.model.task), self.model.task)
         notes = [note.without_count() for note in encoded.notes]
-        return outputs.after_prediction(self.resolve_local_output_path, self.model, encoded.cohort, notes)
+        shift = self.config.intercept_shift if self.config else 0
+        return outputs.after_prediction(self.resolve_local_output_path, self.model, encoded.cohort, notes, shift)
 
     def save(self) -> None:
         """A clinic that dropped out has no model to upload, and MODEL_DIR may still hold an earlier run's."""

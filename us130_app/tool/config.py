@@ -28,6 +28,10 @@ class ToolConfig(RunConfig):
     aggregator: str = Field(default=AUTO, description="A registered aggregator's name, or auto for the model's own.")
     aggregator_options: str = Field(default="", description="KEY=VALUE pairs, such as: trim=2, client.lr=0.1")
     seed: int = Field(default=0, description="The same seed gives the same model.")
+    intercept_shift: float = Field(
+        default=0.0,
+        description="For a prediction: adapts the model to this clinic. Its training report gives the value.",
+    )
     validation_share: float = Field(
         default=0.2, description="The share of each clinic's patients held out for evaluation."
     )

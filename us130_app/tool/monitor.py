@@ -6,15 +6,16 @@ from typing import Any
 
 from scipy.special import expit
 
-from aggregators.errors import printable
 from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from clients.evaluation import evaluate
 from clients.model import Model
+from clients.run.plan import Plan
 from clients.run.stages import Step
 from clients.tables.cohort import Cohort
 from us130_app.report.analysis import can_judge
+from us130_app.report.findings import History, Point, SetAside
 from us130_app.runtime.sdk import MetricName
 
 _VALIDATION = {
@@ -42,7 +43,7 @@ class Monitor:
         held_out: Cohort,
     ) -> None:
         self._send_metric, self.client_id, self.train, self.held_out = send_metric, client_id, train, held_out
-        self.course: list[dict[str, Any]] = []
+        self.course: list[Point] = []
         self.weights: list[float | None] = []
         self.rejections: Counter[str] = Counter()
         self.report: dict[str, Any] = {}
@@ -100,13 +101,9 @@ class Monitor:
             own = evaluate(local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold)
             self._send({name.local(): own[key] for name, key in _VALIDATION.items()}, 0)
 
-    def log(self) -> dict[str, Any]:
-        return {
-            "attack": None,
-            "course": self.course,
-            "weights": {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {},
-            "weighting": printable(self.report.get("weighting"), 500),
-            "set_aside": [
-                {"clinic": self.client_id, "reason": why, "rounds": count} for why, count in self.rejections.items()
-            ],
-        }
+    def history(self, plan: Plan) -> History:
+        weights = {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {}
+        return {"seed": plan.seed, "options": plan.options, "course": self.course, "weights": weights}
+
+    def set_aside(self) -> list[SetAside]:
+        return [{"clinic": self.client_id, "reason": why, "rounds": count} for why, count in self.rejections.items()]

@@ -1,0 +1,102 @@
+"""Each clinic on its own test patients.
+
+A clinic asks whether joining helps its own patients. Its model's AUROC on everyone's patients answers another
+question, and flatters federation. Nor are adapted risks ever pooled: base rates alone would then raise the AUROC.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from aggregators.kernels.devices import Array
+from clients.tables.cohort import Cohort
+from us130_app.report.analysis import can_judge, listed
+from us130_app.report.bootstrap import interval, normal_interval, patient_draws
+from us130_app.report.findings import AtClinic, ByClinic, Interval
+from us130_app.report.verdicts import judge
+
+FIGURES = ("auroc", "brier", "observed_expected")
+_RESAMPLES = 500
+#: Draws are worked on in blocks of about this many cells, which bounds the memory.
+_BLOCK = 1 << 20
+
+
+def _resampled(probabilities: Array, labels: Array, draws: Array) -> Array:
+    """One line for each of `FIGURES`, and one column a draw. NaN where a draw cannot give the figure."""
+    events, others = np.flatnonzero(labels == 1), np.flatnonzero(labels == 0)
+    others = others[probabilities[others].argsort()]
+    # An event outranks the others up to the first of these places, and ties with those up to the second.
+    below, up_to = (probabilities[others].searchsorted(probabilities[events], side) for side in ("left", "right"))
+
+    def figures(weights: Array) -> Array:
+        passed = np.pad(weights[:, others].cumsum(axis=1), ((0, 0), (1, 0)))
+        observed = weights[:, events].sum(axis=1)
+        outranked = (weights[:, events] * (passed[:, below] + passed[:, up_to])).sum(axis=1) / 2
+        brier = weights @ (probabilities - labels) ** 2 / weights.sum(axis=1)
+        return np.array([outranked / (observed * passed[:, -1]), brier, observed / (weights @ probabilities)])
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        blocks = np.array_split(draws, draws.size // _BLOCK + 1)
+        return np.hstack([figures(block.astype(float)) for block in blocks])
+
+
+@dataclass(frozen=True)
+class OwnPatients:
+    """The versions of a model on one clinic's test rows, under the same draws, so that differences are paired."""
+
+    #: By version, what `_resampled` gives. Too few rows are not resampled, and so get no intervals.
+    samples: dict[str, Array]
+
+    @classmethod
+    def of(cls, probabilities: Mapping[str, Array], rows: Cohort) -> "OwnPatients":
+        draws = patient_draws(rows.patients, _RESAMPLES if can_judge(rows) else 0)
+        return cls({version: _resampled(risks, rows.labels, draws) for version, risks in probabilities.items()})
+
+    def against_local(self, version: str) -> Array:
+        """The differences in AUROC and in Brier score; NaN if there is nothing to compare."""
+        if version == "local" or not {version, "local"} <= self.samples.keys():
+            return np.full((2, 1), np.nan)
+        differences: Array = (self.samples[version] - self.samples["local"])[:2]
+        return differences
+
+    def figures(self, version: str) -> AtClinic:
+        samples = self.samples[version]
+        auroc, brier, observed_expected = listed(samples[:, 0])
+        return {
+            "auroc": auroc,
+            "brier": brier,
+            "observed_expected": observed_expected,
+            "intervals": dict(zip(FIGURES, map(interval, samples), strict=True)),
+            "against_local": dict(zip(FIGURES[:2], map(interval, self.against_local(version)), strict=True)),
+        }
+
+
+def mean_gain(clinics: list[OwnPatients], version: str) -> Interval | None:
+    """The mean gain in AUROC of the clinics that can tell. Their patients differ, so their variances add."""
+    gains = [gain for clinic in clinics if interval(gain := clinic.against_local(version)[0])]
+    if len(gains) < 2:
+        return interval(gains[0]) if gains else None
+    error = np.sqrt(sum(np.nanvar(gain[1:], ddof=1) for gain in gains)) / len(gains)
+    return normal_interval(float(np.mean([gain[0] for gain in gains])), error)
+
+
+def as_table(found: ByClinic) -> pd.DataFrame:
+    """One line for each clinic and version. A clinic with too few patients has empty cells, and says so."""
+
+    def cells(name: str, figure: Interval | None) -> dict[str, float]:
+        value, low, high = (figure["value"], figure["low"], figure["high"]) if figure else (np.nan,) * 3
+        return {name: value, f"{name}_low": low, f"{name}_high": high}
+
+    def line(at: AtClinic) -> dict[str, float | str]:
+        gain = at["against_local"]["auroc"]
+        figures = {key: value for name in FIGURES for key, value in cells(name, at["intervals"][name]).items()}
+        return {
+            **figures,
+            **cells("gain", gain),
+            "verdict": "" if at["intervals"]["auroc"] and not gain else judge(gain),
+        }
+
+    lines = {(name, version): line(at) for name, own in found["by_clinic"].items() for version, at in own.items()}
+    return pd.DataFrame.from_dict(lines, orient="index").rename_axis(["clinic", "version"])

@@ -1,0 +1,163 @@
+"""The shape of what is known about one run. These are plain JSON values: metrics.json and report.json hold them."""
+
+from typing import Any, NotRequired, TypedDict
+
+#: By name, such as `auroc`. None stands for a figure that the rows cannot give.
+Figures = dict[str, float | None]
+#: The models that are compared on all test rows, with their titles.
+VERSIONS = {"local_mean": "local (mean)", "federated": "federated", "pooled": "pooled"}
+
+
+class Interval(TypedDict):
+    """A figure, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+#: By figure. None where there are too few patients to tell.
+Intervals = dict[str, Interval | None]
+
+
+class Attack(TypedDict):
+    kind: str
+    clinics: list[str]
+
+
+class SetAside(TypedDict):
+    clinic: str
+    reason: str
+    rounds: int
+
+
+class Cost(TypedDict):
+    rounds: int
+    exchanges: int
+    seconds: float
+    #: Only the simulator sees everyone's traffic.
+    bytes: NotRequired[int]
+
+
+class RunLog(TypedDict):
+    """What the simulator, or one clinic's tool, saw of the run."""
+
+    format_version: NotRequired[int]
+    model: str
+    aggregator: str
+    #: As `Federation.describe` gives it. The tool has only `synthetic`, `unreadable`, `rows_left_out` and `notes`.
+    data: dict[str, Any]
+    leaks: NotRequired[list[str]]
+    attack: Attack | None
+    set_aside: list[SetAside]
+    failed_clinics: NotRequired[list[dict[str, str]]]
+    weighting: str
+    notes: list[str]
+    cost: Cost
+    #: As `privacy.account` gives it.
+    privacy: dict[str, Any]
+
+
+class Headline(TypedDict):
+    """On all test rows. `local_mean` is the mean of the local models' figures, not the figure of their mean."""
+
+    local_mean: Figures | None
+    federated: Figures
+    pooled: Figures | None
+    local: dict[str, Figures]
+
+
+class AtClinic(TypedDict):
+    """One version of the model, on one clinic's own test patients."""
+
+    auroc: float | None
+    brier: float | None
+    observed_expected: float | None
+    intervals: Intervals
+    #: This version's `auroc` and `brier`, less those of the clinic's own model.
+    against_local: Intervals
+
+
+class ByClinic(TypedDict):
+    #: By clinic, and then by version: `local`, `federated`, `adapted` and `left_out`.
+    by_clinic: dict[str, dict[str, AtClinic]]
+    #: For `federated` and `left_out`, the mean gain in AUROC of the clinics that have patients enough.
+    mean_gain: Intervals
+    #: False if nothing says which clinic any test row belongs to.
+    homes_known: bool
+    #: The clinics on whose rows the global model is no better than chance.
+    at_chance: list[str]
+
+
+class Metrics(RunLog, Headline, ByClinic):
+    """The content of metrics.json."""
+
+
+class Point(TypedDict):
+    round: int
+    auroc: float | None
+
+
+class History(TypedDict):
+    """How the model came about."""
+
+    seed: int
+    options: dict[str, Any]
+    course: list[Point]
+    #: By clinic, its weight in each round.
+    weights: dict[str, list[float | None]]
+
+
+class ClinicLine(TypedDict):
+    clinic: str
+    #: Its training rows.
+    rows: int
+    #: The global model's AUROC less this clinic's model's, on everyone's test rows. `by_clinic` says who gains.
+    gain: Interval | None
+    own_patients: Figures
+
+
+class Analysis(TypedDict):
+    """On all test rows. The dicts are by version."""
+
+    resamples: int
+    too_few_rows: bool
+    compared: dict[str, Figures]
+    auroc: Intervals
+    #: The global model's figures, less this version's.
+    differences: dict[str, Intervals]
+    #: Each has `group` and `suppressed`; unless that is true, also `rows` and each version's figures.
+    groups: list[dict[str, Any]]
+    clinics: list[ClinicLine]
+    #: Pairs of a predicted risk and an observed rate.
+    calibration: dict[str, list[list[float]]]
+    #: Of the global model.
+    calibration_slope: Interval | None
+    #: Net benefit, with `thresholds` and `everyone` beside the versions.
+    decision: dict[str, list[float]]
+    #: Recall, with `false_positive_rates` beside the versions.
+    roc: dict[str, list[float]]
+
+
+class Drivers(TypedDict):
+    task: dict[str, Any]
+    importance: list[dict[str, Any]]
+    leak: str | None
+    odds_ratios: NotRequired[list[dict[str, Any]]]
+    odds_ratio_caveat: NotRequired[str]
+
+
+class Seed(TypedDict):
+    """AUROC on all test rows, under one seed."""
+
+    seed: int
+    local: dict[str, float]
+    federated: float
+    pooled: float
+
+
+class Findings(Metrics, History, Analysis, Drivers):
+    """Everything that the report shows of one run."""
+
+    #: Only a comparison fills this.
+    seeds: list[Seed]

@@ -1,0 +1,87 @@
+"""A paragraph on a run's methods, made from its settings, to paste into a write-up."""
+
+from importlib.metadata import version
+
+from us130_app.choices import ATTACKS, PARTITIONS
+from us130_app.report.findings import Findings
+from us130_app.report.verdicts import enumerated
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _data(run: Findings) -> list[str]:
+    data, task = run["data"], run["task"]
+    sentences = [f"We predicted {task['question']} from {_count(len(task['features']), 'feature')}."]
+    if data["synthetic"]:
+        sentences.append("The patients were synthetic.")
+    if data["rows_left_out"]:
+        sentences.append(f"Rows were left out for {enumerated(data['rows_left_out'])}.")
+    if "partition" not in data:
+        return [*sentences, "This clinic held out a share of its patients, and trained on the others."]
+    clinics, scheme = _count(data["clinics"], "clinic"), data["partition"]
+    if scheme in PARTITIONS:
+        where = f"were dealt to {clinics}, which were simulated ({scheme}: {PARTITIONS[scheme]})"
+    else:
+        where = f"came from {clinics}, one for each {'site' if data['site_column'] else 'file'}"
+    others = " of other patients" if data["patients_apart"] else ", which may share patients with them,"
+    return [
+        *sentences,
+        f"The {_count(data['train_rows'], 'training ' + task['row'])} from {data['source']} {where}; "
+        f"{_count(data['test_rows'], task['row'])}{others} were kept for testing.",
+    ]
+
+
+def _training(run: Findings) -> list[str]:
+    options = [f"{name}={value}" for name, value in run["options"].items() if value is not None]
+    where = "FL-Net's SDK, on one machine" if "partition" in run["data"] else "FL-Net"
+    sentences = [
+        f"The model {run['model']} was trained for {_count(run['cost']['rounds'], 'round')} with the aggregator "
+        f"{run['aggregator']} and seed {run['seed']}, "
+        f"using flnet-aggregators {version('flnet-aggregators')} and {where}."
+    ]
+    if options:
+        sentences.append(f"Its options were {enumerated(options)}.")
+    privacy = run["privacy"]
+    if privacy.get("secure"):
+        sentences.append("Payloads were masked, so that the coordinator saw only sums.")
+    if privacy.get("epsilon") is not None:
+        sentences.append(
+            f"Training was differentially private, with epsilon {privacy['epsilon']:g} and delta {privacy['delta']:g} "
+            f"(unit: {privacy['unit']}); the baselines, the adapted models and the test figures were not."
+        )
+    if attack := run["attack"]:
+        sentences.append(
+            f"On purpose, a fault was given to {enumerated(attack['clinics'])}: each {ATTACKS[attack['kind']]}."
+        )
+    return sentences
+
+
+def _evaluation(run: Findings) -> list[str]:
+    rivals = []
+    if run["local"]:
+        rivals.append("at each clinic alone" if len(run["local"]) > 1 else "at the clinic alone")
+    if run["pooled"]:
+        rivals.append("on all rows pooled")
+    if "left_out" in run["mean_gain"]:
+        rivals.append("across the clinics with each left out in turn")
+    sentences = [f"For comparison, the same learner was trained {enumerated(rivals)}."] if rivals else []
+    sentences.append(
+        "Each clinic adapted the global model by shifting its intercept, "
+        "fitted on the clinic's training rows and shrunk towards zero."
+    )
+    if not run["too_few_rows"]:
+        sentences.append(
+            "We report AUROC, the Brier score and observed over expected events, on each clinic's own test patients "
+            "where there were enough. The 95% intervals are from a paired bootstrap over test patients; they leave out "
+            "the variation of training, and are not corrected for multiple comparisons."
+        )
+    return sentences
+
+
+def methods(run: Findings) -> str:
+    sentences = [*_data(run), *_training(run), *_evaluation(run)]
+    if run["leak"]:
+        sentences.append(run["leak"])
+    return " ".join(sentences)

@@ -1,0 +1,62 @@
+"""The two pictures that lead the report: the models side by side, and each clinic by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from us130_app.report.charts import LINES, MARKERS, clinics_shown, draw_interval, name_rows, say_too_few
+from us130_app.report.findings import VERSIONS, Findings
+from us130_app.report.verdicts import UNCLEAR, gains, judge, short_titles
+
+#: Okabe and Ito's colours, which readers with any common colour blindness can tell apart. Shapes do so in print.
+_RUNS = list(zip(("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#333333", "#56b4e9", "#d55e00"), "osD^vP<", strict=True))
+#: With more intervals than this in one picture, only the points are drawn.
+_MAX_INTERVALS = 70
+
+
+def _offsets(count: int) -> list[float]:
+    """Where the marks of one row stand, above and below its middle."""
+    return [(place - (count - 1) / 2) * min(0.8 / count, 0.22) for place in range(count)]
+
+
+def models(axes: Any, runs: Sequence[Findings]) -> None:
+    shown = [version for version in VERSIONS if any(run["auroc"].get(version) for run in runs)]
+    for version, offset in zip(shown, _offsets(len(shown)), strict=True):
+        for row, run in enumerate(runs):
+            if auroc := run["auroc"].get(version):
+                draw_interval(axes, auroc, row + offset, LINES[version]["color"], MARKERS[version])
+    name_rows(axes, short_titles(runs))
+    axes.set(xlabel="AUROC on all test rows")
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    keys = [Line2D([], [], color=LINES[one]["color"], marker=MARKERS[one], label=VERSIONS[one]) for one in shown]
+    axes.figure.legend(handles=keys, loc="outside lower center", ncols=3)
+    axes.figure.set_figheight(max(axes.figure.get_figheight(), 1.2 + 0.26 * len(runs)))
+
+
+def gain(axes: Any, runs: Sequence[Findings]) -> None:
+    by_run = [gains(run) for run in runs]
+    means: dict[str, float | None] = {}
+    for name in dict.fromkeys(name for found in by_run for name in found):
+        values = [one["value"] for found in by_run if (one := found.get(name))]
+        means[name] = float(np.mean(values)) if values else None
+    names, which = clinics_shown(means)
+    is_sparse, has_legend = len(names) * len(runs) <= _MAX_INTERVALS, 1 < len(runs) <= len(_RUNS)
+    styles = _RUNS[: len(runs)] if has_legend else [_RUNS[0]] * len(runs)
+    for found, (colour, marker), offset in zip(by_run, styles, _offsets(len(runs)), strict=True):
+        for row, name in enumerate(names):
+            if one := found.get(name):
+                draw_interval(axes, one, row + offset, colour, marker, filled=judge(one) != UNCLEAR, bar=is_sparse)
+    say_too_few(axes, [means[name] for name in names])
+    name_rows(axes, names)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set(xlabel=f"AUROC gained on its own patients{which}")
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    if has_legend:
+        labels = short_titles(runs)
+        keys = [Line2D([], [], color=colour, marker=marker, linestyle="") for colour, marker in styles]
+        axes.figure.legend(keys, labels, loc="outside lower center", ncols=3 if max(map(len, labels)) < 18 else 2)
+    lines = len(names) * len(runs) if is_sparse else 0
+    axes.figure.set_figheight(max(axes.figure.get_figheight(), 1.3 + max(0.2 * len(names), 0.075 * lines)))
