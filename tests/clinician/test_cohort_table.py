@@ -80,6 +80,12 @@ def test_it_names_the_difference_that_is_there_and_none_among_alike_clinics(rows
     assert alike["summary"].startswith("No clinic")
 
 
+def test_one_patient_with_many_rows_makes_no_clear_difference(rows):
+    regular = rows.iloc[[-1] * 40].assign(stays=20, part="train")
+    stays = cohort_table(partition(load(pd.concat([rows, regular]), task=TASK)))["variables"][3]["difference"]
+    assert (stays["clinic"], stays["value"] > 1, stays["notable"]) == ("west", True, False)
+
+
 def solved(counts, hidden, cell):
     """The least and the most that a count can be, for a reader who knows the totals and where zeros may be hidden."""
     levels, columns = counts.shape

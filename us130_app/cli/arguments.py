@@ -209,8 +209,8 @@ def describe(
     """Write the cohort table, clinic by clinic."""
     if epsilon is not None or delta is not None:
         raise typer.BadParameter(
-            "describe adds no noise to its sums, so it cannot promise an epsilon; it hides small counts, "
-            "and --secure hides each clinic's sums."
+            "describe adds no noise, and nothing bounds one patient's part in its sums, so it cannot promise an "
+            "epsilon; leave that out. Small counts are hidden, and --secure hides each clinic's sums."
         )
     chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
     setting = _commands().Setting(data, test_data, clinics, partition, None, None, chosen, privacy)

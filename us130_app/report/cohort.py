@@ -42,28 +42,29 @@ def _moments(feature: Number, recorded: Array, moments: Array, exact: bool) -> J
     return {"means": means.tolist(), "deviations": deviations.tolist(), "decimals": max(decimals, 0)}
 
 
-def _gaps(variable: Json, rows: list[int]) -> Iterator[tuple[float, float, int, str]]:
+def _gaps(variable: Json, rows: list[int], inflation: Array) -> Iterator[tuple[float, float, int, str]]:
     """Each shown cell's distance from the overall figure, in standard deviations and in standard errors.
 
-    They come from the shown figures alone, so they cannot give a hidden one away.
+    They use no hidden figure, so they cannot give one away. One patient with many rows, or a rare level, can make a
+    large gap by chance. So the error takes the larger of the two spreads, and each column's `inflation` of variance.
     """
     for line in variable["levels"]:
         counts, sizes = line["counts"], rows
         if line["level"] == RECORDED and "means" in variable:
-            figures, spread, level = variable["means"], variable["deviations"][0], "mean"
+            figures, spreads, level = variable["means"], variable["deviations"], "mean"
             sizes = [size if count is None else count for count, size in zip(counts, rows, strict=True)]
         else:
             figures = [None if count is None else count / size for count, size in zip(counts, rows, strict=True)]
-            spread, level = figures[0] and (figures[0] * (1 - figures[0])) ** 0.5, line["level"]
-        for place, (figure, size) in enumerate(zip(figures, sizes, strict=True)):
-            if spread and figure is not None and size < sizes[0]:
-                gap = (figure - figures[0]) / spread
-                yield gap, gap / (1 / size - 1 / sizes[0]) ** 0.5, place, level
+            spreads, level = [share and (share * (1 - share)) ** 0.5 for share in figures], line["level"]
+        for place, (figure, spread, size) in enumerate(zip(figures, spreads, sizes, strict=True)):
+            if spreads[0] and figure is not None and size < sizes[0]:
+                error = max(spread, spreads[0]) * (inflation[place] * (1 / size - 1 / sizes[0])) ** 0.5
+                yield (figure - figures[0]) / spreads[0], (figure - figures[0]) / error, place, level
 
 
-def _add_differences(variables: list[Json], columns: list[str], rows: list[int]) -> None:
+def _add_differences(variables: list[Json], columns: list[str], rows: list[int], inflation: Array) -> None:
     """A large table has some large gaps by chance, so the 5% of false alarms is shared among all of its cells."""
-    gaps = [list(_gaps(variable, rows)) for variable in variables]
+    gaps = [list(_gaps(variable, rows, inflation)) for variable in variables]
     bound = -ndtri(0.025 / max(sum(map(len, gaps)), 1))
     for variable, own in zip(variables, gaps, strict=True):
         found: list[Json] = [
@@ -75,7 +76,9 @@ def _add_differences(variables: list[Json], columns: list[str], rows: list[int])
             }
             for gap, z, place, level in own
         ]
-        variable["difference"] = max(found, key=lambda one: (one["notable"], abs(one["value"])), default=None)
+        # The two levels of a yes-or-no variable have the same gap, and the later one is the yes.
+        found.sort(key=lambda one: (one["notable"], round(abs(one["value"]), 9)))
+        variable["difference"] = found[-1] if found else None
 
 
 def _summary(variables: list[Json]) -> str:
@@ -101,7 +104,8 @@ def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mappi
 
     `total` and each of `clinics` hold `patients`, `counts` and `moments`. The counts are of the outcome's no and yes,
     and then feature by feature of a category's levels, or of a number's recorded and missing values. The moments are
-    for each feature the sum of (x - centre) / unit, and of its square.
+    for each feature the sum of (x - centre) / unit, and of its square. `patients` is their number, and the sum of
+    the squares of their numbers of rows.
     """
     sums, columns = [total, *clinics.values()], [OVERALL, *clinics]
     counts = np.column_stack([one["counts"] for one in sums])
@@ -115,12 +119,14 @@ def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mappi
             exact = all(None not in line["counts"] for line in variable["levels"])
             variable |= _moments(feature, own[0], np.array([one["moments"][place] for one in sums]), exact)
         variables.append(variable)
-    _add_differences(variables, columns, rows)
+    patients, squares = np.column_stack([one["patients"] for one in sums])
+    # If each patient's rows were all alike, the variance of a mean would grow by this factor.
+    _add_differences(variables, columns, rows, squares / rows)
     return {
         "columns": columns,
         "row": task.words.row,
         "rows": rows,
-        "patients": [int(one["patients"]) for one in sums],
+        "patients": patients.tolist(),
         "small": SMALL,
         "notable": NOTABLE,
         "variables": variables,

@@ -11,7 +11,7 @@ Findings = Mapping[str, Any]
 #: By the family of the payloads: what training shows of the rows behind one, and what follows from that.
 _STATISTICS = {
     "hessian": (
-        "exact counts for every pair of levels, and the outcomes by level",
+        "exact counts and outcomes for every pair of levels",
         "A level that only one {row} has gives away that {row} whole, with its outcome.",
     ),
     "histograms": (

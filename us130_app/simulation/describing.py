@@ -6,6 +6,7 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.errors import RunError
+from clients.run.privacy import Privacy
 from clients.run.session import Session
 from clients.tables.cohort import Cohort
 from clients.tables.features import Category
@@ -27,7 +28,9 @@ def _sums(rows: Cohort) -> dict[str, Array]:
             scaled = (values[~np.isnan(values)].astype(float) - feature.centre) / feature.unit
             counts.append(np.array([len(scaled), len(values) - len(scaled)]))
             moments[place] = scaled.sum(), scaled @ scaled
-    return {"patients": np.array(len(np.unique(rows.patients))), "counts": np.concatenate(counts), "moments": moments}
+    repeats = np.unique(rows.patients, return_counts=True)[1]
+    patients = np.array([len(repeats), repeats @ repeats])
+    return {"patients": patients, "counts": np.concatenate(counts), "moments": moments}
 
 
 def cohort_table(federation: Federation, secure: bool = False) -> dict[str, Any]:
@@ -48,3 +51,15 @@ def cohort_table(federation: Federation, secure: bool = False) -> dict[str, Any]
     total = next(iter(results.values()))[0]
     shown = {name: own for name in clinics if (own := results[name][1])}
     return tabulate(federation.dataset.task, total, shown) | {"secure": secure}
+
+
+def cohort_for_report(federation: Federation, privacy: Privacy) -> dict[str, Any] | None:
+    """The same table for a report. The sums are added in place, so that no exchange can fail a finished run.
+
+    It shows no more than the run does: under `epsilon` there is none, since its counts have no noise.
+    """
+    if getattr(privacy, "epsilon", None) is not None:
+        return None
+    own = {name: _sums(rows) for name, rows in federation.readable.items()}
+    total = {name: np.sum([one[name] for one in own.values()], axis=0) for name in next(iter(own.values()))}
+    return tabulate(federation.dataset.task, total, {} if privacy.secure else own) | {"secure": privacy.secure}
