@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,18 @@ def test_it_equals_pandas_on_the_pooled_rows(describe, rows, secure):
     assert content["patients"] == [part["patient"].nunique() for part in parts.values()]
     page = Path("out/cohort.html").read_text(encoding="utf-8")
     assert ("&lt;b&gt;" in page, "south" in page + json.dumps(content)) == (True, not secure)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [("run --no-baselines", ""), ("run --no-baselines", "--secure"), ("compare --models logistic", "")],
+)
+def test_a_report_holds_the_same_table(describe, us130, command, flags, monkeypatch):
+    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda *_: None)
+    describe(*flags.split())
+    assert us130(*f"{command} {flags} --data rows.csv --task task.toml --rounds 1 --out run".split())[0] == 0
+    table = re.search("(?s)<table>.*</table>", Path("out/cohort.html").read_text(encoding="utf-8"))[0]
+    assert table in Path("run/report.html").read_text(encoding="utf-8")
 
 
 def test_it_names_the_difference_that_is_there_and_none_among_alike_clinics(rows):

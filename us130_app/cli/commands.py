@@ -29,6 +29,7 @@ from us130_app.report.answer import SYNTHETIC_NOTICE, answer
 from us130_app.report.privacy import remarks as privacy_remarks
 from us130_app.report.verdicts import title
 from us130_app.report.who_gains import chance_warning
+from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
@@ -155,7 +156,8 @@ def compare(
         attacks = _names([setting.attack or ""])
         findings, failures = comparison.compare(federation_for, plans, setting.attackers, attacks, shown, leave_one_out)
         shown("drawing the report", 0, 1)
-        report = comparison.save_comparison(findings, failures, out)
+        cohort = cohort_for_report(federation_for(seeds[0]), setting.privacy)
+        report = comparison.save_comparison(findings, failures, out, cohort)
         shown("drawing the report", 1, 1)
     if faults := [attack for found in findings if (attack := found["attack"])]:
         _name_the_faulty(", ".join(dict.fromkeys(fault["kind"] for fault in faults)), faults[0]["clinics"])

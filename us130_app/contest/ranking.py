@@ -6,6 +6,7 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.evaluation import Ranking
+from us130_app.report.bootstrap import patient_draws
 
 RESAMPLES = 1000
 _PERCENTILES = (2.5, 97.5)
@@ -28,9 +29,7 @@ class Standing:
 
 def _resampled_aurocs(rankings: list[Ranking], patients: Array) -> Array:
     """One row an entry. All entries get the same draws, in which a patient brings all their rows."""
-    distinct, patient = np.unique(patients, return_inverse=True)
-    random, count = np.random.default_rng(0), len(distinct)
-    draws = (np.bincount(random.integers(count, size=count), minlength=count)[patient] for _ in range(RESAMPLES))
+    draws = patient_draws(patients, RESAMPLES)[1:]
     aurocs = np.array([[ranking.figures(draw)[0] for ranking in rankings] for draw in draws])
     with_both_outcomes: Array = aurocs[~np.isnan(aurocs[:, 0])].T
     return with_both_outcomes

@@ -149,8 +149,10 @@ def compare(
     return list(findings.values()), [*dict.fromkeys(skipped), *failures]
 
 
-def save_comparison(findings: list[Findings], failures: list[str], out: Path) -> Path:
+def save_comparison(
+    findings: list[Findings], failures: list[str], out: Path, cohort: dict[str, Any] | None = None
+) -> Path:
     content = {"format_version": FOLDER_VERSION, "data": findings[0]["data"], "answer": answer(findings)}
     content |= {"failed_runs": failures, "runs": findings}
-    write_folder(out, {"report.json": json_text(content), "report.html": render(findings, failures)})
+    write_folder(out, {"report.json": json_text(content), "report.html": render(findings, failures, cohort=cohort)})
     return out / "report.html"

@@ -29,6 +29,7 @@ from us130_app.report.findings import VERSIONS, Findings, History, Metrics, RunL
 from us130_app.report.methods import methods
 from us130_app.report.who_gains import chance_warning, who_gains
 from us130_app.runtime.federate import Run
+from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 
 if TYPE_CHECKING:
@@ -275,5 +276,6 @@ class Result:
         }
         if isinstance(model.predictor, ExactLinear):
             texts["odds_ratios.csv"] = csv_text(self.odds_ratios().assign(**model.mark))
-        write_folder(out, texts | {"report.html": render([self.findings])})
+        page = render([self.findings], cohort=cohort_for_report(self.federation, self.plan.privacy))
+        write_folder(out, texts | {"report.html": page})
         return out / "report.html"
