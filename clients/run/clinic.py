@@ -50,6 +50,7 @@ class Clinic:
     on_leaving: Callable[[], None] = lambda: None
     #: Whether ids are drawn afresh for each run. If so, the rows seed the clinic's random numbers in the id's place.
     random_ids: bool = False
+    on_warning: Callable[[str], None] = lambda text: None
 
     def run(self, exchange: Exchange) -> Trained:
         try:
@@ -79,6 +80,7 @@ class Clinic:
             raise
         try:
             train, held_out = self.records()
+            plan.privacy.require_rows_apart(train.leaks)
         except (Exception, SystemExit):
             with suppress(RunError):
                 exchange.greet({"plan": plan.terms()})
@@ -88,7 +90,8 @@ class Clinic:
         if privacy.secure:
             known = {plan.aggregator_name: plan.aggregator, ROW_COUNT: RowCountAggregator()}
             masking = Masking(exchange.client_id, privacy.colluders, known)
-        reply = exchange.greet({"plan": plan.terms(), "n_samples": len(train), "synthetic": train.synthetic}, masking)
+        count = {"n_samples": len(train)} if privacy.epsilon is None else {}
+        reply = exchange.greet({"plan": plan.terms(), **count, "synthetic": train.synthetic}, masking)
         agreement = exchange.agreement
         assert agreement is not None
         if not reply.accepted:
@@ -107,7 +110,7 @@ class Clinic:
         if self.random_ids:
             job = replace(job, salt=digest(train))
         work = Work(plan.learner(train, job), held_out, agreement.synthetic, self.mods, self.on_step, exchange)
-        stages = plan.stages
+        work.on_warning, stages = self.on_warning, plan.stages
         for place, stage in enumerate(stages):
             work.later_exchanges = sum(later.exchanges for later in stages[place + 1 :])
             stage.run(work, partial(exchange.send, stage.aggregator))
@@ -125,6 +128,8 @@ def _difference(mine: dict[str, str], agreed: dict[str, str]) -> str | None:
     if (COLLUDERS in mine) != (COLLUDERS in agreed):
         here, there = ("on", "off") if COLLUDERS in mine else ("off", "on")
         return f"secure is {here} here and {there} there; use the same everywhere"
+    if (here := mine.get("epsilon", "off")) != (there := printable(agreed.get("epsilon", "off"))):
+        return f"epsilon is {here} here and {there} there; use the same everywhere"
     for name, value in mine.items():
         if agreed.get(name) != value and name != "schedule":
             return f"{name} is {value} here and {printable(agreed.get(name), 500)} there; use the same everywhere"

@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -28,6 +28,7 @@ from clients.sdk import system_settings
 logger = logging.getLogger(__name__)
 
 _MAX_FORGED_REPLIES = 100
+CALIBRATION = "calibration"
 
 
 def refuse_privacy_switches() -> None:
@@ -41,6 +42,12 @@ def refuse_privacy_switches() -> None:
             "the platform's SMPC switch is on: it aborts on text, and sums payloads that must be checked one "
             "by one. Nothing was sent; turn SMPC__ENABLED off"
         )
+
+
+def calibrates(reply: Mapping[str, Any]) -> bool:
+    """Whether a reply completes a model. Under `epsilon`, calibration is one of the sums."""
+    sums = reply["sums"] if isinstance(reply.get("sums"), dict) else {}
+    return reply["status"] == "ok" and CALIBRATION in (reply["aggregator"], *sums)
 
 
 class _Receipt(Schema):
@@ -266,7 +273,7 @@ class Exchange:
         fields = self._round_trip(payload, HANDSHAKE if self._routed else str(name), self._next_id(number))
         envelope = checked(_Envelope, fields)
         self.on_reply(fields)
-        self._calibrated |= (envelope.aggregator, envelope.status) == ("calibration", "ok")
+        self._calibrated |= calibrates(fields)
         if envelope.status == "failed":
             where = f"round {number} of {name}" if name else f"a round of {printable(envelope.aggregator)}"
             self._fail(f"{where} failed: {printable(envelope.error, 2000)}")

@@ -17,9 +17,11 @@ from clients.errors import InputError
 from clients.learners.base import Job, Learner
 from clients.learners.choice import Choice, choose
 from clients.learners.defaults import AGGREGATOR_OPTIONS
+from clients.learners.private import PrivateLearner
 from clients.mods import fedcrf
 from clients.run.options import CLIENT, aggregators_part, learner_settings
 from clients.run.privacy import COLLUDERS_OPTION, Privacy
+from clients.run.private_stages import CALIBRATION_PARTS, private_stages, require_the_sum
 from clients.run.stages import Calibrate, Cluster, Evaluate, SetUp, Stage, Train
 from clients.tables.agreement import task_terms
 from clients.tables.task import ENCODER_VERSION, Task
@@ -70,18 +72,20 @@ class Plan:
         privacy: Privacy | None = None,
     ) -> "Plan":
         """`rounds` counts training rounds. `exchanges` counts everything, as the platform's `federated_rounds` does."""
-        model = choose(model, task, seed)
+        privacy = privacy or Privacy()
+        model = privacy.trained_as(choose(model, task, seed))
         learner, template = model.learner, model.template
         name, given = aggregator or model.default_aggregator, aggregators_part(options or {})
-        privacy = privacy or Privacy()
         privacy = replace(privacy, colluders=given.pop(COLLUDERS_OPTION, privacy.colluders))
-        if cause := privacy.incompatibility(learner):
-            raise InputError(cause)
         try:
             instance = as_aggregator(extra[name]) if extra and name in extra else aggregators.create(name)
+            if privacy.epsilon is not None:
+                require_the_sum(name, instance)
+                privacy.require_rows_apart(task.known_leaks)
             contract = _first_contract(model, name, instance, given)
             if exchanges is not None:
                 overhead = 2 + len(contract.setup) + evaluates + privacy.extra_exchanges
+                overhead += 0 if privacy.epsilon is None else CALIBRATION_PARTS
                 rounds = _rounds_within(exchanges, overhead, learner, name)
             rounds, seed = _rounds(rounds, learner, contract, given), int(seed)
             settings = learner_settings(learner, options or {}, task)
@@ -100,6 +104,8 @@ class Plan:
     @property
     def stages(self) -> list[Stage]:
         """What follows the handshake. The schedule and the number of exchanges both come from this list."""
+        if self.privacy.epsilon is not None:
+            return private_stages(self.privacy, self.wishes, self.rounds, self.evaluates)
         name, setup = self.aggregator_name, self.contract.setup
         stages: list[Stage] = [Train(name, self.rounds, self.wishes), Calibrate()]
         if setup:
@@ -150,6 +156,8 @@ class Plan:
 
     def alone(self) -> "Plan":
         """The same training for one clinic by itself, with the model's own aggregator."""
+        if self.privacy.epsilon is not None:
+            return self.without_privacy().alone()
         options = {key: value for key, value in self.options.items() if key not in _ABOUT_THE_OTHERS}
         rounds: int | None = self.rounds
         name, aggregator = self.aggregator_name, self.aggregator
@@ -168,6 +176,9 @@ class Plan:
 
     def without_privacy(self) -> "Plan":
         """The same run in the clear, against which the cost of privacy is measured."""
+        if issubclass(self.learner, PrivateLearner):  # its options and rounds suit only noisy steps
+            model = replace(self.model, learner=self.learner.without_noise)
+            return Plan.build(model, seed=self.seed, evaluates=self.evaluates, task=self.task)
         return replace(self, privacy=Privacy())
 
     def require_clinics(self, usable: int, enrolled: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aggregators.payloads.masked import Roster
+from clients.mods.noise import Ledger
 
 
 @dataclass
@@ -17,6 +18,9 @@ class Record:
     grouped: bool = False
     #: Each clinic that has left the roster: `clinic`, `exchange` and `reason`.
     left: list[dict[str, Any]] = field(default_factory=list)
+    #: Under `epsilon`: the ledgers of the "training" and the "held-out" patients, and the steps that were taken.
+    ledgers: dict[str, Ledger] = field(default_factory=dict)
+    noisy_steps: int = 0
 
     def secure_sum(self) -> dict[str, Any] | None:
         if (roster := self.roster) is None:

@@ -80,6 +80,8 @@ class Work:
     on_step: Callable[[Step], None] = lambda step: None
     #: None when a finished run is replayed.
     exchange: Exchange | None = None
+    #: Told at once what the user should know before training.
+    on_warning: Callable[[str], None] = lambda text: None
     #: How many exchanges the stages after the current one take.
     later_exchanges: int = 0
     model: Model | None = None

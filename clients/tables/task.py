@@ -269,6 +269,10 @@ class Task:
         """Whether a linear model's `weak_factor` applies to it."""
         return isinstance(feature, Category)
 
+    def private_scale(self, feature: Feature) -> float:
+        """What its columns are multiplied by under `epsilon`. A long column uses up more of a patient's bound."""
+        return 1.0 if isinstance(feature, Category) else 0.5
+
     def tuned_settings(self, model: str) -> dict[str, Any]:
         """The learner's settings that were tuned for this task. They replace the general defaults."""
         return {}

@@ -18,7 +18,7 @@ from clients.tables.table import Column, Table
 from clients.tables.task import OptionTable, Task, Words
 from clients.us130.cells import label
 from clients.us130.columns import ALIASES, DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT, UNUSED
-from clients.us130.defaults import AGGREGATOR_OPTIONS, LEARNER_SETTINGS
+from clients.us130.defaults import AGGREGATOR_OPTIONS, LEARNER_SETTINGS, PRIVATE_SCALES
 from clients.us130.features import Coded
 from clients.us130.synthetic import synthetic_table
 from clients.us130.vocabulary import FEATURES, died
@@ -47,6 +47,9 @@ class Readmission(Task):
     def is_weak(self, feature: Feature) -> bool:
         """The counts and the discharge carry most of the signal; the other columns are many, and weak."""
         return isinstance(feature, Coded) and feature.column != DISCHARGE
+
+    def private_scale(self, feature: Feature) -> float:
+        return PRIVATE_SCALES.get(feature.column, super().private_scale(feature))
 
     def tuned_settings(self, model: str) -> dict[str, Any]:
         return LEARNER_SETTINGS.get(model, {})

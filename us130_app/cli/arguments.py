@@ -54,6 +54,10 @@ Secure = Annotated[
 LeaveOneOut = Annotated[
     bool, Option("--leave-one-out", help="Also train without each clinic, to see what a newcomer would get.")
 ]
+Epsilon = Annotated[
+    float | None, Option(help="Differential privacy for each patient, for logistic and mlp. Smaller is more private.")
+]
+Delta = Annotated[float | None, Option(help="The delta of --epsilon. [default: 1e-06]")]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")
 ]
@@ -84,12 +88,14 @@ def run(
     attackers: Attackers = None,
     attack: Attack = None,
     secure: Secure = False,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
     baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
     leave_one_out: LeaveOneOut = False,
     out: Out = None,
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
-    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
+    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure, epsilon=epsilon, delta=delta)
     setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
     _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out, leave_one_out)
@@ -125,11 +131,13 @@ def compare(
     ] = None,
     leave_one_out: LeaveOneOut = False,
     secure: Secure = False,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
     out: Out = None,
 ) -> None:
     """Is the global model better? Answers in one HTML report."""
     attack, every_seed = ",".join(attacks or []), range(seed, seed + seeds)
-    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
+    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure, epsilon=epsilon, delta=delta)
     setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
     _commands().compare(setting, models or [], aggregators or [], option or [], rounds, every_seed, out, leave_one_out)
 

@@ -31,6 +31,7 @@ from us130_app.report.verdicts import title
 from us130_app.report.who_gains import chance_warning
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import choose_folder, require_writable
+from us130_app.simulation.guarantee import warnings_before_training
 from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan, train_baselines
 
@@ -109,6 +110,7 @@ def run(
     if leave_one_out:
         study.require_one_to_spare()
     introduce(study.federation)
+    say(*study.warnings)
     if study.attackers:
         _name_the_faulty(study.attack, study.attackers)
     with progress() as shown:
@@ -149,7 +151,8 @@ def compare(
     plans = {seed: comparison.plans_for(every_model, by_name, given, rounds, seed, task, privacy) for seed in seeds}
     out = choose_folder(out, "compare", setting.data)
     federation_for = setting.reader()
-    introduce(federation_for(seeds[0]))
+    introduce(first := federation_for(seeds[0]))
+    say(*warnings_before_training(first, plans[seeds[0]][0]))
     if not models:
         say(*(f"Left out: {privacy.incompatibility(LEARNERS[name])}." for name in LEARNERS if name not in possible))
     with progress() as shown:

@@ -1,6 +1,6 @@
 """The report as one HTML file that needs no network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -60,3 +60,9 @@ def render_prediction(model: str, summary: str, drivers: Drivers, synthetic: boo
     }
     page = _environment().get_template("prediction.html")
     return page.render(runs=[run], run=run, summary=summary, data=data, task=drivers["task"])
+
+
+def render_private(run: Mapping[str, Any], lines: Sequence[str]) -> str:
+    """For a clinic that has trained under `epsilon`, and so has no figures of its own to show."""
+    template = _environment().get_template("private.html")
+    return template.render(runs=[run], lines=lines, data=run["data"], task=run["task"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from clients.run.plan import Plan
 from clients.run.record import Record
+from us130_app.report import guarantee
 
 Findings = Mapping[str, Any]
 
@@ -37,7 +38,7 @@ def account(plan: Plan, record: Record) -> dict[str, Any]:
         "releases": [{"name": name, "exchanges": count, "share": None} for name, count in record.exchanges.items()],
         "secure_sum": record.secure_sum(),
         "cost": None,
-    }
+    } | guarantee.account(plan, record)
 
 
 def sentences(run: Findings, task: Mapping[str, Any]) -> dict[str, str]:
@@ -52,20 +53,26 @@ def sentences(run: Findings, task: Mapping[str, Any]) -> dict[str, str]:
         "What could the other clinics learn?": _other_clinics(privacy),
         "What is not covered?": _not_covered(summed, simulated="partition" in run["data"]),
     }
+    if privacy["epsilon"]:
+        answers = guarantee.sentences(privacy, row, simulated="partition" in run["data"])
     if privacy["cost"]:
-        answers["What did it cost?"] = _cost(privacy["cost"], summed)
+        answers["What did it cost?"] = _cost(privacy)
     return answers
 
 
-def remarks(privacy: Findings) -> list[str]:
+def remarks(privacy: Findings, simulated: bool = True) -> list[str]:
     """The short form, for a terminal or a notebook."""
-    if not (summed := privacy["secure_sum"]):
-        return []
-    lines = [f"Secure session {summed['session'][:16]}: the coordinator saw only totals over {_behind(summed)}."]
-    if summed["left"]:
+    lines, summed = [], privacy["secure_sum"]
+    if summed:
+        lines.append(
+            f"Secure session {summed['session'][:16]}: the coordinator saw only totals over {_behind(summed)}."
+        )
+    if privacy["epsilon"]:
+        lines += guarantee.remarks(privacy, simulated)
+    elif summed and summed["left"]:
         lines.append(_leavers(summed))
     if privacy["cost"]:
-        lines.append(_cost(privacy["cost"], summed))
+        lines.append(_cost(privacy))
     return lines
 
 
@@ -124,18 +131,23 @@ def _not_covered(summed: Findings | None, simulated: bool) -> str:
     return " ".join(lines)
 
 
-def _cost(cost: Findings, summed: Findings | None) -> str:
+def _cost(privacy: Findings) -> str:
+    cost, summed = privacy["cost"], privacy["secure_sum"]
+
     def pair(name: str, style: str, unit: float = 1) -> str:
         values = (cost[name][side] for side in ("with", "without"))
         return " against ".join("none" if value is None else format(value / unit, style) for value in values)
 
     change = cost["largest_change_in_risk"]
     moved = f"no test row's risk differs by more than {change:.1e}" if change else "every test row has the same risk"
-    text = (
-        f"Compared with the same run without it, {moved}: AUROC {pair('auroc', '.4f')}, Brier {pair('brier', '.4f')}. "
+    figures = f"AUROC {pair('auroc', '.4f')}, Brier {pair('brier', '.4f')}"
+    spent = (
         f"It took {pair('exchanges', '.0f')} exchanges, {pair('bytes', '.1f', 1e6)} MB, "
         f"and roughly {pair('seconds', '.1f')} seconds."
     )
+    if privacy["epsilon"]:
+        return guarantee.cost(figures, spent)
+    text = f"Compared with the same run without it, {moved}: {figures}. {spent}"
     if summed and summed["groups"]:
         return f"{text} The models differ because a secure median is over groups, and a plain one over clinics."
     return text

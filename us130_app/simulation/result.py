@@ -31,6 +31,7 @@ from us130_app.report.who_gains import chance_warning, who_gains
 from us130_app.runtime.federate import Run
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
+from us130_app.simulation.guarantee import shared_patients
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,6 +66,8 @@ class Result:
     def _training(self) -> list[dict[str, Any]]:
         name = self.plan.aggregator_name
         own = [line["report"] for line in self.rounds if line["aggregator"] == name and line["status"] == "ok"]
+        if steps := self.run.record.noisy_steps:  # set-up and calibration use the same aggregator
+            return own[1 : 1 + steps]
         return own[len(self.plan.contract.setup) :]
 
     def weights(self) -> pd.DataFrame:
@@ -122,7 +125,9 @@ class Result:
                 "bytes": self.run.bytes_sent,
                 "seconds": round(self.run.seconds, 2),
             },
-            "privacy": privacy.account(self.plan, self.run.record) | {"cost": self._cost_of_privacy()},
+            "privacy": privacy.account(self.plan, self.run.record)
+            | {"cost": self._cost_of_privacy()}
+            | shared_patients(self.federation, self.plan),
         }
 
     def _cost_of_privacy(self) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """A federated run beside its two baselines: all rows pooled, and each clinic on its own."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,7 @@ from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.runtime.federate import federate
 from us130_app.simulation.attacks import attackers_among, faults
+from us130_app.simulation.guarantee import require_a_guarantee, warnings_before_training
 from us130_app.simulation.result import Result
 
 #: Told what is being done, how much of it is done, and how much there is.
@@ -42,7 +44,7 @@ def make_plan(
     privacy: Privacy | None = None,
 ) -> Plan:
     """`aggregator` is a name, an instance or a rule function. `name` is what to call one of the last two."""
-    model, options = choose(model, task, seed), dict(options)
+    model, options = (privacy or Privacy()).trained_as(choose(model, task, seed)), dict(options)
     try:
         if aggregator is None or isinstance(aggregator, str):
             name = aggregator or model.default_aggregator
@@ -92,7 +94,13 @@ class Study:
     @classmethod
     def of(cls, federation: Federation, plan: Plan, attackers: int | None, attack: str | None) -> "Study":
         plan.require_clinics(len(federation.readable), len(federation.clinics))
+        require_a_guarantee(federation, plan, attack)
         return cls(federation, plan, attack, attackers_among(list(federation.readable), attackers, attack, plan))
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should know before training."""
+        return warnings_before_training(self.federation, self.plan)
 
     def run(self, progress: Progress) -> Result:
         plan, test = self.plan, self.federation.test
@@ -178,6 +186,8 @@ def simulate(
     baselines: bool = True,
     leave_one_out: bool = False,
     secure: bool = False,
+    epsilon: float | None = None,
+    delta: float | None = None,
 ) -> Result:
     """Train through the FL-Net SDK, and evaluate on the test rows.
 
@@ -192,9 +202,12 @@ def simulate(
         seed: The same seed gives the same model.
         attackers: How many of the first clinics are faulty; one, if only `attack` is given.
         attack: Their fault. `us130 list` describes each.
-        baselines: Also train the pooled model and each clinic's own; with `secure`, the same run without it too.
+        baselines: Also train the pooled model and each clinic's own; with privacy, the same run without it too.
         leave_one_out: Also train once without each clinic, to see what one that did not take part would get.
         secure: Mask every payload, so that the coordinator sees only sums over at least 3 clinics.
+        epsilon: Train `logistic` or `mlp` with differential privacy for each patient; smaller is more private.
+            The noise never follows `seed`.
+        delta: The guarantee's delta; by default 1e-6.
 
     >>> from us130_app import load, partition
     >>> result = simulate(partition(load("synthetic", rows=2000), 3), "logistic", "median", rounds=2)
@@ -203,10 +216,13 @@ def simulate(
     """
     if not isinstance(clinics, Federation):
         raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
-    plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task, privacy=Privacy(secure))
+    privacy = Privacy(secure, epsilon=epsilon, delta=delta)
+    plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task, privacy=privacy)
     study = Study.of(clinics, plan, attackers, attack)
     if leave_one_out:
         study.require_one_to_spare()
+    for warning in study.warnings:
+        warnings.warn(warning, stacklevel=2)
     result = study.run(quietly)
     if leave_one_out:
         result = study.with_each_left_out(result, quietly)

@@ -15,7 +15,6 @@ from clients.run.clinic import Clinic, Trained
 from clients.run.exchange import Exchange
 from clients.run.options import parse_options
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
 from clients.tables.cohort import Cohort, held_out
 from clients.tables.encoder import Encoded, advice, for_prediction, for_training
 from clients.tables.files import sources
@@ -26,8 +25,8 @@ from us130_app.report.findings import RunLog
 from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
-from us130_app.runtime.sdk import system_settings
-from us130_app.tool import outputs
+from us130_app.runtime.sdk import MetricName, system_settings
+from us130_app.tool import outputs, private
 from us130_app.tool.archive import rebuilt
 from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput
 from us130_app.tool.monitor import Monitor
@@ -93,18 +92,18 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             raise InputError("validation_share: must be above 0 and at most 0.9")
         pairs = [pair for pair in config.aggregator_options.replace(";", ",").split(",") if pair.strip()]
         name = None if config.aggregator.strip() in ("", AUTO) else config.aggregator.strip()
-        run = {"exchanges": config.federated_rounds, "seed": config.seed, "privacy": Privacy(config.secure)}
+        run = {"exchanges": config.federated_rounds, "seed": config.seed, "privacy": config.privacy}
         return self._team.plan(config.model, name, parse_options(pairs), **run)
 
     def _read(self, path: Path) -> Encoded:
         try:
             return for_training(_table(path, self._team.task), self._team.task)
         except InputError:
-            if not self._settings().secure:
+            if not (protection := self._settings().protection):
                 raise
         raise InputError(
-            f"{printable(path.name)} cannot be used. The reason may quote a cell, so under secure it is not uploaded; "
-            "to see it, run `us130 run --data FILE` in the clinic"
+            f"{printable(path.name)} cannot be used. The reason may quote a cell, so under {protection} it is not "
+            "uploaded; to see it, run `us130 run --data FILE` in the clinic"
         )
 
     def _prepare(self, path: Path) -> tuple[Encoded, Monitor]:
@@ -130,12 +129,13 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             exchange.on_reply = replies.append
         self.model = None
         try:
-            return self._train(data.data, exchange)
+            return (self._train_privately if self._settings().epsilon else self._train)(data.data, exchange)
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, InputError | RunError) else located(error)
-            withheld = self._settings().secure and not isinstance(error, InputError | RunError)
+            protection = self._settings().protection
+            withheld = protection and not isinstance(error, InputError | RunError)
             if withheld:  # the text of an unforeseen error may quote a row
-                cause = f"{type(error).__name__}{own_line(error)}; under secure, its text stays in the clinic"
+                cause = f"{type(error).__name__}{own_line(error)}; under {protection}, its text stays in the clinic"
             self._log_error(cause)
             if system_settings.test_mode or not exchange.completed:
                 if withheld:
@@ -159,6 +159,21 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         self.model = trained.model
         self._save()
         return self._results(trained, *prepared(), seconds=time.perf_counter() - started)
+
+    def _train_privately(self, path: Path, exchange: Exchange) -> ToolOutput:
+        def records() -> tuple[Cohort, Cohort]:
+            return private.split(self._read(path), self._plan(), self._settings().validation_share)
+
+        def warn(text: str) -> None:
+            if self.logger is not None:
+                self.logger.warning(text)
+
+        trained = Clinic(self._plan, records, on_warning=warn).run(exchange)
+        self.model = trained.model
+        self._save()
+        if trained.evaluation and (auroc := trained.evaluation.overall.auroc) is not None:
+            self.send_metric(MetricName.VAL_AUC, auroc, trained.record.noisy_steps + 1, "round")
+        return private.after_training(self.resolve_local_output_path, trained, self._plan())
 
     def _results(self, trained: Trained, encoded: Encoded, monitor: Monitor, seconds: float) -> ToolOutput:
         plan = self._plan()

@@ -10,6 +10,7 @@ from aggregators.pipeline.meta import CommunicationId
 from clients.errors import RunError
 from clients.model import Model
 from clients.run.clinic import replay
+from clients.run.exchange import calibrates
 from clients.run.plan import Plan
 from clients.run.privacy import Privacy
 from clients.tables.agreement import task_difference
@@ -58,6 +59,6 @@ class Archive:
     def save_model(self, aggregated: Mapping[str, Any]) -> str | None:
         """Write the model of the run that `aggregated` ended, where the app's `_load` reads it."""
         replies = self._runs.get(self._run_of(aggregated), [])
-        if not any(reply["aggregator"] == "calibration" for reply in replies):
+        if not any(map(calibrates, replies)):
             return None
         return rebuilt(replies, self._team).save(system_settings.model_dir).name

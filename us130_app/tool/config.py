@@ -10,6 +10,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from clients.learners.catalogue import LEARNERS
+from clients.run.privacy import DEFAULT_DELTA, Privacy
 from us130_app.runtime.app import RunConfig
 from us130_app.runtime.sdk import AppInputConfig, AppOutputConfig
 
@@ -39,6 +40,21 @@ class ToolConfig(RunConfig):
         default=False,
         description="Mask every payload, so that the coordinator sees only sums. Takes 3 clinics and 3 more exchanges.",
     )
+    epsilon: float = Field(
+        default=0.0,
+        description="Differential privacy for each patient, such as 1; 0 is off. For logistic, with federated_rounds "
+        "45, and mlp, with 65; add 2 under secure.",
+    )
+    delta: float = Field(default=DEFAULT_DELTA, description="The delta of epsilon.")
+
+    @property
+    def privacy(self) -> Privacy:
+        return Privacy(self.secure, epsilon=self.epsilon, delta=self.delta) if self.epsilon else Privacy(self.secure)
+
+    @property
+    def protection(self) -> str | None:
+        """The hyperparameter that forbids uploading what might quote a row, if any."""
+        return "secure" if self.secure else "epsilon" if self.epsilon else None
 
 
 @dataclass

@@ -49,10 +49,10 @@ def _write(
         )
     if model.synthetic:
         lines = [*lines, SYNTHETIC_NOTICE]
-    return _output(place, predictions, table.assign(**model.mark), page, [*lines, "Not for clinical use."], kept)
+    return written(place, predictions, table.assign(**model.mark), page, [*lines, "Not for clinical use."], kept)
 
 
-def _output(
+def written(
     place: Place,
     predictions: pd.DataFrame,
     coefficients: pd.DataFrame,
@@ -84,7 +84,7 @@ def without_results(place: Place, cause: str, trained: bool) -> ToolOutput:
     paragraphs = "".join(f"<p>{html.escape(line)}</p>" for line in lines[1:])
     page = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><h1>{title}</h1>{paragraphs}'
     notice = pd.DataFrame({"no_results": lines})
-    return _output(place, notice, notice, page, lines)
+    return written(place, notice, notice, page, lines)
 
 
 def after_training(

@@ -1,0 +1,57 @@
+"""What only a simulation can know of a run under `epsilon`, since it sees all clinics' rows."""
+
+from typing import Any
+
+import numpy as np
+
+from aggregators.kernels.devices import Array
+from clients.errors import InputError
+from clients.mods.accountant import epsilon_for
+from clients.run.plan import Plan
+from us130_app.data.partitions import Federation
+
+#: The faults that a clinic can have under `epsilon`. The others forge fields that such a run does not send.
+_POSSIBLE_ATTACKS = ("label-flip", "noisy-labels", "missed-events", "miscalibrated", "nan", "wrong-shape")
+
+
+def _clinics_by_patient(federation: Federation) -> Array:
+    patients = np.concatenate([np.unique(cohort.patients) for cohort in federation.readable.values()])
+    return np.unique(patients, return_counts=True)[1]
+
+
+def require_a_guarantee(federation: Federation, plan: Plan, attack: str | None) -> None:
+    """Refuses what would make the guarantee false, or cannot be simulated under it."""
+    if plan.privacy.epsilon is None:
+        return
+    plan.privacy.require_patient_ids(plan.task.patient, federation.dataset.without_patient_ids)
+    for cohort in federation.readable.values():
+        plan.privacy.require_rows_apart(cohort.leaks)
+    if attack not in (None, *_POSSIBLE_ATTACKS):
+        raise InputError(
+            f"under epsilon, clinics send no model, row count or exact histogram to forge; "
+            f"choose the attack from {', '.join(_POSSIBLE_ATTACKS)}"
+        )
+
+
+def warnings_before_training(federation: Federation, plan: Plan) -> list[str]:
+    privacy = plan.privacy
+    if privacy.epsilon is None or privacy.delta is None:
+        return []
+    patients, columns = int(_clinics_by_patient(federation).sum()), len(plan.task.column_names)
+    warnings = [privacy.too_few_patients(patients, len(federation.readable), columns)]
+    if privacy.delta * patients >= 1:
+        warnings.append(
+            f"warning: with {patients:,} patients, delta {privacy.delta:g} would allow one of them to be exposed; "
+            f"keep it far below {1 / patients:.1g}"
+        )
+    return [warning for warning in warnings if warning]
+
+
+def shared_patients(federation: Federation, plan: Plan) -> dict[str, Any]:
+    """For the `privacy` of metrics.json. Each clinic bounds a patient apart, so k clinics cost up to k^2 rho."""
+    privacy = plan.privacy
+    if privacy.delta is None or (clinics := _clinics_by_patient(federation)).max() == 1:
+        return {}
+    most = int(clinics.max())
+    epsilon = float(np.ceil(100 * epsilon_for(most**2 * privacy.rho, privacy.delta)) / 100)
+    return {"shared_patients": {"patients": int((clinics > 1).sum()), "most_clinics": most, "epsilon": epsilon}}

@@ -1,0 +1,62 @@
+"""The tool under `epsilon`. It uploads only what follows from the noisy totals, so it has no `Monitor`."""
+
+import secrets
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from aggregators.errors import printable
+from clients.learners.linear import Linear
+from clients.run.clinic import Trained
+from clients.run.plan import Plan
+from clients.tables.cohort import Cohort, held_out
+from clients.tables.encoder import Encoded
+from us130_app.report import privacy
+from us130_app.report.answer import SYNTHETIC_NOTICE
+from us130_app.report.page import render_private
+from us130_app.tool.config import ToolOutput
+from us130_app.tool.outputs import Place, written
+
+#: The SDK refuses a missing or empty output.
+_NO_ROWS = "A run under epsilon uploads nothing about single rows. To score rows, run a prediction with the model."
+_NO_IMPORTANCE = "A network's importances are measured on rows, so a run under epsilon uploads none."
+
+
+def split(encoded: Encoded, plan: Plan, share: float) -> tuple[Cohort, Cohort]:
+    """The training rows and the held-out ones. No patient's side depends on another patient."""
+    cohort = encoded.cohort
+    plan.privacy.require_patient_ids(cohort.task.patient, [] if encoded.has_patient_ids else ["this clinic's table"])
+    if encoded.has_patient_ids:
+        kept = held_out(cohort.patients, share)
+    else:  # the ids that stand in are made from the whole file, so one row would reshuffle all the others
+        kept = np.random.default_rng(secrets.randbits(128)).random(len(cohort)) < share
+    return cohort.take(~kept), cohort.take(kept)
+
+
+def after_training(place: Place, trained: Trained, plan: Plan) -> ToolOutput:
+    """The four outputs. This function is given no row."""
+    model, account = trained.model, privacy.account(plan, trained.record)
+    auroc = trained.evaluation.overall.auroc if trained.evaluation else None
+    lines = [
+        f"{model.name} under epsilon: {trained.record.noisy_steps} rounds in {plan.exchanges} exchanges.",
+        "There is no AUROC: too few patients were held out to show one through the noise, or its exchange was void."
+        if auroc is None
+        else f"Across all clinics: AUROC {auroc}, with noise, and with less weight on patients who have many rows.",
+        "This clinic's own figures, its local model and the notes on its file are withheld, since they have no noise.",
+        *trained.notes,
+    ]
+    if (lacking := plan.learner.default_rounds - plan.rounds) > 0:
+        lines.append(f"{model.name} was tuned for federated_rounds {plan.exchanges + lacking}, at the same budget.")
+    coefficients = pd.DataFrame({"withheld": [_NO_IMPORTANCE]})
+    if isinstance(model.predictor, Linear):
+        weights = model.calibration.slope * model.predictor.weights
+        coefficients = pd.DataFrame({"feature": model.task.column_names, "coefficient": weights})
+    run: dict[str, Any] = {"model": model.name, "aggregator": plan.aggregator_name, "privacy": account}
+    run |= {"attack": None, "task": model.task.describe(), "data": {"synthetic": model.synthetic}}
+    page = render_private(run, [printable(line, 2000) for line in lines])
+    lines += privacy.remarks(account, simulated=False)
+    if model.synthetic:
+        lines.append(SYNTHETIC_NOTICE)
+    predictions = pd.DataFrame({"withheld": [_NO_ROWS]})
+    return written(place, predictions, coefficients.assign(**model.mark), page, [*lines, "Not for clinical use."])
