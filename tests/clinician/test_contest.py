@@ -45,7 +45,8 @@ def entry(folder, weights, task=TASK, metrics=None):
 
 def team(folder, derived):
     Path(folder).mkdir()
-    Path(folder, "team.py").write_text(code := TEAM.format(derived))
+    Path(folder, "team.py").write_text("from team_parts import TASK")
+    Path(folder, "team_parts.py").write_text(code := TEAM.format(derived))
     exec(code, names := {})
     Path("ran").unlink()
     return entry(folder, [1, 1, 0.5], names["TASK"])
@@ -141,6 +142,17 @@ def test_only_named_code_runs_and_a_feature_that_sees_other_rows_is_marked(score
     assert board["auroc"].notna().all()
     assert board["possible_leak"].dropna().to_dict() == {"birch": "c"}
     assert ("Can see the future: c" in page, output.count("Not used:")) == (True, 2)
+
+
+def test_a_private_run_shows_its_privacy_and_its_report_has_no_exact_cohort(score, monkeypatch):
+    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda *_: None)
+    clinics = partition(load(rows_of(), task=TASK), 3, "round-robin")
+    result = simulate(clinics, rounds=2, secure=True, epsilon=8, baselines=False)
+    assert "The cohort" not in result.save("private").read_text(encoding="utf-8")
+    line = score("private")[0].loc["private"]
+    shared = f"up to {result.metrics['privacy']['shared_patients']['epsilon']:g} for patients at several clinics"
+    assert line["privacy"] == f"secure sums; epsilon 8, delta 1e-06 (patient); {shared}"
+    assert line["bytes"] == result.metrics["cost"]["bytes"]
 
 
 def test_a_teams_network_is_scored_once_it_is_named(score):

@@ -38,7 +38,8 @@ def model_of(predictor):
 
 
 def test_they_are_the_shapley_values_over_all_orders_where_features_act_in_pairs(monkeypatch):
-    monkeypatch.setattr("clients.explanation._VALUES_AT_ONCE", 70)
+    monkeypatch.setattr("clients.explanation._VALUES_AT_ONCE", 20)
+    monkeypatch.setattr("clients.explanation._PAIRS_OF_ORDERS", 1)
     model, reference = model_of(Pairwise()), pd.DataFrame({"a": 5, "b": 0, "c": "x", "d": 0}, index=ROWS.index)
     expected = pd.DataFrame(0.0, range(4), ROWS.columns)
     for order in permutations(ROWS.columns):

@@ -20,7 +20,7 @@ from us130_app.simulation.folder import require_writable
 def _each_apart(targets: list[str], load: Callable[[str], Any], notes: list[str]) -> list[Any]:
     """What the targets name. One that cannot be imported gets a note, and costs only the entries that need it.
 
-    Python imports a name once, and two teams may both have a team.py. So each folder's modules are forgotten again.
+    Python imports a name once, and two teams may both have a utils.py. So each folder's modules are forgotten again.
     """
     found = []
     for target in targets:

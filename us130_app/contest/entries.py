@@ -34,11 +34,18 @@ class Cost(_Stated):
     seconds: _Amount | None = None
 
 
+class SharedPatients(_Stated):
+    """Patients who are at several clinics have a weaker guarantee."""
+
+    epsilon: _Amount
+
+
 class Privacy(_Stated):
     secure: bool = False
     epsilon: _Amount | None = None
     delta: _Amount | None = None
     unit: str | None = None
+    shared_patients: SharedPatients | None = None
 
 
 class Metrics(_Stated):

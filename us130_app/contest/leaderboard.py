@@ -26,6 +26,8 @@ def _privacy_in_words(privacy: Privacy | None) -> str:
         delta = "" if privacy.delta is None else f", delta {privacy.delta:g}"
         unit = f" ({printable(privacy.unit, 80)})" if privacy.unit else ""
         parts.append(f"epsilon {privacy.epsilon:g}{delta}{unit}")
+    if privacy.shared_patients:
+        parts.append(f"up to {privacy.shared_patients.epsilon:g} for patients at several clinics")
     return "; ".join(parts) or "none"
 
 

@@ -58,7 +58,7 @@ def cohort_for_report(federation: Federation, privacy: Privacy) -> dict[str, Any
 
     It shows no more than the run does: under `epsilon` there is none, since its counts have no noise.
     """
-    if getattr(privacy, "epsilon", None) is not None:
+    if privacy.epsilon is not None:
         return None
     own = {name: _sums(rows) for name, rows in federation.readable.items()}
     total = {name: np.sum([one[name] for one in own.values()], axis=0) for name in next(iter(own.values()))}
