@@ -20,7 +20,7 @@ COLLUDERS_OPTION = "secure.colluders"
 SPARE_EXCHANGES = 2
 DEFAULT_DELTA = 1e-6
 _RANGES = {"epsilon": (0.01, 1000), "delta": (1e-15, 0.01)}
-#: The norm of the noise that training leaves in a mean gradient. On US-130, more than this cost over 0.01 of AUROC.
+#: The norm of the noise that training leaves in a mean gradient. On US-130, this much costs about 0.02 of AUROC.
 _TOLERABLE_NOISE = 0.008
 
 

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections import defaultdict
 from dataclasses import replace
+from threading import Event
 
 import numpy as np
 import pytest
@@ -11,11 +12,17 @@ import pytest
 import us130_app
 from aggregators import unpack
 from aggregators.payloads.masked import MASKED
+from aggregators.registry import every_aggregator
 from clients import US130, Category, InputError, Model, Number, Task
 from clients.errors import RunError
 from clients.mods import noise
+from clients.run.clinic import Clinic
 from clients.run.exchange import Exchange
+from clients.run.plan import Plan
+from clients.run.privacy import Privacy
 from us130_app import load, partition, simulate
+from us130_app.runtime.federate import federate
+from us130_app.runtime.runner import run_clinics
 
 pytestmark = pytest.mark.filterwarnings("ignore:warning. too few patients")
 
@@ -149,6 +156,27 @@ def test_rows_that_cannot_be_bounded_by_patient_are_refused(frame, clinics, sent
     with pytest.raises(InputError, match="has no patient_nbr"):
         private(partition(load(frame[:300].drop(columns="patient_nbr")), 2))
     assert not sent
+
+
+def test_a_clinic_that_finds_a_leak_in_its_own_rows_sends_no_total(clinics, sent):
+    cohorts = clinics.clinics | {"clinic_005": replace(clinics.clinics["clinic_005"], leaks=("late",))}
+    run = federate(cohorts, Plan.build("logistic", rounds=1, privacy=Privacy(epsilon=1)))
+    assert "late changes when other rows are removed" in run.failures["clinic_005"]
+    assert [name for name, payloads in sent.items() if not any("sums" in one for one in payloads)] == ["clinic_005"]
+
+
+def test_a_clinic_keeps_its_own_epsilon_whatever_the_majority_has(clinics, sent):
+    def work(epsilon, rows):
+        plan = Plan.build("logistic", rounds=1 if epsilon else 3, privacy=Privacy(epsilon=epsilon))
+        return lambda app: app.take_part(Clinic(lambda: plan, lambda: (rows, rows.take(slice(0)))))
+
+    for majority in (None, 8):
+        works = {
+            name: work(epsilon, clinics.test) for name, epsilon in zip("abc", (majority, majority, 1), strict=True)
+        }
+        outcomes, _ = run_clinics(works, every_aggregator({}), 5, Event())
+        assert "epsilon is 1.0 here" in outcomes["c"].cause
+        assert not any(payload.keys() & {"sums", "n_samples"} for payload in sent["c"])
 
 
 def test_too_few_patients_bring_a_warning_before_training(clinics, sent):

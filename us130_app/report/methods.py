@@ -66,7 +66,8 @@ def _evaluation(run: Findings) -> list[str]:
         rivals.append("on all rows pooled")
     if "left_out" in run["mean_gain"]:
         rivals.append("across the clinics with each left out in turn")
-    sentences = [f"For comparison, the same learner was trained {enumerated(rivals)}."] if rivals else []
+    rival = "the same model, without noise," if run["privacy"].get("epsilon") else "the same learner"
+    sentences = [f"For comparison, {rival} was trained {enumerated(rivals)}."] if rivals else []
     sentences.append(
         "Each clinic adapted the global model by shifting its intercept, "
         "fitted on the clinic's training rows and shrunk towards zero."
