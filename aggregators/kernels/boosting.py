@@ -17,14 +17,22 @@ _CATEGORY_SMOOTHING = 10.0
 
 
 def split_gain(g_left: Array, h_left: Array, g_right: Array, h_right: Array, penalty: float) -> Array:
-    """1/2 [GL^2/(HL+l) + GR^2/(HR+l) - (GL+GR)^2/(HL+HR+l)]. -2, 3, 2, 3 and l = 1 give 1."""
+    """How far a split lowers the loss: 1/2 [GL^2/(HL+l) + GR^2/(HR+l) - (GL+GR)^2/(HL+HR+l)], with the penalty l.
+
+    >>> split_gain(g_left=-2, h_left=3, g_right=2, h_right=3, penalty=1)
+    1.0
+    """
     parent = (g_left + g_right) ** 2 / (h_left + h_right + penalty)
     gain: Array = 0.5 * (g_left**2 / (h_left + penalty) + g_right**2 / (h_right + penalty) - parent)
     return gain
 
 
 def leaf_value(sums: Array, penalty: float) -> float:
-    """-G/(H + l), held to a change of 10 in the log-odds."""
+    """What a leaf adds to the log-odds: -G/(H + l), but never more than 10 either way.
+
+    >>> leaf_value(np.array([-2.0, 3.0, 50.0]), penalty=1)
+    0.5
+    """
     return float(np.clip(-sums[GRADIENT] / max(sums[HESSIAN] + penalty, 1e-6), -10, 10))
 
 
@@ -35,7 +43,11 @@ def is_possible(histograms: Array) -> bool:
 
 
 def by_feature(histograms: Array, bins: Array) -> Array:
-    """(nodes, all bins, 3) in fixed point, as (nodes, features, widest feature's bins, 3) in real units."""
+    """Histograms as they are sent, made ready for `best_split`.
+
+    They come in fixed point, with all features' bins end to end: shape (nodes, all bins, 3). The result is in
+    real units, and pads each feature with empty bins to the widest: shape (nodes, features, most bins, 3).
+    """
     padded = np.zeros((len(histograms), len(bins), max(bins), 3))
     padded[:, np.arange(max(bins)) < bins[:, None]] = histograms / [SCALE, SCALE, 1]
     return padded
@@ -59,6 +71,8 @@ def best_split(
     """
     features, width, _ = histogram.shape
     ratio = histogram[..., GRADIENT] / (histogram[..., HESSIAN] + _CATEGORY_SMOOTHING)
+    # Each feature is tried in two orders of its bins, and each cut sends the first bins of an order to the left.
+    # Categories go by rising and by falling ratio. Numbers keep their order, with the missing last and then first.
     ranked = np.where(histogram[:, None, :, ROWS] < min_rows, np.inf, np.stack([ratio, -ratio], axis=1))
     natural = np.stack([np.roll(np.arange(width), -1), np.arange(width)])
     order = np.where(categorical[:, None, None], np.argsort(ranked, axis=2, kind="stable"), natural)

@@ -22,7 +22,7 @@ def centered_weights(gram: Array, weights: Array, radius: float | None, iteratio
     """Repeat v += sum_k w_k (d_k - v) min(1, radius / |d_k - v|), from the centre that `gram` is about.
 
     The estimate v is always that centre plus sum_k c_k (d_k - centre), so each step needs only the Gram
-    matrix. Returns c, and the last step's clip factors. Without a radius, each step takes the median distance.
+    matrix. Returns c, and the last step's clip factors. Without a radius, each step clips at the median distance.
 
     >>> offsets = np.array([[1.0], [100.0]])
     >>> centered_weights(offsets @ offsets.T, np.array([0.5, 0.5]), 3, 1)[0].tolist()
@@ -38,7 +38,7 @@ def centered_weights(gram: Array, weights: Array, radius: float | None, iteratio
 
 
 def moved_centre(columns: Columns, centre: Array, mixture: Array) -> DeviceArray:
-    """centre + sum_k c_k (d_k - centre)"""
+    """The result, centre + sum_k c_k (d_k - centre), where `mixture` is the c of `centered_weights`."""
     values = weighted_sum(columns, mixture)
     values += float(1 - mixture.sum()) * columns.device.put(centre, columns.dtype)
     return values

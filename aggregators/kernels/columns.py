@@ -20,14 +20,18 @@ class SuspectValuesError(ArithmeticError):
 
 @dataclass(frozen=True)
 class Columns:
-    """Hands out the matrix a block of columns at a time, screening each block while it is in cache."""
+    """Hands out the matrix a block of columns at a time.
+
+    Reading a large model from memory costs more than the arithmetic on it. So each block is screened for NaN,
+    infinity and huge values as it is handed out, while it is still in the processor's cache.
+    """
 
     #: For each tensor, one flat array a client.
     tensors: list[list[Array]]
     clients: int
     dtype: str = "float64"
     device: Device = CPU
-    #: None once the values are known to be good.
+    #: The largest value that screening lets pass; None once the values are known to be good.
     limit: float | None = None
 
     @property
@@ -55,7 +59,10 @@ class Columns:
         return replace(self, limit=None)
 
     def unmixed(self, weights: Array) -> "tuple[Columns, Array]":
-        """The rows as the clients sent them, and the weights on those that equal `weights` on these."""
+        """The rows as the clients sent them, and the weights that give the same weighted sum from those rows.
+
+        Only `MixedColumns` has other rows than the clients sent, so here nothing changes.
+        """
         return self, weights
 
     def of_clients(self, chosen: Array) -> "Columns":
@@ -82,7 +89,8 @@ class Columns:
         column_bytes = self.clients * np.dtype(dtype).itemsize
         room = max(self.device.block_bytes(), min(min_width * column_bytes, _MAX_BLOCK_BYTES))
         total = self.width
-        # An odd number of cache lines a row, so that the rows do not compete for the same cache sets.
+        # Rows that lie a power of two apart in memory push each other out of the cache. So the width is made
+        # an odd multiple of 16 numbers.
         width = min(room // column_bytes // 32 * 32 + 16, total)
         block = self.device.empty((self.clients, width), dtype)
         done = filled = 0

@@ -31,6 +31,7 @@ class Track:
         return self
 
     def realigned(self, sources: Array, count: int) -> "Track":
+        """The track with its first `count` columns replaced by those at `sources`, where -1 is a new column of 0."""
         if self.total is None:
             return self
         total = to_host(self.total)
@@ -39,21 +40,29 @@ class Track:
 
 @dataclass(frozen=True)
 class Estimate:
-    #: D, and the bias energy Tinv(D) before the floor.
+    #: The squared length of each client's mean residual, less what noise alone would give.
     residual_energy: Array
+    #: The same for the client's own bias, without the others' share in it. It may be negative.
     energy: Array
+    #: The weights are in proportion to these.
     scores: Array
+    #: How much the clients err together. The weights assume that they err independently, which gives a small value.
     kappa: float
 
 
 def extend(tracks: list[Track], columns: Columns, sizes: Array, enrolled: int) -> list[Track]:
-    """Add this round's residuals: r = (g - mean g) * m/(m-1) * (n-1)/n."""
+    """The tracks with this round's residuals, r = (g - mean g) * m/(m-1) * (n-1)/n, added.
+
+    Only m of the n `enrolled` clients may be present. Each is part of the mean that is taken from its update g,
+    and the more so the fewer they are. The factor makes up for that, so that all rounds can be compared.
+    """
     device, count = columns.device, columns.clients
     scale = count / (count - 1) * (enrolled - 1) / enrolled
     totals = [device.empty((columns.width,), "float64") for _ in tracks]
     squares = device.put(np.array([track.squares for track in tracks]))
     for span, block in columns.blocks("float64"):
-        residuals = block - block[0]  # so that equal updates leave exactly zero
+        # The mean of equal numbers may be off by rounding. With one client taken off first, they give exactly 0.
+        residuals = block - block[0]
         residuals -= residuals.mean(0)
         residuals *= scale
         squares += device.xp.linalg.vecdot(residuals, residuals)
@@ -77,14 +86,24 @@ def _gram_of_means(tracks: list[Track], device: Device) -> Array:
 
 
 def invert(observed: Array) -> Array:
-    """Undo the share of everyone's error that subtracting the mean mixes into each residual."""
+    """Each client's own error energy, from that of the residuals.
+
+    A residual is an update less the mean of all, so it holds a share of everyone's error. This takes that out.
+
+    >>> invert(np.array([4.0, 1.0, 1.0])).tolist()
+    [9.0, 0.0, 0.0]
+    """
     count = len(observed)
     own: Array = count / (count - 2) * (observed - observed.sum() / (count * (count - 1)))
     return own
 
 
 def estimate(tracks: list[Track], horizon: int, device: Device) -> Estimate | None:
-    """Needs three tracks of three rounds. None when the clients have never differed."""
+    """What the tracks say of each client's error, or None if the clients have never differed.
+
+    It needs `MIN_CLIENTS` tracks of `MIN_ROUNDS` rounds each. Noise averages out over the rounds and bias does
+    not, so noise counts for 1/`horizon` of its energy.
+    """
     gram = _gram_of_means(tracks, device)
     rounds, squares, sizes = np.array([(t.rounds, t.squares, t.size) for t in tracks]).T
     mean_squares = np.diag(gram)
@@ -93,9 +112,11 @@ def estimate(tracks: list[Track], horizon: int, device: Device) -> Estimate | No
     noise = np.maximum(squares - rounds * mean_squares, 0) / (rounds - 1)
     residual_energy = mean_squares - noise / rounds
     energy = invert(residual_energy)
+    # An estimated energy can be 0 or less by chance, which would give that client all the weight. Hence a floor.
     floor = _FLOOR * mean_squares.mean() / len(tracks) * sizes.mean() / sizes
     scores = 1 / (np.maximum(energy, floor) + np.maximum(invert(noise), 0) / horizon)
 
+    # Independent errors would make `coherence` about 0, so its largest eigenvalue shows an error that clients share.
     error = np.maximum(invert(mean_squares), floor)
     trust = shares(1 / error)
     standardize = (np.eye(len(tracks)) - trust) / np.sqrt(error)[:, None]

@@ -57,7 +57,8 @@ class Device:
 class TorchDevice(Device):
     """torch, in blocks sized to the device's free memory.
 
-    No float32 matrix product is used, so TF32 cannot apply whatever torch's global switches say.
+    A global switch lets torch round the inputs of float32 matrix products to TF32's ten bits. The kernels
+    use no such product, so that switch cannot change a result.
     """
 
     def __init__(self, name: str) -> None:
@@ -79,7 +80,8 @@ class TorchDevice(Device):
             return 1 << 21
         # A sort needs room for its values, its int64 indices and its workspace.
         room: int = self.xp.cuda.mem_get_info(self._target)[0] // 16
-        # A power of two, and the same from 2 GB free on, because the size sets the order of summation.
+        # The block's size sets the order of summation, and with it the rounding, while free memory varies.
+        # So the size is rounded down to a power of two, and is always the same with 2 GB free or more.
         return min(1 << max(room.bit_length() - 1, 0), 1 << 27)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:

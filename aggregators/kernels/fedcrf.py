@@ -35,10 +35,13 @@ def kmeans(points: Array, weights: Array, clusters: int, seed: int, iterations: 
 
 
 def prototype_weights(clinic: Array, count: Array, mean: Array) -> Array:
-    """From one row a prototype: its weight in K-means. That is its count, unless it could take over the centres.
+    """Each prototype's weight in K-means: its count, unless it could take over the centres.
+
+    The arguments have one row for each prototype.
 
     K-means gives far and heavy points centres of their own. So a clinic counts for at most ten times the median
-    clinic's rows, and a prototype for nothing beyond 100 times the median clinic's reach from the middle.
+    clinic's rows. And a prototype gets no weight if it lies over 100 times as far from the middle as the median
+    clinic's farthest one.
     """
     own_rows = [clinic == name for name in np.unique(clinic)]
     weights = count.astype(np.float64)
@@ -54,7 +57,10 @@ def prototype_weights(clinic: Array, count: Array, mean: Array) -> Array:
 
 
 def _typical_variance(variance: Array, count: Array) -> float:
-    """The mean by count. A liar picks its own count, so the mean is held inside the range of the middle variances."""
+    """The mean of the cells' variances, weighted by their counts.
+
+    A liar picks its own count, and could pull that mean anywhere. So it is clipped to the variances' middle half.
+    """
     ordered, trim = np.sort(variance), max((len(variance) - 1) // 4, 1)
     return max(float(np.clip(np.average(variance, weights=count), ordered[trim], ordered[-1 - trim])), 1e-12)
 
@@ -62,9 +68,10 @@ def _typical_variance(variance: Array, count: Array) -> float:
 def distances(
     clinic: Array, cluster: Array, count: Array, mean: Array, rate: Array, variance: Array, clinics: int
 ) -> tuple[Array, Array, Array]:
-    """From one row a cell: each clinic's feature and outcome distance, and whether it has a usable cell.
+    """Each clinic's feature distance and outcome distance, and whether it has a usable cell.
 
-    The 1/count terms take off what sampling noise alone would give.
+    A cell is one clinic's patients in one cluster, and the arrays have one row for each cell. Sampling noise
+    alone would give a cell a distance of 1/count, so that much is taken off.
     """
     feature, outcome, usable = np.zeros((3, len(count)))
     for label in np.unique(cluster):

@@ -10,7 +10,11 @@ SCORE_FLOOR = 1e-3
 
 
 def oui(preactivations: Array) -> float:
-    """1 when every unit fires for half of the probe rows, 0 when each fires for all or none."""
+    """How evenly a layer's units fire: 1 when each fires for half of the rows, 0 when each fires for all or none.
+
+    >>> oui(np.array([[1.0, 1.0], [-1.0, 1.0]]))
+    0.5
+    """
     rows = len(preactivations)
     active = (preactivations.reshape(rows, -1) > 0).sum(axis=0)
     return float(np.mean(np.minimum(active, rows - active) / (rows // 2)))

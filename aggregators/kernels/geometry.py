@@ -10,7 +10,7 @@ from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import CPU, Array, to_host
 from aggregators.kernels.mean import shares
 
-#: Multiplications from which a second thread pays.
+#: Starting a second thread takes time, so it pays only from this many multiplications on.
 _WORTH_TWO_THREADS = 5e8
 _blas = cache(ThreadpoolController)
 _LIMITING_BLAS = threading.Lock()
@@ -19,7 +19,8 @@ _LIMITING_BLAS = threading.Lock()
 def _products(columns: Columns, centre: int | None) -> Array:
     if columns.device is not CPU or columns.clients**2 * columns.width < _WORTH_TWO_THREADS:
         return _products_in_one_thread(columns, centre)
-    # BLAS's own threads gain nothing on so flat a matrix; two of ours, each with half the columns, do.
+    # The matrix has few rows and very many columns, and BLAS's threads gain nothing on that shape.
+    # So BLAS is held to one thread, and two threads of ours take half the columns each.
     with _LIMITING_BLAS, _blas().limit(limits=1, user_api="blas"):
         front, back = columns.in_two_threads(lambda _, half: _products_in_one_thread(half, centre))
     total: Array = front + back
@@ -42,9 +43,10 @@ def squared_distances(gram: Array) -> Array:
 
 
 def gram_matrix(columns: Columns) -> Array:
-    """All inner products, in float64, about an origin that keeps the majority's distances exact.
+    """The inner products of all pairs of updates, in float64, from which their distances follow.
 
-    The mean is no such origin: one distant client would move it, and drown the others' differences.
+    If the updates are much longer than their differences, rounding drowns the distances. The products are then
+    taken again with the most central client as the origin. The mean would not do: one distant client moves it.
     """
     gram = _products(columns, None)
     columns.screen(float(np.trace(gram)))
@@ -65,7 +67,9 @@ def squared_norms(columns: Columns) -> Array:
 def krum_scores(gram: Array, f: int) -> Array:
     """Each client's summed squared distance to its n - f - 2 nearest others, and at least to the nearest.
 
-    0, 1, 2, 4 and 100 with f = 1 score 5, 2, 5, 13 and 18820.
+    >>> updates = np.array([[0], [1], [2], [4], [100]])
+    >>> krum_scores(updates @ updates.T, f=1).tolist()
+    [5, 2, 5, 13, 18820]
     """
     nearest = np.sort(squared_distances(gram), axis=1)[:, 1 : max(len(gram) - f - 1, 2)]
     scores: Array = nearest.sum(axis=1)
@@ -79,8 +83,9 @@ def repeated_krum(gram: Array, f: int, count: int) -> Array:
     >>> repeated_krum(values @ values.T, 1, 3).tolist()
     [2, 3, 1]
     """
-    # The last picks go by one neighbour, so the closest two tie. Rounding must not settle that, hence the
-    # exact symmetry; nor must an id, which an attacker chooses. The score among all clients does.
+    # In the last picks a score is the distance to one neighbour, so the closest two clients tie. Neither rounding
+    # nor an id, which an attacker chooses, may break that tie. So the matrix is made exactly symmetric, and
+    # the tie goes to the lower score among all clients.
     gram = (gram + gram.T) / 2
     among_all = krum_scores(gram, f)
     left, picked = list(range(len(gram))), []
@@ -91,14 +96,15 @@ def repeated_krum(gram: Array, f: int, count: int) -> Array:
 
 
 def weiszfeld(gram: Array, weights: Array, tolerance: float, max_iterations: int) -> tuple[Array, bool]:
-    """The mixture of the clients that minimises sum_k w_k |z - x_k|, and whether it converged.
+    """The geometric median z, which minimises sum_k w_k |z - x_k|, and whether the search converged.
 
-    The estimate is always a mixture, so each step needs only the Gram matrix.
+    Every estimate is a weighted mean of the updates x_k. So each step needs only their Gram matrix, and z is
+    returned as the weights of that mean.
     """
     norms = np.diag(gram)
     spread = np.sqrt(np.median(squared_distances(gram), axis=1))
     medoid = int(spread.argmin())
-    # Distances below this are rounding noise of the Gram matrix.
+    # Each step divides by the distances, and very small ones are only rounding noise. So none counts as below this.
     smoothing = max(3e-8 * np.sqrt(norms[medoid]), 1e-9 * spread[medoid], 1e-100)
     mixture = shares(weights / np.maximum(spread, max(spread[medoid], smoothing)))
     for _ in range(max_iterations):
@@ -113,7 +119,11 @@ def weiszfeld(gram: Array, weights: Array, tolerance: float, max_iterations: int
 
 
 def clipping_factors(norms: Array, max_norm: float | None) -> Array:
-    """min(1, bound / norm), with the median norm as the default bound. 1, 2 and 8 give 1, 1 and 0.25."""
+    """What scales each update to a length of at most `max_norm`, or of the median norm if that is None.
+
+    >>> clipping_factors(np.array([1.0, 2.0, 8.0]), None).tolist()
+    [1.0, 1.0, 0.25]
+    """
     bound = np.median(norms) if max_norm is None else max_norm
     factors: Array = np.divide(bound, norms, out=np.ones_like(norms), where=norms > bound)
     return factors

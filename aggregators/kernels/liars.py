@@ -6,9 +6,12 @@ from scipy.special import expit
 from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
 
-#: A clinic counts in full within this many of the clinics' median deviations, or of standard errors if that is more.
-#: Honest clinics differ widely in their event rates and their patients, but less in the slope, which comes second.
-_DEVIATIONS, _STANDARD_ERRORS = np.array([4.0, 3.0, 4.0, 4.0]), 3.0
+#: Clinics are compared in four respects: their pull on the intercept, their pull on the slope, the scores of their
+#: positive rows, and those of their negative rows. In each, a clinic counts in full within this many median
+#: deviations. Honest clinics differ widely in their event rates and patients, but less in the slope.
+_DEVIATIONS = np.array([4.0, 3.0, 4.0, 4.0])
+#: Alike clinics still differ by chance, so the tolerance is never less than this many standard errors.
+_STANDARD_ERRORS = 3.0
 
 
 def credibility(distributions: Array, rows: float) -> Array:
@@ -32,7 +35,8 @@ def credibility(distributions: Array, rows: float) -> Array:
     standard_errors = np.sqrt(np.array([event_rate, event_rate, event_rate, 0.25]) / rows)
     tolerance = np.maximum(_DEVIATIONS * np.median(deviations, axis=0), _STANDARD_ERRORS * standard_errors)
     distances = (deviations / tolerance).max(axis=1)
-    # Each clinic may stand out in another respect, but liars are a minority: half always count in full.
+    # With four respects, most clinics might stand out in one of them. But liars are a minority, so the
+    # tolerance is widened until at least half of the clinics count in full.
     factors: Array = np.clip(2 - distances / max(np.median(distances), 1), 0, 1)
     return factors
 
@@ -41,7 +45,8 @@ def _gradients(distributions: Array, reference: Array, rows: float) -> Array:
     """Each clinic's mean gradient by the intercept and by the slope, at the fit to the `reference` histograms."""
     slope, intercept = scores.platt(reference[0] * rows, reference[1] * rows, max_slope=100)
     risks = expit(slope * scores.CENTRES + intercept)
-    # Scores are centred by their information, so that another event rate does not show as another slope.
+    # A clinic with another event rate would pull on the slope too, unless the scores are centred.
+    # The centre that parts the two pulls is the mean score, weighted by the Fisher information.
     information = reference.sum(axis=0) * risks * (1 - risks) + 1e-300
     centred = scores.CENTRES - np.average(scores.CENTRES, weights=information)
     standardized = centred / max(np.sqrt(np.average(centred**2, weights=information)), 1e-3)

@@ -10,7 +10,12 @@ _PIECE = 1 << 17
 
 
 def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> DeviceArray:
-    """sum_k w_k x_k. [1] and [3] with weights 0.25 and 0.75 give [2.5]."""
+    """sum_k w_k x_k, over the clients' updates x_k.
+
+    >>> updates = Columns([[np.array([1.0]), np.array([3.0])]], clients=2)
+    >>> weighted_sum(updates, np.array([0.25, 0.75])).tolist()
+    [2.5]
+    """
     out = columns.output() if out is None else out
     columns, weights = columns.unmixed(weights)
     if columns.device is CPU:
@@ -18,12 +23,13 @@ def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> D
         return out
     factors = columns.device.put(weights[:, None], columns.dtype)
     for span, block in columns.blocks():
-        columns.device.xp.sum(block * factors, 0, out=out[span])  # no matrix product, so no TF32
+        # A GPU may round the inputs of a float32 matrix product to TF32, so multiply and add instead.
+        columns.device.xp.sum(block * factors, 0, out=out[span])
     return out
 
 
 def _accumulate(columns: Columns, weights: list[float], out: Array) -> None:
-    """Adds each client's piece straight from its own memory, and screens it while it is in cache."""
+    """The weighted sum on the CPU. Copying into blocks would take longer than adding, so this reads in place."""
     axpy, dot = get_blas_funcs(("axpy", "dot"), dtype=out.dtype)
     squares = 0.0
     for span, rows in zip(columns.spans, columns.tensors, strict=True):
@@ -46,7 +52,10 @@ def shares(amounts: Array) -> Array:
 def capped(weights: Array, cap: float) -> Array:
     """Hold every weight to `cap`, and share the excess among the others in proportion.
 
-    0.8, 0.15 and 0.05 under a cap of 0.6 give 0.6, 0.3 and 0.1. A cap under 1/n gives equal weights.
+    No n weights that add up to 1 can all be under 1/n, so a lower cap gives equal weights.
+
+    >>> capped(np.array([0.8, 0.15, 0.05]), 0.6).round(9).tolist()
+    [0.6, 0.3, 0.1]
     """
     if cap * len(weights) <= 1:
         return np.full(len(weights), 1 / len(weights))
@@ -59,7 +68,11 @@ def capped(weights: Array, cap: float) -> Array:
 
 
 def reweighted(sizes: Array, judged: Array, scores: Array) -> Array:
-    """The `judged` clients split their joint size share by `scores`; the others keep their own."""
+    """Weights in which the `judged` clients split their joint size share by `scores`. The others keep their own.
+
+    >>> reweighted(np.array([50, 25, 25]), np.array([False, True, True]), np.array([3, 1])).tolist()
+    [0.5, 0.375, 0.125]
+    """
     weights = shares(sizes)
     weights[judged] = weights[judged].sum() * shares(scores)
     return weights

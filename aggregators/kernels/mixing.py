@@ -28,7 +28,8 @@ class MixedColumns(Columns):
 
     def blocks(self, dtype: str | None = None, min_width: int = 2048) -> Iterator[tuple[slice, DeviceArray]]:
         mixture = self.device.put(self.mixture)
-        for span, block in self._as_sent().blocks("float64", min_width):  # in float64, so TF32 cannot apply
+        # A GPU may round the inputs of a float32 matrix product to TF32, so this one is in float64.
+        for span, block in self._as_sent().blocks("float64", min_width):
             yield span, self.device.put(mixture @ block, dtype or self.dtype)
 
 
@@ -40,7 +41,7 @@ def mixed(columns: Columns, neighbours: int) -> MixedColumns:
     [1.0, 1.0, 6.0]
     """
     distances = squared_distances(gram_matrix(columns))
-    np.fill_diagonal(distances, -1)  # rounding can put another client at distance 0 too
+    np.fill_diagonal(distances, -1)  # another client may be at distance 0 too, and each must come first for itself
     nearest = np.argsort(distances, axis=1, kind="stable")[:, :neighbours]
     mixture = np.zeros_like(distances)
     np.put_along_axis(mixture, nearest, 1 / neighbours, axis=1)

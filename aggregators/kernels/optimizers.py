@@ -16,5 +16,10 @@ def yogi_variance(xp: Any, variance: DeviceArray, squared: DeviceArray, beta2: f
 
 
 def adaptive_change(xp: Any, momentum: DeviceArray, variance: DeviceArray, lr: float, tau: float) -> DeviceArray:
-    """lr m / (sqrt(v) + tau). m = 0.1, v = 0.01, lr = 0.1 and tau = 0.001 give 0.0990099."""
+    """The change of the model, lr m / (sqrt(v) + tau).
+
+    >>> import math
+    >>> round(adaptive_change(math, momentum=0.1, variance=0.01, lr=0.1, tau=0.001), 7)
+    0.0990099
+    """
     return lr * momentum / (xp.sqrt(variance) + tau)

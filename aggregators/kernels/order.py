@@ -10,15 +10,22 @@ from aggregators.kernels.devices import CPU, DeviceArray
 #: Past this many clients, sorting each column beats a network of whole-row comparisons.
 _MAX_NETWORK = 64
 _NETWORK_WIDTH = 65536
-#: Values from which a second thread pays.
+#: Starting a second thread takes time, so it pays only from this many values on.
 _WORTH_TWO_THREADS = 1.5e7
 
 
 @cache
 def selection_network(size: int, trim: int) -> list[tuple[int, int, bool, bool]]:
-    """Batcher's merge exchange, less every step that the sum of the middle wires does not need.
+    """The comparisons that bring the middle values of `size` rows into the middle rows, in any order.
 
-    A step is (low wire, high wire, whether the minimum is needed, whether the maximum is).
+    A sorting network is a fixed list of steps, each of which puts the minimum of two rows in one and the maximum
+    in the other. The steps do not depend on the values, so each works on all columns at once. This is Batcher's
+    merge exchange network, without the steps that the sum of all but `trim` rows at each end does not need.
+
+    A step is (low row, high row, whether the minimum is needed, whether the maximum is).
+
+    >>> selection_network(3, trim=1)
+    [(0, 2, True, True), (0, 1, False, True), (1, 2, True, False)]
     """
     pairs = []
     top = stride = 1 << max(size - 1, 1).bit_length() - 1
@@ -28,6 +35,8 @@ def selection_network(size: int, trim: int) -> list[tuple[int, int, bool, bool]]
             pairs += [(i, i + distance) for i in range(size - distance) if i & stride == phase]
             merge, phase, distance = merge // 2, stride, merge - stride
         stride //= 2
+    # Go backwards from the middle rows. A step can be dropped if nothing later reads either of its rows,
+    # or if both are only added up afterwards, since their order does not change the sum.
     needed = set(range(trim, size - trim))
     only_summed = set(needed)
     steps = []
@@ -56,7 +65,8 @@ def _middle_rows(block: DeviceArray, spare: DeviceArray, trim: int) -> list[Devi
 def trimmed_mean(columns: Columns, trim: int) -> DeviceArray:
     """Drop `trim` values at each end of each coordinate, and average the rest.
 
-    1, 2, 6 and 100 with trim 1 give 4.
+    >>> trimmed_mean(Columns([[np.array([value]) for value in (1.0, 2, 6, 100)]], 4), trim=1).tolist()
+    [4.0]
     """
     out = columns.output()
     if columns.device is CPU and columns.clients * columns.width >= _WORTH_TWO_THREADS:

@@ -31,6 +31,7 @@ def platt(positives: Array, negatives: Array, max_slope: float) -> tuple[float, 
         return float(brentq(lambda b: rows @ expit(slope * CENTRES + b) - events.sum(), -reach, reach))
 
     def descent(slope: float) -> float:
+        """How fast the loss falls as the slope grows, with the best intercept for each. It is 0 at the fit."""
         return float((events - rows * expit(slope * CENTRES + intercept(slope))) @ CENTRES)
 
     if descent(MIN_SLOPE) <= 1e-9:
@@ -48,12 +49,17 @@ def best_cut(positives: Array, negatives: Array) -> float:
     """The score from which flagging gives the highest F1."""
     caught = _from_the_top(positives)
     f1 = 2 * caught / np.maximum(caught + _from_the_top(negatives) + positives.sum(), 1e-12)
-    # Rounded, so that the order of a sum cannot break a tie; the highest of equal cuts flags the fewest.
+    # Cuts with equal F1 may differ in the last digits, by the order of a sum. Rounding makes them tie again,
+    # and of those the highest cut wins, since it flags the fewest rows.
     return float(EDGES[BINS - 1 - f1.round(10)[::-1].argmax()])
 
 
 def auroc(positives: Array, negatives: Array) -> float:
-    """Rows that share a bin count as ties."""
+    """The chance that a positive row scores above a negative one. Rows that share a bin count as ties.
+
+    >>> auroc(positives=np.array([0, 1, 1]), negatives=np.array([1, 1, 0]))
+    0.875
+    """
     return float(positives @ (negatives.cumsum() - negatives / 2) / (positives.sum() * negatives.sum()))
 
 

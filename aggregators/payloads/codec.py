@@ -38,13 +38,14 @@ _NAMES = {
 
 @lru_cache(4096)
 def _describe(dtype: str, shape: tuple[int, ...]) -> str:
-    # The SDK's wire turns shape (0, 3) into (0,), but not for the coordinator's own payload.
+    # The SDK sends an array as lists, which turns shape (0, 3) into (0,). The coordinator's own payload is
+    # not sent and keeps its shape. The two must still agree, so all empty shapes are described alike.
     return f"{_KINDS[dtype]} of shape {(0,) if 0 in shape else shape}"
 
 
 @dataclass(slots=True, eq=False)
 class Tensor:
-    """Numbers, with the type and form in which they travel. `values` may be the caller's: never write."""
+    """Numbers, with the type and form in which they travel. `values` may be the caller's, so never change it."""
 
     values: Array
     dtype: str
@@ -104,7 +105,7 @@ def series_as_dict(series: Any) -> dict[Any, Any]:
 
 
 class Decoder:
-    """Reads the tensors of one payload, charging each to the limits before it is allocated.
+    """Reads the tensors of one payload. Each is counted against the limits before any memory is taken for it.
 
     Raises plain `ValueError`, to which the schema adds the name of the field.
     """
@@ -134,7 +135,8 @@ class Decoder:
         if tensor.within(-bound, bound):
             return tensor
         advice = "check that training did not diverge"
-        if tensor.within(-math.inf, bound):  # divergence overflows both ways, or gives NaN
+        # Divergence gives NaN, or huge values of both signs. If all bad values are negative, a mask is likelier.
+        if tensor.within(-math.inf, bound):
             advice = (
                 "all such values are negative, as in a constant attention mask: leave a mask out of the payload "
                 "(in torch, register_buffer(..., persistent=False)), or else check the training"
@@ -142,20 +144,20 @@ class Decoder:
         raise ValueError(f"holds NaN, infinity or a value beyond max_magnitude={bound:g}; {advice}")
 
     def tensor(self, value: Any, name: object = None) -> Tensor:
-        """Decode without looking at the values: `screen` does, or a rule as it reads them."""
+        """Decode a tensor without checking its values. That is left to `screen`, or to the rule that reads them."""
         if isinstance(value, np.ndarray):
-            self._charge(value.shape)
+            self._count_against_limits(value.shape)
             return _from_numpy(value)
         if is_packed(value):
             return self._from_packed(value)
         if is_series(value):
             return self.tensor(value.to_numpy())
         if is_array(value):
-            self._charge(tuple(value.shape))
+            self._count_against_limits(tuple(value.shape))
             return _from_torch(value)
         return self._from_lists(value, isinstance(name, str) and name.endswith("num_batches_tracked"))
 
-    def _charge(self, shape: tuple[int, ...]) -> None:
+    def _count_against_limits(self, shape: tuple[int, ...]) -> None:
         limits = self.limits
         self._tensors += 1
         # An empty tensor of shape (10**9, 0) would still become 10**9 lists on the wire.
@@ -178,7 +180,7 @@ class Decoder:
         shape = tuple(whole(size) for size in sizes[: self.limits.max_nesting + 1])
         if any(size < 0 for size in shape):
             raise ValueError("shape must not be negative; use aggregators.pack")
-        self._charge(shape)
+        self._count_against_limits(shape)
         wire = _WIRE_TYPES[dtype]
         length = math.prod(shape) * wire.itemsize
         try:
@@ -201,7 +203,7 @@ class Decoder:
         while isinstance(first, list | tuple) and len(shape) <= self.limits.max_nesting:
             shape += (len(first),)
             first = first[0] if first else None
-        self._charge(shape)
+        self._count_against_limits(shape)
         level = [value]
         for size in shape:
             if not all(isinstance(row, list | tuple) and len(row) == size for row in level):
@@ -249,7 +251,7 @@ def encode(tensor: Tensor) -> Any:
     if tensor.form != "packed":
         return values if tensor.form == "array" else values.tolist()
     flat = values.reshape(-1)
-    if bfloat:  # round to nearest, ties to even
+    if bfloat:  # bfloat16 is the upper half of a float32; round to the nearest, and a tie to the even one
         bits = flat.view(np.uint32)
         flat = np.where(np.isnan(flat), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
     data = pybase64.b64encode_as_string(np.ascontiguousarray(flat, _WIRE_TYPES[tensor.dtype]).data)

@@ -11,6 +11,7 @@ from aggregators.payloads.codec import Tensor
 
 
 def _pieces(value: Any, forms: bool, without: str | None = None) -> Iterator[bytes]:
+    """The value as a stream of bytes. It is made piece by piece, so a comparison stops at the first difference."""
     if type(value) in (str, int, float):
         yield repr(value).encode()
     elif isinstance(value, dict):
@@ -24,7 +25,7 @@ def _pieces(value: Any, forms: bool, without: str | None = None) -> Iterator[byt
             yield from _pieces(item, forms)
     elif isinstance(value, Tensor):
         yield from _pieces(value.values, forms)
-        yield (value.dtype + value.form * forms).encode()
+        yield (value.dtype + value.form if forms else value.dtype).encode()
     elif isinstance(value, np.ndarray):
         yield f"array {value.shape}".encode()
         flat = value.reshape(-1)
@@ -42,9 +43,12 @@ def _pieces(value: Any, forms: bool, without: str | None = None) -> Iterator[byt
 
 
 def compare(first: BaseModel, second: BaseModel, forms: bool = False, without: str | None = None) -> int:
-    """A total order on payloads, in which only equal content ties; with `forms`, only if it travels alike too.
+    """-1, 0 or 1, for sorting payloads. The order means nothing, but only equal content gives 0.
 
-    `without` names a field to pass over.
+    Args:
+        first, second: Validated payloads.
+        forms: Also tell apart equal tensors that travel in different forms, such as a list and an array.
+        without: A field to ignore.
     """
     for mine, theirs in zip_longest(_pieces(first, forms, without), _pieces(second, forms, without), fillvalue=b""):
         if mine != theirs:

@@ -128,7 +128,7 @@ _READERS: dict[Any, Callable[[Any, ValidationInfo], Any]] = {
 
 @cache
 def _plain_fields(schema: type[BaseModel]) -> dict[str, Callable[[Any, ValidationInfo], Any]]:
-    """The fields that have no validator of their own, each with its reader."""
+    """The fields that are annotated with one of the types in `_READERS` alone, each with its reader."""
     return {
         name: _samples if name == "n_samples" else reader
         for name, field in schema.model_fields.items()

@@ -42,7 +42,7 @@ class _Converter:
     def __init__(self, convert: Convert, keeps: Callable[[Any], bool] = lambda tensor: False) -> None:
         """`keeps` says which tensors of a message are left as they are."""
         self._convert, self._keeps = convert, keeps
-        # A reply may join many payloads, as a forest does, so it may hold more than one of them.
+        # A reply may join many payloads, as a forest does, so it may hold more tensors than one payload may.
         self._decoder = Decoder(Limits(max_tensors=10_000_000))
 
     def __call__(self, value: Any) -> Any:

@@ -16,9 +16,9 @@ _PLAIN_TYPES = {str, int, float, bool, type(None)}
 
 
 def is_small(values: Array, bound: float = math.inf) -> bool:
-    """A quick proof that all values are finite in float32, and within `bound`. If it fails, they still may be.
+    """True if all values are surely finite in float32, and within `bound`. False says nothing.
 
-    It takes one dot product, where the exact check takes two passes.
+    No value exceeds the root of the sum of squares. That takes one pass, where a minimum and a maximum take two.
     """
     return bool(np.vdot(values, values) < min(bound / 2, 1e19) ** 2)
 
@@ -47,9 +47,10 @@ def require_finite(value: Any, what: str) -> None:
 
 
 def cut_off(values: Array, bound: float) -> bool:
-    """Hold finite values, which the caller must own, to +-`bound`. Returns whether any was beyond it.
+    """Clip the values to +-`bound` in place, and return whether any was beyond it. NaN and infinity stay.
 
-    Clients refuse a reply past the limit on payloads. Payloads at the limit must not carry a reply over it.
+    Clients hold a reply to the same limit as a payload. A step from payloads just within the limit can end
+    beyond it, and every client would then refuse the reply.
     """
     if is_small(values, bound) or not np.isfinite(values).all():
         return False

@@ -48,6 +48,7 @@ class Tree(Schema):
             raise ValueError("a node must have two children and a feature, or -1 for both children")
         if not np.array_equal(np.sort(children), np.arange(1, size)):
             raise ValueError("every node but the root must be the child of exactly one node")
+        # Every node now has one parent, but some could still form a ring apart from the root. So walk down from it.
         level, reached = np.zeros(1, np.int64), 0
         for _ in range(limits.max_tree_depth + 1):
             reached += len(level)

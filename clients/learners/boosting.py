@@ -37,6 +37,8 @@ class Leaf(Schema):
 
 
 class Level(Schema):
+    """Splits and leaves. One exchange settles those of one level of a tree."""
+
     splits: Annotated[list[Split], Field(max_length=_MAX_NODES)]
     leaves: Annotated[list[Leaf], Field(max_length=_MAX_NODES)]
 
@@ -45,7 +47,7 @@ class Level(Schema):
             raise PayloadError(f"splits: a feature must be below {count}")
 
     def route(self, binned: Array, members: dict[int, Array]) -> None:
-        """Move the rows of each split node to its children."""
+        """Move the rows of each split node to its children. `members` holds the row numbers of each node."""
         for split in self.splits:
             goes_left = np.zeros(MAX_BINS, bool)
             goes_left[split.left_bins] = True
@@ -58,8 +60,11 @@ class Level(Schema):
 
 
 class BoostedTree(Level):
+    """The splits and leaves of all levels of one tree."""
+
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
+        # The nodes that are not split so far. Each split replaces one of them by its two children.
         ends = {0}
         for split in self.splits:
             if split.node not in ends:
@@ -96,6 +101,8 @@ class Boosted(Predictor):
 
 
 class _Request(Schema):
+    """The histograms that the coordinator wants next."""
+
     nodes: list[Node]
     features: list[Count]
 
@@ -120,6 +127,7 @@ class HistogramClient:
         self.trees: list[BoostedTree] = []
 
     def _start_tree(self) -> None:
+        """Each row's gradient and Hessian, as whole multiples of 1/SCALE, which add up alike on any partition."""
         probabilities = expit(self.scores)
         self.gradients = np.rint((probabilities - self.labels) * SCALE)
         self.hessians = np.rint(probabilities * (1 - probabilities) * SCALE)
@@ -128,6 +136,7 @@ class HistogramClient:
         self.leaves: list[Leaf] = []
 
     def _histogram(self, rows: Array, features: list[int]) -> Array:
+        """For each bin of the `features`, end to end: the sum of the gradients, of the Hessians, and the rows."""
         sums = (self.gradients.take(rows), self.hessians.take(rows), None)
         parts = []
         for feature in features:
@@ -136,6 +145,7 @@ class HistogramClient:
         return np.concatenate(parts, axis=1).T.astype(np.int64)
 
     def payload(self, min_bin_rows: int = 0) -> dict[str, Any]:
+        """First the set-up, and then the requested histograms. A bin under `min_bin_rows` rows is sent as empty."""
         if self.request is None:
             kinds = self.categorical.astype(int).tolist()
             return {"bins": self.bins.tolist(), "categorical": kinds, "positives": int(self.labels.sum())}
@@ -146,6 +156,7 @@ class HistogramClient:
         return {"histograms": histograms}
 
     def receive(self, raw: dict[str, Any]) -> None:
+        """Grow the tree by the reply's level. Once the tree is done, add it to the scores and start the next."""
         reply = checked(_Reply, raw)
         reply.require_features(len(self.bins))
         if self.request is None:
@@ -162,9 +173,8 @@ class HistogramClient:
             self.trees.append(checked(BoostedTree, {"splits": self.splits, "leaves": self.leaves}))
             self.trees[-1].add_to(self.scores, self.members)
             self._start_tree()
-        if not self.members.keys() >= set(reply.request.nodes) or max(reply.request.features, default=0) >= len(
-            self.bins
-        ):
+        nodes_are_open = self.members.keys() >= set(reply.request.nodes)
+        if not nodes_are_open or max(reply.request.features, default=0) >= len(self.bins):
             raise PayloadError("request: must name open nodes and known features")
         self.request = reply.request
 
@@ -179,9 +189,9 @@ class BoostingLearner(Learner):
     unpacks_replies = True
     default_aggregator = "boosting_histogram"
     families, extras = ("histograms",), ("bins",)
-    #: Its probabilities are the pooled model's own.
+    #: The model equals the pooled one, and Platt scaling would change that. So only the threshold is chosen.
     calibration = {"fit": False}
-    #: With the handshake, set-up and calibration, 500 exchanges.
+    #: The handshake, the set-up and calibration take one exchange each, so the default run has 500.
     default_rounds, min_rounds = 497, 20
 
     def __init__(self, cohort: Cohort, job: Job) -> None:

@@ -23,7 +23,8 @@ from clients.tables.cohort import Cohort
 from clients.tables.task import Task
 
 _ROWS_AT_ONCE = 4096
-#: l2 x SE^2 is the share by which the penalty shrinks a coefficient that is independent of the others.
+#: The penalty shrinks a coefficient that is independent of the others by the share l2 x SE^2.
+#: Above this share, its odds ratio gets a note.
 _NOTABLE_SHRINKAGE = 0.1
 
 
@@ -107,7 +108,7 @@ class _Reply(Schema):
 
 class ExactLinear(Linear):
     kind = "exact-linear"
-    #: The intercept's first. 0 for a column that was left out or has not settled.
+    #: The first is the intercept's. A column that was left out or has not settled has 0.
     standard_errors: list[Annotated[Real, Field(ge=0)]]
     unsettled: Wholes
     l2: NonNegative
@@ -127,7 +128,7 @@ class ExactLinear(Linear):
         """
         errors = np.array(self.standard_errors[1:])
         unsettled = np.isin(np.arange(1, 1 + len(errors)), self.unsettled)
-        # An empty column's error is exactly the penalty's, and says nothing of the data.
+        # Under a penalty, a column without rows is not dropped: its error is exactly 1/sqrt(l2), whatever the data.
         empty = (errors == 0) | np.isclose(errors**2 * self.l2, 1, rtol=1e-9, atol=0)
         by_patient = np.nan if self.clustered_errors is None else self.clustered_errors[1:]
         weights, errors, clustered = (
@@ -182,7 +183,7 @@ class ExactLearner(Learner):
     unpacks_replies = True
     default_aggregator = "logistic_newton"
     families = ("hessian",)
-    #: Its probabilities are the pooled fit's own.
+    #: The model equals the pooled fit, and Platt scaling would change that. So only the threshold is chosen.
     calibration = {"fit": False}
     default_rounds, min_rounds = 12, 8
 
@@ -201,7 +202,7 @@ class ExactLearner(Learner):
             raise InputError("option intercept: our model always has one; leave the option out")
 
     def payload(self) -> Message:
-        # No clinic knows which round will be the last, so every round has the products.
+        # No clinic knows which round will be the last, so each round sends what the clustered errors need.
         at = (self.features, self.cohort.labels, self.last.coefficients)
         return _statistics(*at) | {"patient_products": _patient_products(*at, self.cohort.patients)}
 
