@@ -106,6 +106,7 @@ def is_factory(thing: Any) -> bool:
 def as_aggregator(own: Any) -> Aggregator[Any, Any]:
     """Whatever a team has written, as one of our aggregators. Past this door, nothing asks where it came from."""
     if isinstance(own, Aggregator):
+        own.require_initialized()
         return own
     if not isinstance(own, type):
         if callable(getattr(own, "aggregate", None)):

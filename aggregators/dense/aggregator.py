@@ -251,6 +251,9 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         return most(bases) and not (optimizer.moments or optimizer.requires or self.weighting_kind.needs_state)
 
     def combine(self, this: Round[DensePayload, DenseState]) -> Outcome[DenseState]:
+        if this.state is None and any((payload.round or 1) > 1 for payload in this.payloads) and self.needs_state:
+            # `base_state` has brought the model back, but nothing can bring back what a rule has remembered.
+            this = replace(this, state_is_lost=True)
         parts = self._parts_for(this.settings)
         names = sorted({name for payload in this.payloads for name in payload.coef or ()})
         state = self._with_names(this.state or DenseState(), names, parts)

@@ -7,10 +7,28 @@ from typing import Any
 import numpy as np
 
 from aggregators.dense.families import DensePayload
-from aggregators.errors import lost_state, printable
+from aggregators.errors import AggregationError, lost_state, printable
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array
 from aggregators.pipeline.round import Round, checked_weights
+
+
+class _Declared(dict[str, Any]):
+    """A dict that holds only what a team has declared, and says how to declare a name that it lacks."""
+
+    #: A template with the field `name`.
+    fix = ""
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(self.fix.format(name=printable(name, 60)))
+
+
+class _Signals(_Declared):
+    fix = "{name} is not among the signals; declare it, as in DenseAggregator(rule=..., signals=['{name}'])"
+
+
+class _Options(_Declared):
+    fix = "{name} is not an option; declare it, as in DenseAggregator(rule=..., rule_options=dict({name}=1.0))"
 
 
 class Context:
@@ -25,9 +43,11 @@ class Context:
         #: Each client's `n_samples`.
         self.sizes = this.sizes
         #: By name, one number a client.
-        self.signals = {name: np.array([p.signals[name] for p in this.payloads]) for name in this.payloads[0].signals}
+        self.signals: dict[str, Array] = _Signals(
+            {name: np.array([p.signals[name] for p in this.payloads]) for name in this.payloads[0].signals}
+        )
         #: Every option that is in force.
-        self.options: Mapping[str, Any] = dict(this.settings.values)
+        self.options: Mapping[str, Any] = _Options(this.settings.values)
         #: The updates in blocks, for code that must not hold them all at once.
         self.columns = columns
         #: What `explain` and `note` were told, and further entries of the report.
@@ -49,6 +69,8 @@ class Context:
 
     @state.setter
     def state(self, state: dict[Any, Any]) -> None:
+        if not isinstance(state, dict):
+            raise AggregationError(f"{self._name} must keep context.state a dict; write context.state['name'] = ...")
         self._state = state
 
     @property

@@ -1,5 +1,6 @@
 """The global model that a server optimizer keeps from round to round."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,10 +69,11 @@ class GlobalModel:
             span = slice(start, start + width)
             previous = tuple(device.put(moment[span]) for moment in self.moments) or (0 * update[span],) * len(moments)
             stepped = optimizer.step(device.xp, update[span], previous, self.steps + 1)
-            if not (isinstance(stepped, tuple) and len(stepped) == 2 and len(stepped[1]) == len(moments)):
+            if not _is_a_step(stepped, update[span], len(moments)):
                 raise AggregationError(
                     f"the optimizer {optimizer.name}{defined_at(type(optimizer).step)} must return the change and a "
-                    f"tuple of its {len(moments)} moments; the class attribute moments sets their number"
+                    f"tuple of its {len(moments)} moments; the class attribute moments sets their number, "
+                    "and the change has the update's shape"
                 )
             change, current = stepped
             flat[span] = device.put(self.flat[span]) + change
@@ -96,6 +98,12 @@ class GlobalModel:
             )
             for name, tensor in self.tensors.items()
         }
+
+
+def _is_a_step(stepped: Any, update: DeviceArray, moments: int) -> bool:
+    if not (isinstance(stepped, tuple) and len(stepped) == 2 and isinstance(stepped[1], Sized)):
+        return False
+    return len(stepped[1]) == moments and getattr(stepped[0], "shape", ()) in (update.shape, ())
 
 
 def _advanced(counter: Tensor, change: Array, bound: float) -> Tensor:

@@ -22,6 +22,8 @@ _FORMS: list[Form] = ["list", "array", "packed"]
 #: Marks a packed tensor; its value is the version of the format.
 PACKED = "__packed__"
 _RESERVED_NAMES = (PACKED, "__flnet_type__")
+#: The names that pandas gives to the result of `value_counts`.
+_VALUE_COUNTS = ("count", "proportion")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _WIRE_TYPES = {
     name: np.dtype("uint16" if name == "bfloat16" else name).newbyteorder("<")
@@ -151,6 +153,11 @@ class Decoder:
         if is_packed(value):
             return self._from_packed(value)
         if is_series(value):
+            if value.name in _VALUE_COUNTS:
+                raise ValueError(
+                    "is a result of value_counts(), whose order differs between clinics, and a Series is sent "
+                    "without its labels; send counts.reindex(categories, fill_value=0).to_numpy()"
+                )
             return self.tensor(value.to_numpy())
         if is_array(value):
             self._count_against_limits(tuple(value.shape))

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -120,7 +121,11 @@ def _named_numbers(value: Any, info: ValidationInfo) -> dict[str, Array]:
 #: How the fields of a team's payload are read, by their plain annotations.
 _READERS: dict[Any, Callable[[Any, ValidationInfo], Any]] = {
     np.ndarray: _numbers,
+    NDArray[np.float64]: _reals,
     dict[str, np.ndarray]: _named_numbers,
+    # `pack` turns a list of numbers into a tensor, so a list must be read as one.
+    list[float]: lambda value, info: _reals(value, info).tolist(),
+    list[int]: lambda value, info: _wholes(value, info).tolist(),
     float: _bounded,
     int: lambda value, info: whole(_bounded(value, info)),
 }
@@ -160,8 +165,8 @@ class Payload(Schema):
     """What one client sends in a round: a pydantic model. A subclass adds the fields of its method.
 
     A field typed `np.ndarray` takes lists, arrays and packed tensors, and `dict[str, np.ndarray]` takes them by
-    name. Their shapes must be the majority's. They, `float` and `int` must be finite and within the limits.
-    Declare `n_samples: int` to require it.
+    name. Their shapes must be the majority's. They, `float`, `int` and lists of those must be finite and within
+    the limits. Declare `n_samples: int` to require it.
 
     >>> class Moments(Payload):
     ...     n_samples: int

@@ -1,5 +1,6 @@
 """The last check of a result, and its conversion to what the SDK can send."""
 
+import json
 import math
 from dataclasses import asdict, is_dataclass
 from typing import Any
@@ -43,7 +44,7 @@ def require_finite(value: Any, what: str) -> None:
     else:
         finite = not isinstance(value, float | np.floating) or math.isfinite(value)
     if not finite:
-        raise AggregationError(f"the {what} is not finite; check the rule, or lower the learning rate")
+        raise AggregationError(f"the {what} is not finite; look for a division by 0, or lower the learning rate")
 
 
 def cut_off(values: Array, bound: float) -> bool:
@@ -92,7 +93,10 @@ def sendable(value: Any, where: str) -> Any:
 def _sendable_key(key: Any, where: str) -> Any:
     if isinstance(key, tuple):
         raise AggregationError(f"{printable(where)} has a tuple as a key, which cannot be sent as JSON; use text")
-    return sendable(key, where)
+    # JSON turns every key into text, but what the coordinator sends to its own clinic is not turned into JSON.
+    # That clinic would then have the key 0 where all others have "0".
+    key = sendable(key, where)
+    return key if isinstance(key, str) else json.dumps(key)
 
 
 def plain(value: Any) -> Any:

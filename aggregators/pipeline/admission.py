@@ -107,7 +107,8 @@ class Admission(Generic[P, S]):
                     aggregator.admit(payload, settings, memory.state if memory else None)
                     fixed = aggregator.pinned_layout or (memory.layout if memory else None)
                     if fixed and layout and layout != fixed:
-                        raise PayloadError(objection(layout, fixed, "layout"))
+                        cause = objection(layout, fixed, "layout")
+                        raise PayloadError(cause if aggregator.pinned_layout else f"{cause}, and as in earlier rounds")
                 ballots[entry] = Ballot(number, settings, layout)
             except PayloadError as error:
                 entry.fault = str(error)

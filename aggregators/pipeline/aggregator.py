@@ -78,6 +78,7 @@ class Aggregator(AppAggregator, Generic[P, S]):
             raise AggregationError("device: must be 'auto', 'cpu' or 'cuda'")
         if device == "cuda" and not cuda_available():
             raise AggregationError("device: 'cuda' was asked for, but torch finds no GPU; use 'auto' or 'cpu'")
+        self._check_declarations()
         self.device = device
         limits = {name: options.pop(name) for name in Limits.model_fields if name in options}
         self.limits = validated(Limits, limits, within="options")
@@ -85,6 +86,18 @@ class Aggregator(AppAggregator, Generic[P, S]):
         self.pinned_layout: Layout | None = None
         self.settings_for({})
         self._forget()
+
+    def _check_declarations(self) -> None:
+        own, kinds = type(self).__name__, self.option_kinds
+        if not (isinstance(self.schema, type) and issubclass(self.schema, Payload)):
+            raise AggregationError(f"{own}.schema: must be a subclass of Payload, as in class Counts(Payload)")
+        if not isinstance(kinds, tuple | list):
+            raise AggregationError(f"{own}.option_kinds: must be a tuple, such as (MyOptions,) with its comma")
+
+    def require_initialized(self) -> None:
+        """Raise if a subclass's constructor has not called this class's."""
+        if not hasattr(self, "_memory"):
+            raise AggregationError(f"{type(self).__name__}.__init__ must call super().__init__(); add that line")
 
     def __repr__(self) -> str:
         pinned = self.pinned | self.coordinators_options
@@ -235,6 +248,7 @@ class Aggregator(AppAggregator, Generic[P, S]):
             n_clients: Not used; the SDK passes it.
             meta: The SDK's description of the exchange, the tutorial's, or None.
         """
+        self.require_initialized()
         described = Meta.of(meta)
         entries: list[Entry[P]] = []
         try:
@@ -245,6 +259,8 @@ class Aggregator(AppAggregator, Generic[P, S]):
                 drop_repeats(entries)
                 this, outcome = self._combine_the_valid(Admission(self, self._memory, entries, described.round))
                 check_outcome(outcome, len(this.entries), f"{type(self).__name__}.combine")
+                if self.needs_state and outcome.state is None and this.state is None:
+                    raise AggregationError(f"{self.label} sets needs_state, so it must return Outcome(..., state=...)")
                 require_finite([outcome.fields, outcome.signals, outcome.details], "result")
                 require_finite(outcome.state, "new state")
         except AggregationError as error:

@@ -117,6 +117,12 @@ def check_outcome(outcome: Any, clients: int, source: str) -> None:
         raise AggregationError(f"{source} must return an Outcome around a dict, such as Outcome({{'vector': mean}})")
     if reserved := [name for name in RESERVED_FIELDS if name in outcome.fields]:
         raise AggregationError(f"{source} returned the field {reserved[0]}, which every reply has already; rename it")
+    if not isinstance(outcome.explanation, str):
+        raise AggregationError(
+            f"{source}: the second argument of Outcome is its explanation, in words; write state=... or weights=..."
+        )
+    if isinstance(outcome.notes, str):
+        outcome.notes = [outcome.notes]
     if outcome.weights is not None:
         outcome.weights = checked_weights(outcome.weights, clients, source)
     for name, values in outcome.signals.items():

@@ -1,13 +1,13 @@
 """Aggregators that need only the sum of the clients' statistics: check each, add up, finalize."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, NoReturn, cast
 
 import numpy as np
 
-from aggregators.errors import AggregationError, PayloadError, located, printable
+from aggregators.errors import AggregationError, PayloadError, defined_at, located, printable
 from aggregators.kernels.devices import Array
 from aggregators.kernels.mean import shares
 from aggregators.payloads.codec import Decoder, Form, Tensor, commonest_form
@@ -15,7 +15,7 @@ from aggregators.payloads.envelope import Layout, Payload, Screened, named
 from aggregators.payloads.fields import validated
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
-from aggregators.pipeline.round import Outcome, Round, S
+from aggregators.pipeline.round import Outcome, Round, S, check_outcome
 from aggregators.pipeline.settings import Settings
 from aggregators.pipeline.summing import NotSummableError, Summands, Summing, refuse_own_methods
 from aggregators.pipeline.voting import P
@@ -137,14 +137,21 @@ class SumAggregator(Aggregator[P, S]):
         return cast(Summands, payload.total).arrays if isinstance(payload, _Summed) else self.sums(payload, state)
 
     def admit(self, payload: P, settings: Settings, state: S | None) -> None:
+        check: Callable[[Sums, S | None], object] = self.check
         try:
-            self.check(Sums(self._sums_of(payload, state), payload.n_samples or 0, settings), state)
+            returned = check(Sums(self._sums_of(payload, state), payload.n_samples or 0, settings), state)
         except AggregationError:
             raise
         except ValueError as error:
             raise PayloadError(printable(error, 400)) from None
+        except AssertionError as error:
+            raise PayloadError(f"failed a check: {located(error)}", "sums") from None
         except (LookupError, TypeError) as error:  # the payload lacks a name or has another shape than `check` expects
             raise PayloadError(f"cannot be checked: {located(error)}", "sums") from None
+        if returned is not None:  # a False would let impossible sums into the total, in silence
+            raise AggregationError(
+                f"{self.label}.check{defined_at(check)} must return nothing; raise ValueError to set a clinic aside"
+            )
 
     def add_up(self, this: Round[P, S], factors: Array | None = None) -> Total:
         """The total of a round, with each client's sums times its factor. A name that a client lacks counts as 0."""
@@ -156,7 +163,13 @@ class SumAggregator(Aggregator[P, S]):
 
     def combine(self, this: Round[P, S]) -> Outcome[S]:
         finalized = self.finalize(self.add_up(this), this.state)
+        if not isinstance(finalized, Outcome | dict):
+            raise AggregationError(
+                f"{self.label}.finalize{defined_at(self.finalize)} must return a dict, such as {{'rate': rate}}, "
+                "or Outcome(fields, state=...)"
+            )
         outcome = finalized if isinstance(finalized, Outcome) else Outcome(finalized)
+        check_outcome(outcome, len(this.entries), f"{self.label}.finalize")
         if sent := [t for p in this.payloads if isinstance(p, SumPayload) for t in p.sums.values() if t.values.ndim]:
             outcome = replace(outcome, fields=_in_form(outcome.fields, commonest_form(sent)))
         elif isinstance(this.payloads[0], _Summed) and issubclass(self.schema, SumPayload):

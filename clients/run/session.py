@@ -90,6 +90,8 @@ class Session:
         return roster.session if roster else None
 
     def __enter__(self) -> Self:
+        if self._exchange.used:
+            raise InputError("the session has begun already; leave out the second `with`, which run_local does for you")
         privacy = self._privacy
         masking = Masking(self.client_id, privacy.colluders, self._aggregators) if privacy.secure else None
         try:

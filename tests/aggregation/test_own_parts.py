@@ -179,7 +179,7 @@ LINE = r"\(test_own_parts.py, line \d+\)"
         (lambda u, w: u[0] / 0, f"{LINE} is not finite"),
         (lambda u, w, c: c.explain([1], ""), f"one number for each of the 2 clients.*{LINE}"),
         (lambda u, w, c: c.explain([1, -1], ""), f"negative.*{LINE}"),
-        (lambda u, w, c: c.signals["loss"], f"KeyError: 'loss' {LINE}"),
+        (lambda u, w, c: c.signals["loss"], f"KeyError: .loss is not among the signals.* {LINE}"),
         (DenseAggregator(weighting=WrongWeights()), "WrongWeights must give one number for each"),
         (DenseAggregator(optimizer=NoMoments(), base_state=[0]), f"{LINE} must return the change and a tuple"),
         (Returning(lambda: {"x": 1}), "Returning.combine must return an Outcome"),
