@@ -62,13 +62,14 @@ class FunctionRule(Rule):
 
 
 def _context_parameter(function: RuleFunction) -> inspect.Parameter | None:
-    """One that is named `context`, or a third that has no default. A third with a default is the team's own."""
+    """A third parameter without a default, or one named `context`. Any default but None makes it the team's own."""
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # a built-in
         return None
     third = [p for p in list(parameters.values())[2:3] if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return third[0] if third else parameters.get("context")
+    named = [p for p in parameters.values() if p.name == "context" and (p.default is p.empty or p.default is None)]
+    return next(iter(third + named), None)
 
 
 def rule_kind_for(function: RuleFunction, options: Mapping[str, Any], robust: bool) -> type[FunctionRule]:

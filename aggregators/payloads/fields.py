@@ -16,7 +16,8 @@ def real(value: Any) -> float:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
-        raise ValueError("must be a number")
+        is_tensor = hasattr(value, "ndim") or (isinstance(value, dict) and "shape" in value)  # as it is, or packed
+        raise ValueError("must be a number; send a tensor's .item()" if is_tensor else "must be a number")
     if (isinstance(value, int) and value.bit_length() > 1000) or not math.isfinite(value):
         raise ValueError("must be finite")
     return float(value)

@@ -342,7 +342,7 @@ def test_the_copy_of_a_repeat_that_counts_does_not_depend_on_arrival():
 def test_a_flood_under_one_id_is_not_compared_pair_by_pair(monkeypatch):
     calls, compare = itertools.count(), aggregators.pipeline.voting.compare
     monkeypatch.setattr(
-        aggregators.pipeline.voting, "compare", lambda *pair, forms: (next(calls), compare(*pair, forms))[1]
+        aggregators.pipeline.voting, "compare", lambda *pair, **how: (next(calls), compare(*pair, **how))[1]
     )
     flood = vectors(np.random.default_rng(0).random((500, 1)), client_id="x")
     assert aggregate("mean", flood + vectors([[7]]))["vector"] == [7.0]

@@ -53,6 +53,7 @@ def replaces_its_state(updates, weights, context):
         (lambda: DenseAggregator(rule=lambda u, w, context: context.signals["loss"]), MODELS, r"signals=\['loss'\]"),
         (lambda: DenseAggregator(rule=lambda u, w, context: context.options["q"]), MODELS, r"rule_options=dict\(q="),
         (lambda: DenseAggregator(rule=replaces_its_state), MODELS, "keep context.state a dict"),
+        (DenseAggregator, [pack(MODELS[0] | {"n_samples": np.array(3)})], r"must be a number; send a tensor's .item"),
         (lambda: stepping(lambda update: (update, None)), UPDATES, "tuple of its 0 moments"),
         (lambda: stepping(lambda update: (update[:1], ())), UPDATES, "has the update's shape"),
     ],
@@ -73,6 +74,13 @@ def test_an_assertion_in_check_costs_only_its_clinic():
 
     reply = own(SumAggregator, check=check).aggregate(COUNTS)
     assert (reply["sums"], column(reply, "accepted")) == ({"cases": 3, "rows": 20}, [True, True, False])
+
+
+def test_a_parameter_named_context_keeps_a_default_of_the_teams_own():
+    def scaled(updates, weights, context=2):
+        return context * weights @ updates
+
+    assert DenseAggregator(rule=scaled).aggregate(MODELS)["vector"] == [4, 6]
 
 
 def test_a_lone_note_is_not_read_as_a_list_of_letters():
