@@ -13,7 +13,7 @@ from us130_app.report.privacy import account
 from us130_app.tool import outputs
 from us130_app.tool.monitor import Monitor
 
-FIGURE = re.compile(r"\b[01]\.\d{3}|AUROC differs|standard deviation|Most important|data:image")
+FIGURE = re.compile(r"\b[01]\.\d{3}|AUROC differs|a standard deviation of|Most important|data:image")
 
 
 @pytest.fixture(scope="module")
