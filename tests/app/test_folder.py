@@ -90,7 +90,7 @@ def test_loading_a_model_restores_a_run_that_was_killed_half_way(results, tmp_pa
     results[0].save(tmp_path)
     before = contents(tmp_path)
     with monkeypatch.context() as patch:
-        fail_at(17, patch, disk_full)
+        fail_at(19, patch, disk_full)
         patch.setattr("clients.storage._undo", lambda folder: None)  # a killed process cleans nothing up
         with pytest.raises(OSError, match="No space"):
             results[1].save(tmp_path)

@@ -86,8 +86,10 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
     ).stdout
     seen = json.loads(re.search(r"<title>(.*)</title>", page)[1])
     assert seen["overflow"] == 0
-    # Two lead the page. Each run has seven in its fold, since no run's weights change over the rounds.
-    assert (seen["shown"], len(seen["images"])) == (2, 2 + 3 * 7)
+    # Two lead the page. Each run has six in its fold, and its course if that moves; no run's weights change.
+    runs = json.loads((folder / "report.json").read_text())["runs"]
+    moving = sum(np.ptp([point["auroc"] for point in run["course"]]) > 0.001 for run in runs)
+    assert (seen["shown"], len(seen["images"])) == (2, 2 + 3 * 6 + moving)
     assert width < 1000 or seen["height"] < 3 * 700
     assert all(300 <= shown <= width for shown in seen["images"])
     assert seen["answer"] < 500
@@ -123,7 +125,8 @@ def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_p
     assert runs[1]["federated"]["auroc"] < runs[0]["federated"]["auroc"] - 0.05
     assert (code, "Not run: sign-flip forges a model update, and logistic-exact sends none" in output) == (0, True)
     assert "Warning for svm (linear_svm) under sign-flip: the global model is no better than chance" in output
-    assert "svm / sign-flip" in (tmp_path / "c/report.html").read_text()
+    line = re.search(r"<tr><th>svm \(linear_svm\)</th>.*?</tr>", (tmp_path / "c/report.html").read_text(), re.DOTALL)[0]
+    assert re.findall(r'"interval">([\d.]+)', line) == [f"{run['federated']['auroc']:.3f}" for run in runs[:3]]
     assert "no attack 'typo'" in us130(*f"{common} svm --attack nan,typo".split())[2]
     assert "sends none" in us130(*f"{common} logistic-exact --attack nan,noise".split())[2]
 

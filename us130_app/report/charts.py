@@ -21,6 +21,7 @@ SHOWN = 12
 MARKERS = {"local_mean": "s", "federated": "o", "pooled": "D"}
 _GREEN, _GREY = "#009e73", "#bbbbbb"
 _MAX_CLINICS = 24
+_STEADY_AUROC = 0.001
 
 
 def draw_interval(
@@ -57,7 +58,14 @@ def say_too_few(axes: Any, values: Sequence[float | None]) -> None:
     for row, value in enumerate(values):
         if value is None:
             axes.text(
-                0.98, row, TOO_FEW, transform=axes.get_yaxis_transform(), ha="right", va="center", color="#566273"
+                0.98,
+                row,
+                TOO_FEW,
+                transform=axes.get_yaxis_transform(),
+                ha="right",
+                va="center",
+                color="#566273",
+                backgroundcolor="#f0f3f7" if row % 2 == 0 else "white",
             )
 
 
@@ -66,6 +74,12 @@ def steady_weights(run: Findings) -> dict[str, float]:
     by_clinic = {name: np.array(values, dtype=float) for name, values in run["weights"].items()}
     is_steady = all(np.ptp(values) < 1e-9 for values in by_clinic.values())
     return {name: float(values[0]) for name, values in by_clinic.items()} if is_steady else {}
+
+
+def steady_course(run: Findings) -> bool:
+    """Whether AUROC hardly moves over the rounds, as in a run of one round."""
+    values = [point["auroc"] for point in run["course"] if point["auroc"] is not None]
+    return not values or max(values) - min(values) < _STEADY_AUROC
 
 
 def adapted(axes: Any, run: Findings) -> None:

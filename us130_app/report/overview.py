@@ -24,13 +24,17 @@ def _offsets(count: int) -> list[float]:
 
 def models(axes: Any, runs: Sequence[Findings]) -> None:
     shown = [version for version in VERSIONS if any(run["auroc"].get(version) for run in runs)]
-    for version, offset in zip(shown, _offsets(len(shown)), strict=True):
+    # A single run has a row for each version, and so needs no legend.
+    offsets = list(map(float, range(len(shown)))) if len(runs) == 1 else _offsets(len(shown))
+    for version, offset in zip(shown, offsets, strict=True):
         for row, run in enumerate(runs):
             if auroc := run["auroc"].get(version):
                 draw_interval(axes, auroc, row + offset, LINES[version]["color"], MARKERS[version])
-    name_rows(axes, short_titles(runs))
+    name_rows(axes, [VERSIONS[one] for one in shown] if len(runs) == 1 else short_titles(runs))
     axes.set(xlabel="AUROC on all test rows")
     axes.xaxis.set_major_locator(MaxNLocator(5))
+    if len(runs) == 1:
+        return
     keys = [Line2D([], [], color=LINES[one]["color"], marker=MARKERS[one], label=VERSIONS[one]) for one in shown]
     axes.figure.legend(handles=keys, loc="outside lower center", ncols=3)
     axes.figure.set_figheight(max(axes.figure.get_figheight(), 1.2 + 0.26 * len(runs)))

@@ -15,6 +15,15 @@ def _number(value: float | None, style: str = ".3f") -> str:
     return "\u2013" if value is None else format(value, style)
 
 
+def _by_attack(runs: Sequence[Findings]) -> dict[str, dict[str, Findings]]:
+    """By attack, the runs under it by model and aggregator."""
+    found: dict[str, dict[str, Findings]] = {}
+    for run in runs:
+        attack = run["attack"]["kind"] if run["attack"] else "no attack"
+        found.setdefault(attack, {})[f"{run['model']} ({run['aggregator']})"] = run
+    return found
+
+
 def _environment() -> Environment:
     pages = Environment(
         loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -30,6 +39,8 @@ def _environment() -> Environment:
         privacy_sentences=privacy.sentences,
         methods=methods,
         chance_warning=chance_warning,
+        by_attack=_by_attack,
+        steady_course=charts.steady_course,
         steady_weights=charts.steady_weights,
         seed_spread=answer.seed_spread,
         seeds_keep_clinics=answer.seeds_keep_clinics,

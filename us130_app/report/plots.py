@@ -81,7 +81,7 @@ PLOTS = {
     "decision": _Plot(_of_one(charts.decision), _has_bands),
     "recall": _Plot(_of_one(charts.recall), lambda run: not all(group["suppressed"] for group in run["groups"])),
     "drivers": _Plot(_of_one(charts.drivers), lambda run: any(line["importance"] for line in run["importance"])),
-    "course": _Plot(_of_one(charts.course), _points, lambda runs: _points(runs[0]) > 1),
+    "course": _Plot(_of_one(charts.course), _points, lambda runs: not charts.steady_course(runs[0])),
     "weights": _Plot(
         _of_one(charts.weights), lambda run: run["weights"], lambda runs: not charts.steady_weights(runs[0])
     ),

@@ -42,6 +42,8 @@ def _on_average(runs: Sequence[Metrics]) -> list[str]:
         if chosen := [run for run in runs if judge(run["mean_gain"]["federated"]) == verdict]:
             ours, theirs = (span([_mean_auroc(run, who) for run in chosen], ".3f") for who in ("federated", "local"))
             figures = f"{'mean ' if several else ''}AUROC {ours} against {theirs}"
+            if tally(chosen)[TOO_FEW]:
+                figures += ", where there are patients enough"
             if len(runs) == 1 and (gain := runs[0]["mean_gain"]["federated"]):
                 figures += f"; a gain of {with_interval(gain, '+.3f')}"
             whose = "the average clinic's" if several else "the clinic's"
