@@ -145,6 +145,12 @@ def test_intervals_resample_patients_and_the_variances_of_the_mean_gain_add(resu
     assert four["high"] - four["low"] == pytest.approx((one["high"] - one["low"]) / 2, rel=0.12)
 
 
+def test_many_rows_of_a_few_patients_get_no_interval(result):
+    test, risks = result.federation.test, {"federated": result.scored.probabilities}
+    found = [OwnPatients.of(risks, replace(test, patients=np.arange(len(test)) % count)) for count in (19, 20)]
+    assert [own.figures("federated")["intervals"]["auroc"] is None for own in found] == [True, False]
+
+
 def test_leaving_one_out_is_refused_before_training_where_the_others_are_too_few(us130, frame):
     frame[:500].to_csv("rows.csv")
     for command, cause in {

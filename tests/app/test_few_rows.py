@@ -30,7 +30,9 @@ def test_in_the_terminal_and_the_report(command, us130, frame, eight, tmp_path):
     common = "--data train.csv --test-data test.csv --clinics 3 --rounds 2 --out m"
     code, output, _ = us130(*command.split(), *common.split())
     assert code == 0
-    for shown in (output, (tmp_path / "m/report.html").read_text()):
+    # The cohort table comes from the training rows, so it stays.
+    page = re.sub(r"(?s)<summary>The cohort</summary>.*?</details>", "", (tmp_path / "m/report.html").read_text())
+    for shown in (output, page):
         assert "too few test rows" in shown
         assert FIGURE.findall(shown) == []
 

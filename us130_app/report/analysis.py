@@ -22,12 +22,14 @@ from us130_app.report.findings import Analysis, ClinicLine, Drivers, Figures, He
 #: What the bootstrap resamples, in order.
 _COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")
 _GROUP_FIGURES = ("recall", "false_positive_rate", "mean_probability", "event_rate", "auroc")
-NO_VERDICT = "there are too few test rows to judge the models by: that takes 100 rows, with 10 of each outcome"
+_MIN_PATIENTS = 20
+ENOUGH = f"that takes 100 test rows of at least {_MIN_PATIENTS} patients, with 10 rows of each outcome"
+NO_VERDICT = f"there are too few test rows to judge the models by: {ENOUGH}"
 
 
 def can_judge(test: Cohort) -> bool:
-    """On a handful of rows or events, chance looks like a clear difference, even to the bootstrap."""
-    return is_publishable(len(test), int(test.labels.sum()))
+    """On a handful of patients or events, chance looks like a clear difference, even to the bootstrap."""
+    return is_publishable(len(test), int(test.labels.sum())) and len(np.unique(test.patients)) >= _MIN_PATIENTS
 
 
 @dataclass(frozen=True)

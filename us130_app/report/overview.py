@@ -34,6 +34,7 @@ def models(axes: Any, runs: Sequence[Findings]) -> None:
     axes.set(xlabel="AUROC on all test rows")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if len(runs) == 1:
+        axes.figure.set_figheight(2.6)
         return
     keys = [Line2D([], [], color=LINES[one]["color"], marker=MARKERS[one], label=VERSIONS[one]) for one in shown]
     axes.figure.legend(handles=keys, loc="outside lower center", ncols=3)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aggregators.errors import printable
+from us130_app.report.analysis import ENOUGH
 from us130_app.report.findings import Metrics
 from us130_app.report.verdicts import (
     BETTER,
@@ -72,7 +73,7 @@ def who_gains(runs: Sequence[Metrics]) -> list[str]:
     if not runs[0]["homes_known"]:
         return [NO_HOMES]
     if counts[TOO_FEW] == counts.total():
-        return [f"Each clinic has {TOO_FEW} whether it gains: that takes 100 test rows, with 10 of each outcome."]
+        return [f"Each clinic has {TOO_FEW} whether it gains: {ENOUGH}."]
     sentences = _on_average(runs)
     if len(runs[0]["by_clinic"]) > 1:
         sentences.append(f"Of {_counted(runs, 'federated')}.")
