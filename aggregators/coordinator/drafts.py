@@ -39,8 +39,7 @@ class Draft(Aggregator[Any, Any]):
     def __repr__(self) -> str:
         return repr(self.own)
 
-    @property
-    def label(self) -> str:
+    def report_name(self) -> str:
         return type(self.own).__name__
 
     def reset(self) -> None:
@@ -76,5 +75,5 @@ class Draft(Aggregator[Any, Any]):
                 payloads = [unpacked_tensors(payload) for payload in payloads]
         result = self.own.aggregate(payloads, len(payloads), meta)
         if not isinstance(result, dict):
-            raise AggregationError(f"{self.label} must return a dict, such as {{'vector': [...]}}")
+            raise AggregationError(f"{self.report_name()} must return a dict, such as {{'vector': [...]}}")
         return {name: value for name, value in copy.deepcopy(result).items() if name not in RESERVED_FIELDS}

@@ -112,9 +112,8 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
             example = validated(DensePayload, layout, Decoder(self.limits), within="layout")
             self.pinned_layout = self.layout(example, self.settings_for({}))
 
-    @property
-    def label(self) -> str:
-        return str(self.pinned.get("rule", "mean")) if super().label == "mean" else super().label
+    def report_name(self) -> str:
+        return str(self.pinned.get("rule", "mean")) if super().report_name() == "mean" else super().report_name()
 
     def _check_parts(self, rule: object, weighting: object, optimizer: object) -> None:
         if not (isinstance(rule, Rule | str | None) or self._function):
@@ -170,7 +169,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         )
 
     def summing(self, settings: Settings) -> Summing:
-        method = summing.summing(self.label, self._parts_for(settings), settings[Cap], list(self.signals))
+        method = summing.summing(self.report_name(), self._parts_for(settings), settings[Cap], list(self.signals))
         refuse_own_methods(self, ("aggregate", "combine", "reconcile", "admit"))
         return method
 

@@ -100,7 +100,7 @@ class Combination:
             ruling.weights,
             state if remembers else None,
             sizes | self._sent_signals() | weighing.shown | ruling.shown,
-            [*weights.notes, *weighing.notes, *self.notes, *self._warnings(), *ruling.notes],
+            [*weights.notes, *weighing.notes, *self.notes, *self._warnings(weights.capped), *ruling.notes],
             weighing.details | ruling.details | {"device": self.columns.device.name, "robust": rule.robust},
             rule.robust,
             trust=None if follows_rule else weights.capped,
@@ -178,7 +178,7 @@ class Combination:
             )
         return was_cut
 
-    def _warnings(self) -> list[str]:
+    def _warnings(self, weights: Array) -> list[str]:
         rule, clients = self.rule, self.stack.clients
         tolerated, wanted = rule.tolerated(clients), self.parts.rule.tolerated(clients)
         notes = []
@@ -189,6 +189,11 @@ class Combination:
             )
         elif rule.robust and tolerated == 0:
             notes.append(f"warning: with {clients} clients and these options, {rule.name} withstands no attacker")
+        elif rule.robust and not rule.weights_show_trust and weights.max() >= 0.5:
+            notes.append(
+                f"warning: one client holds half of the weight, so {rule.name} may not withstand it; "
+                "a client states its own n_samples, so set max_weight"
+            )
         return notes + self.stack.integer_notes(rule.robust)
 
 

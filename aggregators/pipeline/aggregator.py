@@ -103,8 +103,7 @@ class Aggregator(AppAggregator, Generic[P, S]):
         pinned = self.pinned | self.coordinators_options
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in pinned.items())})"
 
-    @property
-    def label(self) -> str:
+    def report_name(self) -> str:
         """What to call it in a report, when it was not given a name."""
         return self.name if type(self).__module__.startswith("aggregators.") else type(self).__name__
 
@@ -220,7 +219,7 @@ class Aggregator(AppAggregator, Generic[P, S]):
 
     def summing(self, settings: Settings) -> Summing:
         """How its payloads can be added up unseen. Raises `NotSummableError` if they cannot."""
-        raise NotSummableError(self.label, "it needs each clinic's own payload")
+        raise NotSummableError(self.report_name(), "it needs each clinic's own payload")
 
     def summands(self, payload: P, settings: Settings, first: bool) -> Summands:
         """What a payload adds to a secure sum. This runs at a clinic, which knows only whether the round is `first`."""
@@ -260,7 +259,9 @@ class Aggregator(AppAggregator, Generic[P, S]):
                 this, outcome = self._combine_the_valid(Admission(self, self._memory, entries, described.round))
                 check_outcome(outcome, len(this.entries), f"{type(self).__name__}.combine")
                 if self.needs_state and outcome.state is None and this.state is None:
-                    raise AggregationError(f"{self.label} sets needs_state, so it must return Outcome(..., state=...)")
+                    raise AggregationError(
+                        f"{self.report_name()} sets needs_state, so it must return Outcome(..., state=...)"
+                    )
                 require_finite([outcome.fields, outcome.signals, outcome.details], "result")
                 require_finite(outcome.state, "new state")
         except AggregationError as error:

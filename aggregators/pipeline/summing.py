@@ -53,7 +53,7 @@ def refuse_own_methods(aggregator: Any, methods: Iterable[str]) -> None:
     for method in methods:
         if not getattr(type(aggregator), method).__module__.startswith("aggregators."):
             raise NotSummableError(
-                aggregator.label,
+                aggregator.report_name(),
                 f"its own method {method} expects single payloads",
                 "write a SumAggregator with only sums, check and finalize",
             )

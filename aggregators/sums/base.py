@@ -98,7 +98,9 @@ class SumAggregator(Aggregator[P, S]):
     def sums(self, payload: P, state: S | None) -> Mapping[Any, Array]:
         """The arrays that a payload adds to the total. A subclass with a schema of its own says which they are."""
         if not isinstance(payload, SumPayload):
-            raise AggregationError(f"{self.label} has a schema of its own, so it needs a method sums(payload, state)")
+            raise AggregationError(
+                f"{self.report_name()} has a schema of its own, so it needs a method sums(payload, state)"
+            )
         return {name: t.values.astype(float if t.kind == "float" else np.int64) for name, t in payload.sums.items()}
 
     def check(self, sums: Sums, state: S | None) -> None:
@@ -123,7 +125,7 @@ class SumAggregator(Aggregator[P, S]):
             return Summands({name: np.asarray(values) for name, values in self.sums(payload, state).items()})
         except _StateUsedError:
             cause = "its method sums uses the state, which the clinics do not have"
-            raise NotSummableError(self.label, cause, "use the state only in check and finalize") from None
+            raise NotSummableError(self.report_name(), cause, "use the state only in check and finalize") from None
 
     def from_total(self, total: Summands) -> dict[str, Any]:
         return {"total": total}
@@ -150,7 +152,8 @@ class SumAggregator(Aggregator[P, S]):
             raise PayloadError(f"cannot be checked: {located(error)}", "sums") from None
         if returned is not None:  # a False would let impossible sums into the total, in silence
             raise AggregationError(
-                f"{self.label}.check{defined_at(check)} must return nothing; raise ValueError to set a clinic aside"
+                f"{self.report_name()}.check{defined_at(check)} must return nothing; "
+                "raise ValueError to set a clinic aside"
             )
 
     def add_up(self, this: Round[P, S], factors: Array | None = None) -> Total:
@@ -165,11 +168,11 @@ class SumAggregator(Aggregator[P, S]):
         finalized = self.finalize(self.add_up(this), this.state)
         if not isinstance(finalized, Outcome | dict):
             raise AggregationError(
-                f"{self.label}.finalize{defined_at(self.finalize)} must return a dict, such as {{'rate': rate}}, "
-                "or Outcome(fields, state=...)"
+                f"{self.report_name()}.finalize{defined_at(self.finalize)} must return a dict, "
+                "such as {'rate': rate}, or Outcome(fields, state=...)"
             )
         outcome = finalized if isinstance(finalized, Outcome) else Outcome(finalized)
-        check_outcome(outcome, len(this.entries), f"{self.label}.finalize")
+        check_outcome(outcome, len(this.entries), f"{self.report_name()}.finalize")
         if sent := [t for p in this.payloads if isinstance(p, SumPayload) for t in p.sums.values() if t.values.ndim]:
             outcome = replace(outcome, fields=_in_form(outcome.fields, commonest_form(sent)))
         elif isinstance(this.payloads[0], _Summed) and issubclass(self.schema, SumPayload):

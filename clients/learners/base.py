@@ -91,6 +91,8 @@ class Job:
     model_name: str = ""
     #: What sets this clinic's random numbers apart from the others', if its id must not.
     salt: str | None = None
+    #: For the pooled baseline: how many clinics' rows it has.
+    pooled_from: int = 1
 
     def random(self) -> np.random.Generator:
         """A new generator, which follows the seed and differs from clinic to clinic."""

@@ -179,6 +179,10 @@ class ForestLearner(Learner):
         self.features = cohort.design()
         self.fitted: Any = None
 
+    def tree_count(self, at_each_clinic: int) -> int:
+        """The federation joins all clinics' trees, so a fair pooled forest has as many. Past 500 they add nothing."""
+        return max(min(at_each_clinic * self.job.pooled_from, 500), at_each_clinic)
+
     def estimator(self) -> Any:
         from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
@@ -186,7 +190,7 @@ class ForestLearner(Learner):
         # At a small clinic, most random thresholds would leave too few rows for a leaf.
         kind = ExtraTreesClassifier if settings.random_splits else RandomForestClassifier
         return kind(
-            settings.trees or max(_TREES_IN_ALL // self.job.clinics, 4),
+            self.tree_count(settings.trees) if settings.trees else max(_TREES_IN_ALL // self.job.clinics, 4),
             min_samples_leaf=settings.min_leaf_rows,
             max_depth=settings.max_depth,
             max_features=0.3,

@@ -32,7 +32,10 @@ class OwnForestLearner(ForestLearner):
     def estimator(self) -> Any:
         from sklearn.base import clone
 
-        return clone(self.job.template)
+        forest = clone(self.job.template)
+        if "n_estimators" in forest.get_params():
+            forest.set_params(n_estimators=self.tree_count(forest.n_estimators))
+        return forest
 
     def training_scores(self) -> Array:
         """Out of bag if every row is missing from some own tree's bag, and otherwise cross-validated.

@@ -74,8 +74,9 @@ class _Envelope(Schema):
     aggregator: StrictStr
     receipt: _Receipt | None = None
     report: _Report = _Report(clients=[])
-    error: StrictStr = "no cause was given"
-    done: StrictBool = False
+    #: A team's aggregator may use these two names for results of its own, so they can be anything.
+    error: Any = "no cause was given"
+    done: Any = False
 
 
 def _from_json(text: Any) -> Any:
@@ -215,7 +216,7 @@ class Exchange:
         ]
 
     def _note_done(self, aggregator: str, envelope: _Envelope) -> None:
-        if envelope.done and self._schedule:
+        if envelope.done is True and self._schedule:
             self._schedule = [stage for stage in self._schedule if stage[0] != aggregator]
 
     def _require_an_exchange(self) -> None:

@@ -51,6 +51,8 @@ class Plan:
     evaluates: bool
     task: Task
     privacy: Privacy
+    #: For the pooled baseline: how many clinics' rows its one clinic has.
+    pooled_from: int = 1
 
     @property
     def learner(self) -> type[Learner]:
@@ -152,7 +154,9 @@ class Plan:
 
     def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0) -> Job:
         run = (self.contract, self.settings, self.rounds, self.seed)
-        return Job(*run, client_id, clinics, total_rows, self.model.template, self.model.name)
+        return Job(
+            *run, client_id, clinics, total_rows, self.model.template, self.model.name, pooled_from=self.pooled_from
+        )
 
     def alone(self) -> "Plan":
         """The same training for one clinic by itself, with the model's own aggregator."""

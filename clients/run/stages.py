@@ -134,7 +134,7 @@ class _WithTheAggregator:
     def replay(self, work: Work, replies: Iterator[Reply]) -> None:
         for reply in islice(replies, self.exchanges):
             work.deliver(reply)
-            if reply.get("done"):
+            if reply.get("done") is True:
                 break
 
 
@@ -179,7 +179,7 @@ class Train(_WithTheAggregator):
             reply = send(self._signed(work, learner.payload()))
             work.deliver(reply)
             work.on_step(Step(number, learner, time.perf_counter() - started, waits[-1], reply))
-            if reply.get("done"):
+            if reply.get("done") is True:
                 break
 
 

@@ -89,3 +89,18 @@ def test_what_a_subclass_adds_to_its_reply_is_sent_or_fails_the_round():
     assert adding(torch.ones(2))["extra"].tolist() == [1, 1]
     for extra, cause in (({1}, "a set"), (b"", "a bytes"), ([1.0, np.inf], "NaN or inf"), (np.array([np.nan]), "NaN")):
         assert f"mine['extra'] holds {cause}" in adding(extra)["error"]
+
+
+def test_a_subclass_may_keep_a_label_of_its_own():
+    class Labelled(DenseAggregator):
+        def __init__(self):
+            super().__init__()
+            self.label = 5
+
+    assert Labelled().aggregate(vectors([[1]]))["vector"] == [1]
+
+
+def test_a_robust_rule_that_is_weighted_warns_of_a_client_with_half_the_weight():
+    payloads = [{"n_samples": size, "vector": [size]} for size in (1, 2, 3, 10**9)]
+    assert "set max_weight" in aggregate("geometric_median", payloads, weighted=True)["report"]["notes"][0]
+    assert aggregate("geometric_median", payloads)["report"]["notes"] == []

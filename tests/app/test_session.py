@@ -172,3 +172,12 @@ def test_any_app_works_with_a_plain_register_all_and_sits_out_the_spare_exchange
     assert "patient" not in str(apps["c"].reply)
     with pytest.raises(InputError, match="in a federated run"):
         Session(blank_app())
+
+
+def test_a_teams_reply_may_have_results_named_error_and_done():
+    class Scoring:
+        def aggregate(self, data, n_clients, meta=None):
+            return {"error": 0.25, "done": 3}
+
+    reply = run_local(lambda session, rows: mean(session, rows, "score"), ROWS, {"score": Scoring()})["b"]
+    assert (reply["error"], reply["done"]) == (0.25, 3)

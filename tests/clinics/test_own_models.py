@@ -17,8 +17,9 @@ from clients import COLUMN_NAMES, US130, InputError
 from clients.learners.own_network import OwnNetworkLearner
 from clients.mods.fedoui import oui
 from clients.run.plan import Plan
-from us130_app import load, simulate
+from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
+from us130_app.simulation import study
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:.*weight_norm. is deprecated"
@@ -204,3 +205,19 @@ def test_buffer_names_are_the_float_buffers_that_are_sent():
     module.register_buffer("spread", torch.ones(4))
     module.register_buffer("scratch", torch.ones(4), persistent=False)
     assert OwnNetworkLearner.buffer_names(module, US130) == ["spread", "norm.running_mean", "norm.running_var"]
+
+
+@pytest.mark.parametrize(
+    ("model", "options"), [(RandomForestClassifier(3, min_samples_leaf=20), {}), ("forest", {"client.trees": 3})]
+)
+def test_the_pooled_forest_has_as_many_trees_as_the_federation(model, options, dataset, monkeypatch):
+    sizes, federate_itself = [], study.federate
+
+    def counting(*arguments):
+        run = federate_itself(*arguments)
+        sizes.append(len(run.model.predictor.forest))
+        return run
+
+    monkeypatch.setattr(study, "federate", counting)
+    simulate(partition(dataset, 2), model, options=options)
+    assert sizes == [6, 6, 3, 3]

@@ -339,3 +339,11 @@ def test_the_tutorials_clinic_and_its_platform_export_get_the_same_probabilities
     plain, export = (model.predict(cohort).set_index("encounter_id").sort_index() for cohort in cohorts)
     assert len(plain) == 783
     pd.testing.assert_frame_equal(plain, export, check_exact=True)
+
+
+def test_clinics_whose_few_features_agree_are_not_taken_for_copies(clean, tmp_path):
+    task = US130.without(*(feature.column for feature in US130.features if feature.column != "gender"))
+    rows = clean.drop(columns="encounter_id").sort_values("patient_nbr").drop_duplicates("patient_nbr")
+    for name, part in {"a": rows[:100], "b": rows[100:]}.items():
+        part.to_csv(tmp_path / f"{name}.csv", index=False)
+    assert us130_app.load(tmp_path, task=task).unreadable == {}

@@ -114,7 +114,7 @@ def _repeats(name: str, encoded: Encoded, first_seen: dict[int, str]) -> list[st
     """Refuses a file that is mostly a copy of earlier ones. Ids may be a clinic's own, so the values must match too."""
     cohort = encoded.cohort
     rows = pd.DataFrame(cohort.values).assign(encounter=cohort.encounters if encoded.has_encounter_ids else "")
-    if cohort.task.patient is None and not are_distinctive(cohort):
+    if not are_distinctive(cohort):  # with a few coarse features, different patients have equal rows
         rows = rows.assign(patient=cohort.patients)
     keys = np.unique(pd.util.hash_pandas_object(rows, index=False)).tolist()
     earlier = [first_seen[key] for key in keys if key in first_seen]

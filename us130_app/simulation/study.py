@@ -53,7 +53,7 @@ def make_plan(
             instance = aggregators.create(name, **pinned)
         else:
             instance = as_aggregator(aggregator)
-            name = name or instance.label
+            name = name or instance.report_name()
             name = f"own {name}" if name in _TAKEN_NAMES else name
     except AggregationError as error:
         raise InputError(str(error) if isinstance(aggregator, str) else f"aggregator: {error}") from None
@@ -66,12 +66,12 @@ def train_baselines(federation: Federation, plan: Plan, progress: Progress) -> B
     """The same learner and budget, on sound records: as many passes over each row as in the federation."""
     alone = plan.alone()
 
-    def scored(name: str, cohort: Cohort) -> Scored:
-        return Scored.of(federate({name: cohort}, alone).model, federation.test)
+    def scored(name: str, cohort: Cohort, pooled_from: int = 1) -> Scored:
+        return Scored.of(federate({name: cohort}, replace(alone, pooled_from=pooled_from)).model, federation.test)
 
     label, clinics = f"{plan.model.name}: pooled and local baselines", federation.readable
     progress(label, 0, len(clinics) + 1)
-    baselines = Baselines(scored("pooled", Cohort.joined(list(clinics.values()))), {}, {})
+    baselines = Baselines(scored("pooled", Cohort.joined(list(clinics.values())), len(clinics)), {}, {})
     for done, (name, cohort) in enumerate(clinics.items(), 1):
         progress(label, done, len(clinics) + 1)
         try:
