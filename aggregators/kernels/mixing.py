@@ -29,7 +29,8 @@ class MixedColumns(Columns):
     def blocks(self, dtype: str | None = None, min_width: int = 2048) -> Iterator[tuple[slice, DeviceArray]]:
         mixture = self.device.put(self.mixture)
         # A GPU may round the inputs of a float32 matrix product to TF32, so this one is in float64.
-        for span, block in self._as_sent().blocks("float64", min_width):
+        # The block, its product and the product's copy are in memory at once, so the blocks are kept narrow.
+        for span, block in self._as_sent().blocks("float64", min(min_width, 8192)):
             yield span, self.device.put(mixture @ block, dtype or self.dtype)
 
 

@@ -88,9 +88,15 @@ def test_a_kill_at_any_step_mixes_nothing_and_is_undone(tmp_path, monkeypatch):
 
 def test_loading_a_model_restores_a_run_that_was_killed_half_way(results, tmp_path, monkeypatch):
     results[0].save(tmp_path)
-    before = contents(tmp_path)
+    before, replace = contents(tmp_path), os.replace
+
+    def fail_once_the_model_is_placed(source, target):
+        replace(source, target)
+        if target == tmp_path / "model.json":
+            disk_full()
+
     with monkeypatch.context() as patch:
-        fail_at(19, patch, disk_full)
+        patch.setattr(os, "replace", fail_once_the_model_is_placed)
         patch.setattr("clients.storage._undo", lambda folder: None)  # a killed process cleans nothing up
         with pytest.raises(OSError, match="No space"):
             results[1].save(tmp_path)

@@ -58,7 +58,7 @@ class OwnPatients:
         """The differences in AUROC and in Brier score; NaN if there is nothing to compare."""
         if version == "local" or not {version, "local"} <= self.samples.keys():
             return np.full((2, 1), np.nan)
-        differences: Array = (self.samples[version] - self.samples["local"])[:2]
+        differences: Array = self.samples[version][:2] - self.samples["local"][:2]
         return differences
 
     def figures(self, version: str) -> AtClinic:
