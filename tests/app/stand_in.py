@@ -97,7 +97,8 @@ class Platform:
             "DEV_MODE": "false",
             "PYTHONPATH": str(code or Path(us130_app.__file__).parents[1]),
         }
-        inherited = {key: value for key, value in os.environ.items() if key in ("PATH", "HOME") or "_THREADS" in key}
+        kept = ("PATH", "HOME", "PYTHONPYCACHEPREFIX")
+        inherited = {key: value for key, value in os.environ.items() if key in kept or "_THREADS" in key}
         container = self.containers[name] = Container(folder, volumes)
         with (volumes / "log").open("w") as log:
             container.process = subprocess.Popen(
