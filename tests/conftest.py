@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,11 @@ settings.register_profile("deep", max_examples=1500, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 REAL_DATA = os.environ.get("US130_DATA")
+
+
+def pytest_collection_finish():
+    """Imported modules and collected tests live to the end, so the garbage collector need not look at them again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

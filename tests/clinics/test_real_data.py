@@ -66,18 +66,14 @@ def test_the_mlp_trains_on_clinics_of_unlike_ages(name, options, real):
     assert figures(partition(real, 5, "age"), "mlp", name, options=options)["auroc"] >= 0.655
 
 
-@pytest.mark.parametrize("name", ["crowd", "fedcrf"])
-def test_reweighting_pays_with_a_noisy_clinic_and_costs_nothing_without(name, real):
+@pytest.mark.parametrize(("attack", "lowest", "highest"), [(None, -0.0005, 0.0005), ("noisy-labels", -np.inf, -0.002)])
+def test_reweighting_pays_with_a_noisy_clinic_and_costs_nothing_without(attack, lowest, highest, real):
     clinics = partition(real, 8, "size-skew")
-
-    def change(**attack):
-        return (
-            figures(clinics, "logistic", name, **attack)["log_loss"]
-            - figures(clinics, "logistic", "mean", **attack)["log_loss"]
-        )
-
-    assert abs(change()) <= 0.0005
-    assert change(attack="noisy-labels") <= -0.002
+    mean, crowd, fedcrf = (
+        figures(clinics, "logistic", name, attack=attack)["log_loss"] for name in ("mean", "crowd", "fedcrf")
+    )
+    assert lowest <= crowd - mean <= highest
+    assert lowest <= fedcrf - mean <= highest
 
 
 def test_exact_logistic_matches_statsmodels_within_ten_exchanges(real):
