@@ -1,5 +1,6 @@
 """A federated run beside its two baselines: all rows pooled, and each clinic on its own."""
 
+import gc
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -67,6 +68,9 @@ def train_baselines(federation: Federation, plan: Plan, progress: Progress) -> B
     alone = plan.alone()
 
     def scored(name: str, cohort: Cohort, pooled_from: int = 1) -> Scored:
+        # A finished run's matrices stay in memory until the collector runs, so they are freed before a large run.
+        if len(cohort.labels) >= 100_000:
+            gc.collect()
         return Scored.of(federate({name: cohort}, replace(alone, pooled_from=pooled_from)).model, federation.test)
 
     label, clinics = f"{plan.model.name}: pooled and local baselines", federation.readable
