@@ -36,6 +36,12 @@ def _own_data_only(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing takes most of the time that a report needs, so tests that do not look at the plots leave them out."""
+    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, runs: None)
+
+
+@pytest.fixture
 def test_mode_lock():
     """The SDK's test mode always works in /tmp/fedrun, so only one process on the machine may run it at a time."""
     with FileLock("/tmp/fedrun.lock"):

@@ -63,13 +63,12 @@ def test_the_reference_lists_exactly_the_registered_names():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere_and_its_code_runs(page, us130, frame, tmp_path, monkeypatch):
+def test_a_pages_links_lead_somewhere_and_its_code_runs(page, us130, frame, tmp_path, monkeypatch, no_plots):
     text = page.read_text()
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     frame.to_csv(tmp_path / "rows.csv", index=False)
     monkeypatch.setenv("US130_DATA", str(tmp_path / "rows.csv"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             if file := re.match(r"# (\w+)\.py\n", code):  # a team's file, which the page's commands name

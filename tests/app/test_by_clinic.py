@@ -40,11 +40,9 @@ def result(table):
     return simulate(clinics, "logistic-exact", leave_one_out=True)
 
 
-@pytest.fixture(scope="module")
-def folder(result, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
-        return result.save(tmp_path_factory.mktemp("run")).parent
+@pytest.fixture
+def folder(result, tmp_path_factory, no_plots):
+    return result.save(tmp_path_factory.mktemp("run")).parent
 
 
 def figures(labels, risks):

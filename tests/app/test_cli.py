@@ -18,11 +18,6 @@ def data(frame, tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def no_plots(monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
-
-
 def read(path):
     return json.loads(path.read_text())
 

@@ -17,11 +17,7 @@ from us130_app.simulation.comparison import save_comparison
 from us130_app.simulation.folder import choose_folder
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-
-
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 @pytest.fixture(scope="module")

@@ -122,10 +122,9 @@ def test_a_rule_that_raises_in_a_late_round_ends_the_run_with_its_line(unequal):
 
 
 @pytest.fixture
-def team(us130, frame, tmp_path, monkeypatch):
+def team(us130, frame, tmp_path, monkeypatch, no_plots):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "ours", raising=False)
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
     others = "def median(updates, weights): return updates[0]\ndef make(): return FAIR\nNUMBER = 5\n"
     (tmp_path / "ours.py").write_text(SOURCE + others)
     frame.to_csv("rows.csv", index=False)

@@ -109,8 +109,7 @@ def test_the_pages_counts_are_those_of_by_clinic(folder):
     assert content["runs"][0].keys() <= Findings.__annotations__.keys()
 
 
-def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_path, monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
+def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_path, no_plots):
     frame[:1500].to_csv("rows.csv")
     common = "compare --data rows.csv --clinics 2 --rounds 2 --out c --models"
     code, output, _ = us130(*f"{common} svm,logistic-exact --attack none,sign-flip --attack nan".split())

@@ -42,9 +42,8 @@ levels = ["F", "M"]
 
 
 @pytest.fixture(autouse=True)
-def _imports_are_undone(monkeypatch, tmp_path):
+def _imports_are_undone(monkeypatch, tmp_path, no_plots):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
     yield
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):

@@ -117,8 +117,7 @@ def test_impossible_products_cost_only_their_sender(products):
     assert len(reply["clustered_errors"]) == 2
 
 
-def test_the_terminal_and_the_report_show_them_and_the_model_file_keeps_them(us130, tmp_path, monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda *_: None)
+def test_the_terminal_and_the_report_show_them_and_the_model_file_keeps_them(us130, tmp_path, no_plots):
     visits(300, np.random.default_rng(2)).to_csv("rows.csv", index=False)
     (tmp_path / "task.toml").write_text(tomli_w.dumps(task_content(TASK)))
     flags = ["--data", "rows.csv", "--task", "task.toml", "--clinics", 2, "--no-baselines", "--out", "run"]

@@ -73,8 +73,7 @@ def test_it_equals_pandas_on_the_pooled_rows(describe, rows, secure):
     ("command", "flags"),
     [("run --no-baselines", ""), ("run --no-baselines", "--secure"), ("compare --models logistic", "")],
 )
-def test_a_report_holds_the_same_table(describe, us130, command, flags, monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda *_: None)
+def test_a_report_holds_the_same_table(describe, us130, command, flags, no_plots):
     describe(*flags.split())
     assert us130(*f"{command} {flags} --data rows.csv --task task.toml --rounds 1 --out run".split())[0] == 0
     table = re.search("(?s)<table>.*</table>", Path("out/cohort.html").read_text(encoding="utf-8"))[0]

@@ -144,8 +144,7 @@ def test_only_named_code_runs_and_a_feature_that_sees_other_rows_is_marked(score
     assert ("Can see the future: c" in page, output.count("Not used:")) == (True, 2)
 
 
-def test_a_private_run_shows_its_privacy_and_its_report_has_no_exact_cohort(score, monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda *_: None)
+def test_a_private_run_shows_its_privacy_and_its_report_has_no_exact_cohort(score, no_plots):
     clinics = partition(load(rows_of(), task=TASK), 3, "round-robin")
     result = simulate(clinics, rounds=2, secure=True, epsilon=8, baselines=False)
     assert "The cohort" not in result.save("private").read_text(encoding="utf-8")

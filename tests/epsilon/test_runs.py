@@ -201,8 +201,7 @@ def test_the_report_says_which_patients_have_a_weaker_guarantee(clinics):
     assert "too few patients" in repr(unnamed)
 
 
-def test_the_commands_state_the_guarantee_its_limits_and_its_cost(us130, frame, tmp_path, monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
+def test_the_commands_state_the_guarantee_its_limits_and_its_cost(us130, frame, tmp_path, no_plots):
     frame[:1500].to_csv("rows.csv", index=False)
     common = ("--data", "rows.csv", "--clinics", 3, "--rounds", 2, "--epsilon", 2, "--delta", 1e-7)
     code, out, _ = us130("run", *common, "--secure", "--out", "run")

@@ -9,8 +9,7 @@ from us130_app.report.privacy import sentences
 
 
 @pytest.fixture
-def rows(frame, tmp_path, monkeypatch):
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
+def rows(frame, tmp_path, no_plots):
     frame.head(1500).to_csv(tmp_path / "rows.csv", index=False)
     return ["--data", "rows.csv", "--clinics", 3, "--rounds", 2, "--out", "out"]
 

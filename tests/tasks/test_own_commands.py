@@ -16,9 +16,8 @@ QUICK = ("--rounds", 2, "--option", "client.steps=3")
 
 
 @pytest.fixture
-def data(ward, sepsis, tmp_path, monkeypatch):
+def data(ward, sepsis, tmp_path, monkeypatch, no_plots):
     """The arguments that name the ward's table and its task."""
-    monkeypatch.setattr("us130_app.report.plots.as_data_uri", lambda kind, run: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     ward.to_csv(tmp_path / "ward.csv", index=False)
     (tmp_path / "task.toml").write_text(tomli_w.dumps(task_content(sepsis)), encoding="utf-8")
