@@ -27,10 +27,11 @@ from clients.model_task import SavedTask, saved_task
 from clients.mods.fedcrf import require_centres_fit
 from clients.storage import restore, write_atomically
 from clients.tables.cohort import Cohort
+from clients.tables.definitions import difference
 from clients.tables.derived import leak_warning
 from clients.tables.encoder import for_prediction
 from clients.tables.table import frame_rows, read_table
-from clients.tables.task import ENCODER_VERSION, Task, difference
+from clients.tables.task import ENCODER_VERSION, Task
 from clients.task_file import as_task
 from clients.us130.task import US130
 

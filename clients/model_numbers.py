@@ -23,7 +23,8 @@ from clients.learners.modules import load_state, made_by, seeded, sendable, work
 from clients.learners.own_network import OwnNetwork
 from clients.learners.trial import TRIAL_ROWS, trial_rows
 from clients.messages import checked
-from clients.tables.task import Task, difference
+from clients.tables.definitions import difference
+from clients.tables.task import Task
 
 KINDS = (*PREDICTORS, OwnNetwork.kind, Predictor.kind)
 #: Processors differ in the last digits of a float32 network's scores. Other code differs by far more.

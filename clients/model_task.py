@@ -8,8 +8,9 @@ from pydantic import Field, StrictStr
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Real
 from clients.errors import InputError
+from clients.tables.definitions import difference
 from clients.tables.made_up import PROBE_ROWS, Probe
-from clients.tables.task import Task, difference
+from clients.tables.task import Task
 from clients.task_file import task_content, task_from
 
 _Columns = dict[

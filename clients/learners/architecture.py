@@ -8,7 +8,7 @@ import numpy as np
 
 from clients.learners.modules import sendable
 from clients.tables.agreement import shortened
-from clients.tables.task import digest
+from clients.tables.definitions import digest
 
 #: Autograd's names for the usual activations. Its names for other operations differ from processor to processor.
 _ACTIVATION = re.compile(r"(Relu|LeakyRelu|Elu|Gelu|Silu|Mish|Softplus|Tanh|Sigmoid|Hardtanh|Hardswish)Backward")

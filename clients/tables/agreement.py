@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from clients.tables.task import Task, difference, digest
+from clients.tables.definitions import difference, digest
+from clients.tables.task import Task
 
 _PREFIX = "task: "
 #: A greeting holds 128 terms of 1000 characters. What does not fit still counts, through the fingerprint.

@@ -11,11 +11,12 @@ from scipy.special import expit
 
 from clients.errors import InputError
 from clients.tables.cohort import SYNTHETIC
+from clients.tables.definitions import digest
 from clients.tables.derived import MissingColumn, same
 from clients.tables.deriving import derive_columns, derive_inputs
 from clients.tables.features import Number
 from clients.tables.table import frame_rows, read_table
-from clients.tables.task import Task, digest
+from clients.tables.task import Task
 
 _SITES, PROBE_ROWS = 3, 200
 _MOST_GUESSES = 100

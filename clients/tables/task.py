@@ -1,8 +1,7 @@
 """A task: which columns are features, which is the outcome, and what the others mean."""
 
-import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -13,22 +12,14 @@ import pandas as pd
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.tables import cells
+from clients.tables.definitions import digest
 from clients.tables.derived import Derivation, Derive
-from clients.tables.features import (
-    Category,
-    Feature,
-    Number,
-    as_texts,
-    checked_column,
-    checked_name,
-    set_fields,
-    with_synonyms,
-)
+from clients.tables.features import Category, Feature, Number, as_texts, checked_column, checked_name, set_fields
 from clients.tables.header import Header, plain_name
 from clients.tables.notes import Note
-from clients.tables.numbers import spelling
+from clients.tables.outcome import read_outcome
 from clients.tables.table import Column, Table
+from clients.tables.task_checks import check_task
 
 if TYPE_CHECKING:
     from clients.tables.cohort import Cohort
@@ -37,10 +28,6 @@ if TYPE_CHECKING:
 #: Any change to how a task's cells become numbers changes what saved models mean. It needs a new version, with the
 #: old one kept for them.
 ENCODER_VERSION = 1
-#: Exact logistic regression sends a square matrix of this size.
-MAX_DESIGN_COLUMNS = 4000
-#: The `metrics` aggregator takes 64 groups, one of which is everyone.
-MAX_GROUPS = 63
 #: Aggregators' options by method, under the names in an aggregator's contract, and then by model.
 OptionTable = dict[str, dict[str, dict[str, Any]]]
 
@@ -109,49 +96,7 @@ class Task:
         set_fields(self, **{role: checked_column(column, role) for role, column in self.roles.items()})
         set_fields(self, ignore=(self.ignore,) if isinstance(self.ignore, str) else tuple(map(str, self.ignore)))
         set_fields(self, title=self.title and checked_name(self.title, "title"))
-        self._check_outcome()
-        self._check_features()
-        self._check_groups()
-
-    def _check_outcome(self) -> None:
-        if self.outcome is None or self.row_id is None:
-            raise InputError("outcome and row_id: each must name a column")
-        if self.negative and not self.positive:
-            raise InputError("the outcome has `negative` values but no `positive` ones; list both")
-        if both := [value for value in self.positive if spelling(value) in map(spelling, self.negative)]:
-            raise InputError(f"the outcome's value '{both[0]}' is both positive and negative; keep one")
-
-    def _check_features(self) -> None:
-        if not self.features:
-            raise InputError("a task needs at least one feature")
-        uses = [(column, f"the {role}") for role, column in self.roles.items() if role != "site"]
-        for features in (self.features, self.auxiliary):
-            taken: dict[str, str] = {}
-            for column, use in uses + [(feature.column, "a feature") for feature in features]:
-                names = {plain_name(name) for name in self.names_of(column)}
-                if clash := names & taken.keys():
-                    raise InputError(
-                        f"column {column} is both {taken[clash.pop()]} and {use}; a column can have one use, "
-                        "and names count as equal whatever their case and punctuation"
-                    )
-                taken |= dict.fromkeys(names, use)
-        if self.site and plain_name(self.site) in map(plain_name, self.names_of(self.outcome)):
-            raise InputError(f"column {self.site} is both the outcome and the site; a column can have one use")
-        titles = [feature.title for feature in self.features]
-        if len(set(titles)) < len(titles):
-            raise InputError(f"two features have the title '{max(titles, key=titles.count)}'; give one another title")
-        if len(self.column_names) > MAX_DESIGN_COLUMNS:
-            raise InputError(
-                f"the features make {len(self.column_names):,} columns, and the limit is {MAX_DESIGN_COLUMNS:,}; "
-                "use fewer features or levels"
-            )
-
-    def _check_groups(self) -> None:
-        known = {feature.column: feature for feature in (*self.features, *self.auxiliary)}
-        if strangers := [column for column in self.groups if column not in known]:
-            raise InputError(f"groups: {strangers[0]} is not a feature; choose from {printable(', '.join(known), 500)}")
-        if (count := sum(len(known[column].groups(np.zeros(0))) for column in self.groups)) > MAX_GROUPS:
-            raise InputError(f"groups: these features make {count} groups, and the limit is {MAX_GROUPS}; list fewer")
+        check_task(self)
 
     def __repr__(self) -> str:
         return f"Task({self.words.question}: {len(self.features)} features in {len(self.column_names)} columns)"
@@ -382,23 +327,7 @@ class Task:
 
     def labels(self, table: Table, column: Column, notes: list[Note]) -> Array:
         """Each row's outcome as 1 or 0, and -1 if it is unknown."""
-        positive, negative = (self.positive, self.negative) if self.positive else (["yes"], ["no"])
-        listed = {spelling(value): label for label, values in enumerate((negative, positive)) for value in values}
-        meanings = with_synonyms(listed)
-        if not negative and listed.keys() <= cells.YES:
-            meanings = dict.fromkeys(cells.YES, 1)
-
-        def label(cell: str) -> int:
-            if spelling(cell) in meanings or not cells.plain_value(cell):
-                return meanings.get(spelling(cell), -1)
-            if negative:
-                raise ValueError(
-                    f"is neither positive ({', '.join(positive)}) nor negative ({', '.join(negative)}); "
-                    "correct it, or list it under the outcome's `positive` or `negative` in the task"
-                )
-            return 0
-
-        return table.parse(column, label, np.int8)
+        return read_outcome(table, column, self.positive, self.negative)
 
     def excluded(self, table: Table) -> dict[str, Array]:
         """By cause, the rows whose outcome means nothing."""
@@ -420,23 +349,3 @@ class Task:
     def case_mix(self, cohort: "Cohort") -> dict[str, float]:
         """Figures for the table of clinics, besides their sizes and rates."""
         return {}
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def difference(mine: Mapping[str, str], theirs: Mapping[str, str], here: str, there: str) -> str | None:
-    """The first way in which two definitions differ, in words.
-
-    >>> difference({"feature age": "{}"}, {"feature age": "{}", "feature sex": "{}"}, "here", "there")
-    'feature sex is there but not here'
-    """
-    for ours, others, first, second in ((mine, theirs, here, there), (theirs, mine, there, here)):
-        if only := [name for name in ours if name not in others]:
-            more = f" (with {len(only) - 1} more)" if len(only) > 1 else ""
-            return f"{printable(only[0])}{more} is {first} but not {second}"
-    for name, text in mine.items():
-        if theirs[name] != text:
-            return f"{name} is {printable(text, 400)} {here}, and {printable(theirs[name], 400)} {there}"
-    return None
