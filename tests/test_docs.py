@@ -41,7 +41,10 @@ def options_page():
     learners = {name: learner_option_lines(kind) for name, kind in LEARNERS.items()}
     header = ["option", "default", "meaning", "for"]
     return (
-        "# Options\n\nGenerated from the code by `python tests/test_docs.py`. `us130 list NAME` shows the same.\n\n"
+        "# Options\n\n"
+        "Set an aggregator's option with `--option trim=2`, and a learner's with `--option client.lr=0.1`. "
+        "In Python, pass\n`options={...}` to `simulate`. `us130 list NAME` shows the options of one model or "
+        "aggregator.\n`python tests/test_docs.py` generates this page from the code.\n\n"
         "## Aggregators\n\nPin them in the constructor, or let a majority of the payloads set them in `options`. "
         "A robust rule's own name fixes `rule`.\nOur clients ask for their own `lr`, `beta1`, `tau`, `horizon`, `l2`, "
         "`momentum`, `lipschitz`,\n`exchanges` and `seed`; a run's `settings.json` has the values.\n\n"
@@ -62,10 +65,24 @@ def test_the_reference_lists_exactly_the_registered_names():
     assert f"all {len(listed)} aggregators" in PAGES[0].read_text()
 
 
+def test_the_readme_lists_every_page():
+    manual = PAGES[0].read_text().partition("## The manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere_and_its_code_runs(page, us130, frame, tmp_path, monkeypatch, no_plots):
+def test_a_pages_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], file
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs(page, us130, frame, tmp_path, monkeypatch, no_plots):
     text = page.read_text()
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
     frame.to_csv(tmp_path / "rows.csv", index=False)
     monkeypatch.setenv("US130_DATA", str(tmp_path / "rows.csv"))
     monkeypatch.setattr(sys, "path", list(sys.path))
