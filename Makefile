@@ -23,8 +23,8 @@ lint: .venv/.has-dev
 notebooks: .venv/.has-notebooks
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
-bench: .venv/.has-core
-	$(BIN)/python benchmarks/speed.py
+bench: .venv/.has-fast
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 $(BIN)/python:
 	@for python in $(PYTHON); do \

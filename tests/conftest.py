@@ -62,6 +62,13 @@ def device(request):
     return TorchDevice("cpu") if request.param == "torch on the cpu" else request.param
 
 
+@pytest.fixture
+def many_threads(monkeypatch):
+    """Even the smallest round is cut into stretches, for three cores."""
+    monkeypatch.setattr("aggregators.kernels.columns._STRETCH_VALUES", 1)
+    monkeypatch.setattr("aggregators.kernels.columns.cores", lambda: 3)
+
+
 @pytest.fixture(scope="session")
 def real_path():
     if not REAL_DATA:

@@ -1,6 +1,7 @@
 """Rules written straight from their papers, on a whole float64 matrix with one row a client."""
 
 import numpy as np
+from scipy import optimize, stats
 from scipy.spatial.distance import cdist
 
 
@@ -36,3 +37,35 @@ def qfedavg(rows, sizes, losses, q, lipschitz):
     gradients = -lipschitz * rows
     curvatures = q * losses ** (q - 1) * (gradients**2).sum(axis=1) + lipschitz * losses**q
     return -(sizes * losses**q) @ gradients / (sizes @ curvatures)
+
+
+def krum_order(rows, f):
+    return krum_scores(rows, f).argsort()
+
+
+def geometric_median(rows, weights=1.0):
+    def objective(point):
+        distances = np.linalg.norm(rows - point, axis=1)
+        return np.sum(weights * distances), (weights / distances) @ (point - rows)
+
+    return optimize.minimize(
+        objective, rows.mean(axis=0), jac=True, method="L-BFGS-B", options={"ftol": 0, "gtol": 1e-10}
+    ).x
+
+
+def clipped(rows, bound=None):
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    return (rows * np.minimum(1, (bound or np.median(norms)) / norms)).mean(axis=0)
+
+
+ORACLES = {
+    "mean": lambda rows, sizes: np.average(rows, axis=0, weights=sizes),
+    "median": lambda rows, sizes: np.median(rows, axis=0),
+    "trimmed_mean": lambda rows, sizes: stats.trim_mean(rows, 1.001 / len(rows)),
+    "krum": lambda rows, sizes: rows[krum_order(rows, 1)[0]],
+    "multi_krum": lambda rows, sizes: rows[krum_order(rows, 1)[:-1]].mean(axis=0),
+    "geometric_median": lambda rows, sizes: geometric_median(rows),
+    "clipped_mean": lambda rows, sizes: clipped(rows),
+    "bulyan": lambda rows, sizes: bulyan(rows),
+    "centered_clipping": lambda rows, sizes: centered_clipping(rows),
+}

@@ -14,12 +14,12 @@ from aggregators.dense.families import FAMILIES, Bundle, DensePayload, Key, fami
 from aggregators.dense.functions import FunctionRule, RuleFunction, rule_kind_for
 from aggregators.dense.global_model import check_fit, same_values
 from aggregators.dense.optimizers import Optimizer
+from aggregators.dense.placement import devices_for, on_the_first_that_works
 from aggregators.dense.rules import RULES, Mean, Rule
 from aggregators.dense.signals import Signals, declared_signals, read_signals
 from aggregators.dense.stack import Stack, pattern
 from aggregators.dense.weightings import Weighting
 from aggregators.errors import AggregationError, OptionError, PayloadError
-from aggregators.kernels.devices import CPU, Device, TorchDevice, cuda_available
 from aggregators.payloads.codec import Decoder, Tensor, value_range
 from aggregators.payloads.envelope import Layout, Payload
 from aggregators.payloads.fields import Options, validated
@@ -113,7 +113,8 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
             self.pinned_layout = self.layout(example, self.settings_for({}))
 
     def report_name(self) -> str:
-        return str(self.pinned.get("rule", "mean")) if super().report_name() == "mean" else super().report_name()
+        name = super().report_name()
+        return str(self.pinned.get("rule", name)) if name == "mean" else name
 
     def _check_parts(self, rule: object, weighting: object, optimizer: object) -> None:
         if not (isinstance(rule, Rule | str | None) or self._function):
@@ -257,16 +258,8 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         names = sorted({name for payload in this.payloads for name in payload.coef or ()})
         state = self._with_names(this.state or DenseState(), names, parts)
         stack = Stack([payload.aligned(state.names) for payload in this.payloads])
-        device = self._device_for(stack)
-        try:
-            outcome = Combination(this, parts, stack, state, device).outcome()
-        except RuntimeError as error:
-            if not device.ran_out_of_memory(error):
-                raise
-            outcome = None  # the error's traceback holds on to the device's memory, so leave the handler first
-        if outcome is None:
-            outcome = Combination(this, parts, stack, state, CPU).outcome()
-            outcome.notes.append(f"{device.name} ran out of memory, so this round ran on the CPU")
+        devices = devices_for(self.device, stack, parts.rule)
+        outcome = on_the_first_that_works(devices, lambda on: Combination(this, parts, stack, state, on).outcome())
         if names:
             combined = dict(zip(state.names, outcome.fields["coef"].values.tolist(), strict=True))
             outcome.fields["coef"] = {name: combined[name] for name in names}
@@ -295,17 +288,6 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
             rule=state.rule and parts.rule.realigned(state.rule, sources, len(places)),
             names=columns,
         )
-
-    def _device_for(self, stack: Stack[Key]) -> Device:
-        if isinstance(self.device, Device):
-            return self.device
-        neural = any(
-            key.field == "state_dict" or sum(size > 1 for size in like.values.shape) > 1
-            for key, like in stack.floats.items()
-            if key.field not in ("vector", "weights", "bias", "intercept")
-        )
-        wanted = self.device == "cuda" or (self.device == "auto" and neural and cuda_available())
-        return TorchDevice("cuda") if wanted else CPU
 
 
 def _set_aside_floods_of_names(entries: list[Entry[DensePayload]], allowance: int) -> None:

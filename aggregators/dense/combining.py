@@ -11,7 +11,7 @@ from aggregators.dense.context import Context
 from aggregators.dense.families import Bundle, DensePayload, Key, restore
 from aggregators.dense.global_model import GlobalModel
 from aggregators.dense.optimizers import Optimizer, Step
-from aggregators.dense.rules import Mean, Rule
+from aggregators.dense.rules import Krum, Mean, Median, MultiKrum, Rule, TrimmedMean
 from aggregators.dense.stack import Stack, split
 from aggregators.dense.weightings import Weighting
 from aggregators.kernels.devices import Array, Device, DeviceArray, to_host
@@ -101,7 +101,7 @@ class Combination:
             state if remembers else None,
             sizes | self._sent_signals() | weighing.shown | ruling.shown,
             [*weights.notes, *weighing.notes, *self.notes, *self._warnings(weights.capped), *ruling.notes],
-            weighing.details | ruling.details | {"device": self.columns.device.name, "robust": rule.robust},
+            weighing.details | ruling.details | {"robust": rule.robust},
             rule.robust,
             trust=None if follows_rule else weights.capped,
             usual_weights=None if follows_rule else weights.usual,
@@ -140,8 +140,9 @@ class Combination:
     def _as_sent(self, update: DeviceArray) -> dict[str, Any]:
         """The reply's fields without an optimizer: the combined update, in the family that the payloads are in."""
         stack, values = self.stack, to_host(update)
-        # On a first try, the rule has just found every update well within the bound. Then so is their mean.
-        small = (type(self.rule) is Mean and not self.this.screened) or is_small(values, self.parts.bound)
+        # On a first try, the rule has just found every update well within the bound. Then so is what lies among them.
+        among_the_updates = type(self.rule) in (Mean, Median, TrimmedMean, Krum, MultiKrum)
+        small = (among_the_updates and not self.this.screened) or is_small(values, self.parts.bound)
         if not small:
             self._cut_off(values)
         floats = split(values, stack.floats, is_finite=small)
@@ -159,7 +160,7 @@ class Combination:
         assert self.model is not None
         counters = _by_name(self.stack.counters(self.rule.robust))
         model = self.model.stepped(optimizer, update, counters, self.columns, bound)
-        values = np.array(to_host(model.flat))
+        values = model.flat.copy()
         if self._cut_off(values):
             model = replace(model, flat=values.copy())
         tensors = model.reply(values, _by_name(self.stack.patterns))

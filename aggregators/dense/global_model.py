@@ -12,7 +12,7 @@ from aggregators.dense.optimizers import Moments, Optimizer
 from aggregators.dense.stack import Stack, split, working_type
 from aggregators.errors import AggregationError, PayloadError, defined_at
 from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import Array, DeviceArray
+from aggregators.kernels.devices import Array, DeviceArray, to_host
 from aggregators.payloads.codec import Tensor, commonest_form, value_range
 
 
@@ -35,8 +35,8 @@ class GlobalModel:
     #: Every tensor by name. Those that updates move are patterns only: their values are in `flat`.
     tensors: Bundle
     moved: list[Any]
-    #: These stay on the device that stepped them.
-    flat: DeviceArray
+    #: These are kept on the host, where a GPU that fails cannot lose them.
+    flat: Array
     moments: Moments = ()
     steps: int = 0
 
@@ -84,6 +84,7 @@ class GlobalModel:
                 values = device.put(self.flat[span]) + update[span]
                 flat[span] = values.clip(0, None) if is_variance(name) else values
         counted = {name: _advanced(self.tensors[name], change.values, bound) for name, change in counters.items()}
+        flat, moments = to_host(flat), tuple(map(to_host, moments))
         return replace(self, tensors=self.tensors | counted, flat=flat, moments=moments, steps=self.steps + 1)
 
     def reply(self, flat: Array, updates: Bundle) -> Bundle:

@@ -3,19 +3,9 @@
 import numpy as np
 
 from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import Array, DeviceArray, to_host
+from aggregators.kernels.devices import Array, DeviceArray
 from aggregators.kernels.geometry import clipping_factors
 from aggregators.kernels.mean import weighted_sum
-
-
-def gram_about(columns: Columns, centre: Array) -> Array:
-    """All inner products of the updates less `centre`, in float64."""
-    device = columns.device
-    total = device.put(np.zeros((columns.clients, columns.clients)))
-    for span, block in columns.blocks("float64"):
-        block -= device.put(centre[span], "float64")
-        total += block @ block.T
-    return to_host(total)
 
 
 def centered_weights(gram: Array, weights: Array, radius: float | None, iterations: int) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import Array, Device, DeviceArray, to_host
+from aggregators.kernels.devices import Array, Device, to_host
 from aggregators.kernels.mean import shares
 
 MIN_ROUNDS = 3
@@ -21,7 +21,8 @@ _FLOOR = 0.3
 class Track:
     """One client's residuals so far: their sum S, the sum Q of their squared norms, and their count k."""
 
-    total: DeviceArray = None
+    #: On the host, where a GPU that fails cannot lose it. None before the first round.
+    total: Any = None
     squares: float = 0.0
     rounds: int = 0
     size: float = 1.0
@@ -34,7 +35,7 @@ class Track:
         """The track with its first `count` columns replaced by those at `sources`, where -1 is a new column of 0."""
         if self.total is None:
             return self
-        total = to_host(self.total)
+        total = self.total
         return replace(self, total=np.concatenate([np.append(total[:count], 0)[sources], total[count:]]))
 
 
@@ -58,7 +59,7 @@ def extend(tracks: list[Track], columns: Columns, sizes: Array, enrolled: int) -
     """
     device, count = columns.device, columns.clients
     scale = count / (count - 1) * (enrolled - 1) / enrolled
-    totals = [device.empty((columns.width,), "float64") for _ in tracks]
+    totals = [np.empty(columns.width) for _ in tracks]
     squares = device.put(np.array([track.squares for track in tracks]))
     for span, block in columns.blocks("float64"):
         # The mean of equal numbers may be off by rounding. With one client taken off first, they give exactly 0.
@@ -66,8 +67,8 @@ def extend(tracks: list[Track], columns: Columns, sizes: Array, enrolled: int) -
         residuals -= residuals.mean(0)
         residuals *= scale
         squares += device.xp.linalg.vecdot(residuals, residuals)
-        for total, track, residual in zip(totals, tracks, residuals, strict=True):
-            total[span] = residual if track.total is None else residual + device.put(track.total[span])
+        for total, track, residual in zip(totals, tracks, to_host(residuals), strict=True):
+            total[span] = residual if track.total is None else residual + track.total[span]
     return [
         Track(total, float(square), track.rounds + 1, float(size))
         for total, square, track, size in zip(totals, to_host(squares), tracks, sizes, strict=True)
@@ -78,7 +79,7 @@ def _gram_of_means(tracks: list[Track], device: Device) -> Array:
     gram = device.put(np.zeros((len(tracks), len(tracks))))
     step = max(device.block_bytes() // (8 * len(tracks)), 1024)
     for start in range(0, len(tracks[0].total), step):
-        block = device.xp.stack([device.put(track.total[start : start + step]) for track in tracks])
+        block = device.put(np.stack([track.total[start : start + step] for track in tracks]))
         gram += block @ block.T
     rounds = np.array([track.rounds for track in tracks], dtype=float)
     means: Array = to_host(gram) / np.outer(rounds, rounds)

@@ -19,14 +19,22 @@ class Device:
     """numpy, in blocks that stay in the processor's cache."""
 
     name = "cpu"
+    #: For the report: the library that did the arithmetic, and any remarks on it.
+    kernels = "numpy"
+    notes: tuple[str, ...] = ()
     xp: Any = np
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Device":
         return self
 
-    def ran_out_of_memory(self, error: RuntimeError) -> bool:
-        """Whether the CPU may succeed where this error stopped the device."""
-        return False
+    @property
+    def is_host(self) -> bool:
+        """Whether its arrays are numpy's."""
+        return self.xp is np
+
+    def fallback_note(self, error: Exception) -> str | None:
+        """What to tell the user if a plainer device may succeed where this error stopped this one; or else None."""
+        return None
 
     def block_bytes(self) -> int:
         return 1 << 19
@@ -41,10 +49,10 @@ class Device:
     def put(self, values: DeviceArray, dtype: str | None = None) -> DeviceArray:
         return np.asarray(to_host(values), dtype)
 
-    def fill(self, block: DeviceArray, start: int, rows: list[Array]) -> None:
-        """Copy one equally long piece of each client into the block, from column `start`."""
-        for target, row in zip(block[:, start : start + len(rows[0])], rows, strict=True):
-            target[:] = row
+    def staging(self, size: int, dtype: str) -> Array:
+        """Host memory in which a block is gathered, and from which `put` is quickest."""
+        flat: Array = self.empty((size,), dtype)
+        return flat
 
     def sum_of_squares(self, block: DeviceArray) -> float:
         return float(np.vecdot(block, block).sum())
@@ -61,6 +69,8 @@ class TorchDevice(Device):
     use no such product, so that switch cannot change a result.
     """
 
+    kernels = "torch"
+
     def __init__(self, name: str) -> None:
         import_module("torch")
         self.name = name if name.startswith("cuda") else f"torch-{name}"
@@ -70,10 +80,13 @@ class TorchDevice(Device):
     def xp(self) -> Any:
         return sys.modules["torch"]
 
-    def ran_out_of_memory(self, error: RuntimeError) -> bool:
-        # Only torch's allocator has an error class for it; CUDA's context and cuBLAS just say so.
+    def fallback_note(self, error: Exception) -> str | None:
+        """CUDA's failures have no common class, so any error counts. One that is not its fault will come again."""
+        # Only torch's allocator has an error class for a lack of memory; CUDA's context and cuBLAS just say so.
         said = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
-        return said or isinstance(error, self.xp.cuda.OutOfMemoryError)
+        if said or isinstance(error, self.xp.cuda.OutOfMemoryError):
+            return f"{self.name} ran out of memory, so this round ran on the CPU"
+        return f"{self.name} failed ({summary(error)}), so this round ran on the CPU; device='cpu' skips the attempt"
 
     def block_bytes(self) -> int:
         if self._target == "cpu":
@@ -90,11 +103,14 @@ class TorchDevice(Device):
     def put(self, values: DeviceArray, dtype: str | None = None) -> DeviceArray:
         if isinstance(values, np.ndarray):  # torch takes only writable, contiguous, native arrays
             values = self.xp.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
-        return values.to(self._target, getattr(self.xp, dtype) if dtype else None)
+        # Moving and converting in one call would convert on the host, and copy from that unpinned result.
+        moved = values.to(self._target)
+        return moved.to(getattr(self.xp, dtype)) if dtype else moved
 
-    def fill(self, block: DeviceArray, start: int, rows: list[Array]) -> None:
-        for index, row in enumerate(rows):
-            block[index, start : start + len(row)] = self.put(row)
+    def staging(self, size: int, dtype: str) -> Array:
+        # A GPU reads pinned memory directly. From any other, the driver first makes a pinned copy of its own.
+        flat: Array = self.xp.empty(size, dtype=getattr(self.xp, dtype), pin_memory=self._target != "cpu").numpy()
+        return flat
 
     def sum_of_squares(self, block: DeviceArray) -> float:
         return float((block * block).sum())
@@ -104,6 +120,15 @@ class TorchDevice(Device):
 
 
 CPU = Device()
+
+
+def summary(error: Exception) -> str:
+    """An error of a library in one short line, for a note.
+
+    >>> summary(RuntimeError("CUDA error: launch failure\\nFor debugging, ..."))
+    'RuntimeError: CUDA error: launch failure'
+    """
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:200]
 
 
 def to_host(values: DeviceArray) -> Array:
@@ -117,6 +142,7 @@ def cuda_available() -> bool:
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         import torch
-    except (OSError, ImportError):
+
+        return torch.cuda.is_available()
+    except (OSError, ImportError, RuntimeError):
         return False
-    return torch.cuda.is_available()

@@ -1,38 +1,41 @@
 """Rules on the distances between clients. Each needs one pass for a Gram matrix, and one to combine."""
 
-import threading
-from functools import cache
-
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import CPU, Array, to_host
+from aggregators.kernels.compiled import passes
+from aggregators.kernels.devices import Array, to_host
 from aggregators.kernels.mean import shares
 
-#: Starting a second thread takes time, so it pays only from this many multiplications on.
-_WORTH_TWO_THREADS = 5e8
-_blas = cache(ThreadpoolController)
-_LIMITING_BLAS = threading.Lock()
+#: Every stretch of the columns gives a matrix of its own, and all are kept until they are added up.
+_MAX_PARTIAL_BYTES = 4 << 20
 
 
-def _products(columns: Columns, centre: int | None) -> Array:
-    if columns.device is not CPU or columns.clients**2 * columns.width < _WORTH_TWO_THREADS:
-        return _products_in_one_thread(columns, centre)
-    # The matrix has few rows and very many columns, and BLAS's threads gain nothing on that shape.
-    # So BLAS is held to one thread, and two threads of ours take half the columns each.
-    with _LIMITING_BLAS, _blas().limit(limits=1, user_api="blas"):
-        front, back = columns.in_two_threads(lambda _, half: _products_in_one_thread(half, centre))
-    total: Array = front + back
-    return total
+def gram_about(columns: Columns, centre: Array | None) -> Array:
+    """All inner products of the updates less `centre`, in float64. None stands for the origin."""
+    if passes.covers(columns, passes.MAX_GRAM):
+        products, scratch = passes.gram_about, 2 << 20
+    else:
+        products, scratch = _products, columns.block_bytes("float64", _block_width(columns))
+    partial = columns.in_threads(
+        lambda span, stretch: products(stretch, None if centre is None else centre[span]),
+        scratch,
+        most=max(_MAX_PARTIAL_BYTES // (8 * columns.clients**2), 2),
+    )
+    return sum(partial[1:], partial[0])
 
 
-@np.errstate(all="ignore")  # bad values are caught afterwards
-def _products_in_one_thread(columns: Columns, centre: int | None) -> Array:
-    total = columns.device.put(np.zeros((columns.clients, columns.clients)))
-    for _, block in columns.trusted().blocks("float64", min_width=min(8192, 2**19 // columns.clients)):
-        centred = block if centre is None else block - block[centre]
-        total += centred @ centred.T
+def _block_width(columns: Columns) -> int:
+    return min(8192, 2**19 // columns.clients)
+
+
+def _products(columns: Columns, centre: Array | None) -> Array:
+    device = columns.device
+    total = device.put(np.zeros((columns.clients, columns.clients)))
+    for span, block in columns.blocks("float64", _block_width(columns)):
+        if centre is not None:
+            block -= device.put(centre[span], "float64")
+        total += block @ block.T
     return to_host(total)
 
 
@@ -48,16 +51,23 @@ def gram_matrix(columns: Columns) -> Array:
     If the updates are much longer than their differences, rounding drowns the distances. The products are then
     taken again with the most central client as the origin. The mean would not do: one distant client moves it.
     """
-    gram = _products(columns, None)
+    gram = gram_about(columns.trusted(), None)
     columns.screen(float(np.trace(gram)))
     spread = np.median(squared_distances(gram), axis=1)
     medoid = int(spread.argmin())
     if spread[medoid] < 1e-8 * gram[medoid, medoid]:
-        return _products(columns, medoid)
+        return gram_about(columns.trusted(), columns.of_clients(np.array([medoid])).matrix()[0])
     return gram
 
 
 def squared_norms(columns: Columns) -> Array:
+    """The squared length of each update, in float64."""
+    norms = passes.squared_norms if passes.covers(columns) else _squared_norms
+    partial = columns.in_threads(lambda _, stretch: norms(stretch), columns.block_bytes("float64"))
+    return sum(partial[1:], partial[0])
+
+
+def _squared_norms(columns: Columns) -> Array:
     total = columns.device.put(np.zeros(columns.clients))
     for _, block in columns.blocks("float64"):
         total += columns.device.xp.linalg.vecdot(block, block)

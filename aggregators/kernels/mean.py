@@ -4,7 +4,8 @@ import numpy as np
 from scipy.linalg.blas import get_blas_funcs
 
 from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import CPU, Array, DeviceArray
+from aggregators.kernels.compiled import passes
+from aggregators.kernels.devices import Array, DeviceArray
 
 _PIECE = 1 << 17
 
@@ -18,7 +19,10 @@ def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> D
     """
     out = columns.output() if out is None else out
     columns, weights = columns.unmixed(weights)
-    if columns.device is CPU:
+    if passes.covers(columns):
+        columns.in_threads(lambda span, stretch: passes.weighted_sum_into(out[span], stretch, weights))
+        return out
+    if columns.device.is_host:
         _accumulate(columns, weights.tolist(), out)
         return out
     factors = columns.device.put(weights[:, None], columns.dtype)

@@ -26,6 +26,17 @@ class MixedColumns(Columns):
     def of_clients(self, chosen: Array) -> Columns:
         return replace(self, mixture=self.mixture[chosen], clients=len(chosen))
 
+    @property
+    def exact_dtype(self) -> str:
+        return "float64"
+
+    @property
+    def reading_bytes(self) -> int:
+        return 3 * self._as_sent().block_bytes("float64")
+
+    def pieces(self, dtype: str) -> Iterator[tuple[slice, list[Array]]]:
+        return ((span, list(block)) for span, block in self.blocks(dtype))
+
     def blocks(self, dtype: str | None = None, min_width: int = 2048) -> Iterator[tuple[slice, DeviceArray]]:
         mixture = self.device.put(self.mixture)
         # A GPU may round the inputs of a float32 matrix product to TF32, so this one is in float64.

@@ -1,64 +1,26 @@
 """Rules on the order of each coordinate's values: the median, and means of the middle values."""
 
-from functools import cache
-
 import numpy as np
 
 from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import CPU, DeviceArray
+from aggregators.kernels.compiled import passes
+from aggregators.kernels.devices import DeviceArray
+from aggregators.kernels.networks import selection_network
 
-#: Past this many clients, sorting each column beats a network of whole-row comparisons.
+#: Past this many clients, sorting each column beats a network of numpy's whole-row comparisons.
 _MAX_NETWORK = 64
 _NETWORK_WIDTH = 65536
-#: Starting a second thread takes time, so it pays only from this many values on.
-_WORTH_TWO_THREADS = 1.5e7
-
-
-@cache
-def selection_network(size: int, trim: int) -> list[tuple[int, int, bool, bool]]:
-    """The comparisons that bring the middle values of `size` rows into the middle rows, in any order.
-
-    A sorting network is a fixed list of steps, each of which puts the minimum of two rows in one and the maximum
-    in the other. The steps do not depend on the values, so each works on all columns at once. This is Batcher's
-    merge exchange network, without the steps that the sum of all but `trim` rows at each end does not need.
-
-    A step is (low row, high row, whether the minimum is needed, whether the maximum is).
-
-    >>> selection_network(3, trim=1)
-    [(0, 2, True, True), (0, 1, False, True), (1, 2, True, False)]
-    """
-    pairs = []
-    top = stride = 1 << max(size - 1, 1).bit_length() - 1
-    while stride:
-        merge, phase, distance = top, 0, stride
-        while distance:
-            pairs += [(i, i + distance) for i in range(size - distance) if i & stride == phase]
-            merge, phase, distance = merge // 2, stride, merge - stride
-        stride //= 2
-    # Go backwards from the middle rows. A step can be dropped if nothing later reads either of its rows,
-    # or if both are only added up afterwards, since their order does not change the sum.
-    needed = set(range(trim, size - trim))
-    only_summed = set(needed)
-    steps = []
-    for low, high in reversed(pairs):
-        if {low, high} <= only_summed or not {low, high} & needed:
-            continue
-        steps.append((low, high, low in needed, high in needed))
-        needed |= {low, high}
-        only_summed -= {low, high}
-    return steps[::-1]
 
 
 def _middle_rows(block: DeviceArray, spare: DeviceArray, trim: int) -> list[DeviceArray]:
     rows = list(block)
-    minimum, maximum = CPU.xp.minimum, CPU.xp.maximum
     for low, high, keep_low, keep_high in selection_network(len(rows), trim):
         first, second = rows[low], rows[high]
         if keep_low:
-            rows[low] = minimum(first, second, out=spare)
+            rows[low] = np.minimum(first, second, out=spare)
             spare = first
         if keep_high:
-            maximum(first, second, out=second)
+            np.maximum(first, second, out=second)
     return rows[trim : len(rows) - trim]
 
 
@@ -69,16 +31,20 @@ def trimmed_mean(columns: Columns, trim: int) -> DeviceArray:
     [4.0]
     """
     out = columns.output()
-    if columns.device is CPU and columns.clients * columns.width >= _WORTH_TWO_THREADS:
-        columns.in_two_threads(lambda span, half: _trim_into(out[span], half, trim))
+    if passes.covers(columns, passes.MAX_NETWORK):
+        columns.in_threads(lambda span, part: passes.formula_into(out[span], part, "trimmed_mean", trim, columns.dtype))
     else:
-        _trim_into(out, columns, trim)
+        scratch = columns.block_bytes(min_width=_NETWORK_WIDTH if _uses_network(columns) else 0)
+        columns.in_threads(lambda span, part: _trim_into(out[span], part, trim), scratch)
     return out
 
 
+def _uses_network(columns: Columns) -> bool:
+    return columns.device.is_host and columns.clients <= _MAX_NETWORK
+
+
 def _trim_into(out: DeviceArray, columns: Columns, trim: int) -> None:
-    device, count = columns.device, columns.clients
-    use_network = device is CPU and count <= _MAX_NETWORK
+    device, count, use_network = columns.device, columns.clients, _uses_network(columns)
     spare = None
     for span, block in columns.blocks(min_width=_NETWORK_WIDTH if use_network else 0):
         total = out[span]
@@ -103,7 +69,18 @@ def mean_around_median(columns: Columns, keep: int) -> DeviceArray:
     >>> mean_around_median(Columns([[np.array([value]) for value in (0.0, 1, 5, 6, 7)]], 5), 3).tolist()
     [6.0]
     """
-    out, device, count = columns.output(), columns.device, columns.clients
+    out = columns.output()
+    if passes.covers(columns, passes.MAX_NETWORK):
+        dtype = columns.exact_dtype
+        columns.in_threads(lambda span, part: passes.formula_into(out[span], part, "mean_around_median", keep, dtype))
+    else:
+        scratch = 3 * columns.block_bytes("float64")
+        columns.in_threads(lambda span, part: _around_median_into(out[span], part, keep), scratch)
+    return out
+
+
+def _around_median_into(out: DeviceArray, columns: Columns, keep: int) -> None:
+    device, count = columns.device, columns.clients
     ranks = device.put(np.arange(count)[:, None])
     # In float32, rounding would often decide which of two values is nearer.
     for span, block in columns.blocks("float64"):
@@ -113,4 +90,3 @@ def mean_around_median(columns: Columns, keep: int) -> DeviceArray:
         # that lies further from the median than the one `keep` places above it.
         start = (ordered[: count - keep] + ordered[keep:] < twice_the_median).sum(0)
         out[span] = (ordered * ((start <= ranks) & (ranks < start + keep))).sum(0) / keep
-    return out

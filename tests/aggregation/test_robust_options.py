@@ -28,9 +28,7 @@ def test_mixing_gives_the_rule_on_the_means_of_the_nearest(name, width, dtype, d
         np.testing.assert_allclose(column(reply, "weight")[:9] @ rows, reply["vector"], atol=1e-5, rtol=0)
 
 
-def test_mixing_works_tensor_by_tensor_and_in_two_threads(monkeypatch):
-    monkeypatch.setattr("aggregators.kernels.order._WORTH_TWO_THREADS", 0)
-    monkeypatch.setattr("aggregators.kernels.geometry._WORTH_TWO_THREADS", 0)
+def test_mixing_works_tensor_by_tensor_and_in_several_threads(many_threads):
     rows = unlike(7, 9)
     for name, options in (("median", {}), ("multi_krum", {}), ("clipped_mean", {"per_tensor": True})):
         found, expected = (

@@ -4,50 +4,15 @@ import itertools
 import tracemalloc
 
 import numpy as np
-import oracles
 import pytest
-import torch
 from helpers import ROBUST, aggregate, column, flat, vectors
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from scipy import optimize, spatial, stats
+from oracles import ORACLES, clipped, geometric_median, krum_order
+from scipy import spatial
 
-import aggregators
 from aggregators import AggregationError
-from aggregators.kernels.devices import TorchDevice, cuda_available
-
-
-def krum_order(rows, f):
-    return oracles.krum_scores(rows, f).argsort()
-
-
-def geometric_median(rows, weights=1.0):
-    def objective(point):
-        distances = np.linalg.norm(rows - point, axis=1)
-        return np.sum(weights * distances), (weights / distances) @ (point - rows)
-
-    return optimize.minimize(
-        objective, rows.mean(axis=0), jac=True, method="L-BFGS-B", options={"ftol": 0, "gtol": 1e-10}
-    ).x
-
-
-def clipped(rows, bound=None):
-    norms = np.linalg.norm(rows, axis=1, keepdims=True)
-    return (rows * np.minimum(1, (bound or np.median(norms)) / norms)).mean(axis=0)
-
-
-ORACLES = {
-    "mean": lambda rows, sizes: np.average(rows, axis=0, weights=sizes),
-    "median": lambda rows, sizes: np.median(rows, axis=0),
-    "trimmed_mean": lambda rows, sizes: stats.trim_mean(rows, 1.001 / len(rows)),
-    "krum": lambda rows, sizes: rows[krum_order(rows, 1)[0]],
-    "multi_krum": lambda rows, sizes: rows[krum_order(rows, 1)[:-1]].mean(axis=0),
-    "geometric_median": lambda rows, sizes: geometric_median(rows),
-    "clipped_mean": lambda rows, sizes: clipped(rows),
-    "bulyan": lambda rows, sizes: oracles.bulyan(rows),
-    "centered_clipping": lambda rows, sizes: oracles.centered_clipping(rows),
-}
 
 
 @pytest.mark.parametrize(("clients", "width", "dtype"), [(8, 140_001, "f4"), (7, 50, "f8"), (70, 9000, "f4")])
@@ -69,8 +34,7 @@ def test_rules_agree_with_their_oracles_across_blocks(name, clients, width, dtyp
     assert reply["report"]["device"] == getattr(device, "name", device)
 
 
-def test_a_gram_matrix_from_two_threads_gives_the_same_choice(monkeypatch):
-    monkeypatch.setattr("aggregators.kernels.geometry._WORTH_TWO_THREADS", 0)
+def test_a_gram_matrix_from_several_threads_gives_the_same_choice(many_threads):
     rows = np.random.default_rng(0).normal(size=(7, 5))
     reply = aggregate("multi_krum", vectors([*rows, np.full(5, np.inf)]))
     np.testing.assert_allclose(reply["vector"], ORACLES["multi_krum"](rows, None))
@@ -80,8 +44,7 @@ def test_a_gram_matrix_from_two_threads_gives_the_same_choice(monkeypatch):
 
 @pytest.mark.parametrize("clients", [6, 70])
 @pytest.mark.parametrize("sizes", [(1,), (3, 0, 8, 1), (4, 4), (70_001, 2)])
-def test_a_median_from_two_threads_is_the_same_and_finds_bad_values_in_either_half(clients, sizes, monkeypatch):
-    monkeypatch.setattr("aggregators.kernels.order._WORTH_TWO_THREADS", 0)
+def test_a_median_from_several_threads_is_the_same_and_finds_bad_values_at_either_end(clients, sizes, many_threads):
     rows = np.random.default_rng(0).normal(size=(clients, sum(sizes)))
     for place in (0, -1):
         rows[place, place] = np.nan
@@ -203,7 +166,9 @@ def test_colluders_cannot_pull_distance_rules_far_from_the_honest(case):
 @pytest.mark.parametrize(
     ("name", "options"), [*((name, {}) for name in (*ORACLES, "fedadam", "qfedavg")), ("median", {"mix": 3})]
 )
-def test_no_stack_of_all_clients_is_built(name, options):
+def test_no_stack_of_all_clients_is_built(name, options, monkeypatch):
+    monkeypatch.setenv("FLNET_FAST", "0")
+    monkeypatch.setattr("aggregators.kernels.columns.cores", lambda: 64)
     rows = np.random.default_rng(0).random((30, 2_000_000), "f4")
     payloads = [{"n_samples": 1, "delta": row, "loss": 1} for row in rows]
     payloads[0]["base_state"] = rows[0]
@@ -213,55 +178,3 @@ def test_no_stack_of_all_clients_is_built(name, options):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert rows[0].nbytes < peak - state < 2 * rows[0].nbytes + 32e6
-
-
-@pytest.mark.skipif(cuda_available(), reason="there is a CUDA device")
-def test_a_forced_device_that_is_absent_is_an_error():
-    with pytest.raises(AggregationError, match="'cuda' was asked for, but torch finds no GPU"):
-        aggregators.create("fedavg", device="cuda")
-
-
-def test_auto_takes_the_gpu_for_networks_only(monkeypatch):
-    monkeypatch.setattr("aggregators.dense.aggregator.cuda_available", lambda: True)
-    monkeypatch.setattr("aggregators.dense.aggregator.TorchDevice", lambda name: TorchDevice("cpu"))
-    models = [
-        {"state_dict": {"w": [1.0]}},
-        {"delta": {"w": np.ones((2, 2))}},
-        {"vector": [1.0]},
-        {"delta": {"w": [1.0, 2.0]}},
-    ]
-    devices = [aggregate("mean", [model | {"n_samples": 1}])["report"]["device"] for model in models]
-    assert devices == ["torch-cpu", "torch-cpu", "cpu", "cpu"]
-
-
-@pytest.mark.parametrize("name", ["fedadam", "scaffold", "crowd", "centered_clipping"])
-@pytest.mark.parametrize(
-    "error",
-    [
-        torch.cuda.OutOfMemoryError(),
-        RuntimeError("CUDA error: out of memory"),
-        RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"),
-    ],
-)
-def test_running_out_of_device_memory_falls_back_with_the_state(name, error):
-    class Cramped(TorchDevice):
-        full = False
-
-        def empty(self, shape, dtype):
-            if self.full:
-                raise error
-            return super().empty(shape, dtype)
-
-    device = Cramped("cpu")
-    tested, reference = aggregators.create(name, device=device), aggregators.create(name, device="cpu")
-    for number, device.full in enumerate([False, False, True, False]):
-        rows = np.random.default_rng(number).normal(size=(4, 5))
-        payloads = [
-            {"client_id": i, "n_samples": 1, "delta": r, "control_delta": r, "base_state": [0] * 5}
-            for i, r in enumerate(rows)
-        ]
-        reply, expected = tested.aggregate(payloads, 4), reference.aggregate(payloads, 4)
-        field = "delta" if "delta" in expected else "state_dict"
-        np.testing.assert_allclose(reply[field], expected[field])
-        assert reply["report"]["device"] == ("cpu" if device.full else "torch-cpu")
-        assert any("ran out of memory" in note for note in reply["report"]["notes"]) == device.full

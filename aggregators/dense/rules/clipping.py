@@ -67,7 +67,7 @@ class CenteredClipping(WeighableRule):
 
     def combine_robustly(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
         centre = context.state.get("centre", np.zeros(columns.width, columns.dtype))
-        gram = clipping.gram_about(columns, centre)
+        gram = geometry.gram_about(columns, centre)
         final, factors = clipping.centered_weights(gram, weights, self.radius, self.iterations)
         values = clipping.moved_centre(columns.trusted(), centre, final)
         context.state["centre"] = to_host(values).copy()
