@@ -1,7 +1,7 @@
 """What every model family provides: a learner for the clinic, and a predictor for afterwards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -193,6 +193,17 @@ class Learner(ABC):
     @classmethod
     def terms(cls, template: Any, task: Task) -> dict[str, str]:
         """What the clinics' copies of a team's own model must have in common. The handshake compares it."""
+        return {}
+
+    @classmethod
+    def implied_options(cls, contract: Contract, chosen: Collection[str], rounds: int | None) -> dict[str, Any]:
+        """The aggregator's options that must be settled before the number of rounds is.
+
+        Args:
+            contract: Under the user's own options.
+            chosen: The options that the user or the coordinator has set, and "rounds" if the user has counted those.
+            rounds: The rounds that the run has, if that is known so far.
+        """
         return {}
 
     @classmethod

@@ -7,7 +7,8 @@ import aggregators
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.base import Learner, Predictor
-from clients.learners.boosting import Boosted, BoostingLearner
+from clients.learners.boosted import Boosted
+from clients.learners.boosting import BoostingLearner
 from clients.learners.exact import ExactLearner, ExactLinear
 from clients.learners.forest import Forest, ForestLearner
 from clients.learners.linear import Linear, LogisticLearner, SVMLearner

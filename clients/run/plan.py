@@ -85,10 +85,14 @@ class Plan:
                 require_the_sum(name, instance)
                 privacy.require_rows_apart(task.known_leaks)
             contract = _first_contract(model, name, instance, given)
+            chosen = {*given, *contract.pinned} if rounds is None else {*given, *contract.pinned, "rounds"}
             if exchanges is not None:
                 overhead = 2 + len(contract.setup) + evaluates + privacy.extra_exchanges
                 overhead += 0 if privacy.epsilon is None else CALIBRATION_PARTS
                 rounds = _rounds_within(exchanges, overhead, learner, name)
+            if implied := learner.implied_options(contract, chosen, rounds):
+                given |= implied
+                contract = instance.contract(given)
             rounds, seed = _rounds(rounds, learner, contract, given), int(seed)
             settings = learner_settings(learner, options or {}, task)
             usual = _usual_options(learner, contract, task) | learner.wishes(contract, rounds, seed, template, task)

@@ -144,7 +144,7 @@ def test_an_aggregator_that_crashes_ends_everyone_with_its_error(federation):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"model": "boosting", "federated_rounds": 10}, "needs at least 24 exchanges"),
+        ({"model": "boosting", "federated_rounds": 10}, "needs at least 20 exchanges"),
         ({"federated_rounds": 1}, "needs at least 4 exchanges"),
         ({"model": "tree"}, "there is no model 'tree'"),
         ({"aggregator_options": "trim=1"}, "option trim: is not an option here"),

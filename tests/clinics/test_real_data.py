@@ -16,7 +16,7 @@ def figures(clinics, *arguments, **settings):
 
 @pytest.mark.parametrize(
     ("name", "floor"),
-    [("logistic", 0.657), ("svm", 0.657), ("mlp", 0.662), ("forest", 0.664), ("boosting", 0.670)],
+    [("logistic", 0.657), ("svm", 0.657), ("mlp", 0.662), ("forest", 0.664), ("boosting", 0.671)],
 )
 def test_five_iid_clinics(name, floor, real):
     found = figures(partition(real, 5), name)

@@ -99,11 +99,11 @@ def test_odds_ratios_match_statsmodels_and_say_what_cannot_be_estimated(dataset)
     assert table["odds_ratio"].between(penalized["ci_low"], penalized["ci_high"])[unmarked].all()
 
 
-def test_boosting_grows_the_same_model_on_any_partition(dataset, tmp_path):
+@pytest.mark.parametrize("width", [1, 4])
+def test_boosting_grows_the_same_model_on_any_partition(width, dataset, tmp_path):
     settings = ((1, "iid"), (5, "age"), (20, "round-robin"))
-    models = [
-        simulate(partition(dataset, *setting), "boosting", rounds=30, baselines=False).model for setting in settings
-    ]
+    run = {"rounds": 10, "options": {"parallel_trees": width}, "baselines": False}
+    models = [simulate(partition(dataset, *setting), "boosting", **run).model for setting in settings]
     assert len({model.save(tmp_path).read_text() for model in models}) == 1
 
 

@@ -291,13 +291,17 @@ def test_exact_regression_ends_at_the_pooled_fit_of_those_who_stayed(clinics):
     np.testing.assert_allclose(model.probabilities(clinics.test), alone.model.probabilities(clinics.test), atol=1e-7)
 
 
-def test_boosting_ends_the_tree_in_progress_when_a_clinic_leaves(clinics):
+@pytest.mark.parametrize("width", [1, 3])
+def test_boosting_ends_the_trees_in_progress_when_a_clinic_leaves(clinics, width):
     first = next(iter(clinics.clinics))
-    whole, cut = (secure_run(clinics.clinics, "boosting", 11, faults) for faults in ({}, {first: leaving(3)}))
-    (begun, *_), (ended, *later) = whole.model.predictor.trees, cut.model.predictor.trees
-    assert ended.splits == [split for split in begun.splits if split.node < 3] != begun.splits
-    assert len(later) == 2
-    assert all(any(split.node >= 3 for split in tree.splits) for tree in later)
+    whole, cut = (
+        secure_run(clinics.clinics, "boosting", 11, faults, parallel_trees=width).model.predictor.trees
+        for faults in ({}, {first: leaving(3)})
+    )
+    for begun, ended in zip(whole[:width], cut[:width], strict=True):
+        assert ended.splits == [split for split in begun.splits if split.node < 3] != begun.splits
+    assert len(cut) == 3 * width
+    assert all(any(split.node >= 3 for split in tree.splits) for tree in cut[width:])
 
 
 def test_void_exchanges_beyond_the_spare_ones_shorten_training(dataset):

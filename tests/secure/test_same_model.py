@@ -30,9 +30,10 @@ def test_exact_regression_is_the_plain_one_even_under_separation(unequal, l2):
     assert secure.model.calibration.threshold == pytest.approx(plain.model.calibration.threshold, abs=1e-8)
 
 
-def test_boosting_grows_the_same_trees(unequal):
-    plain, secure = both(unequal, "boosting", rounds=22)
-    assert len(plain.model.predictor.trees) > 4
+@pytest.mark.parametrize("width", [1, 8])
+def test_boosting_grows_the_same_trees(unequal, width):
+    plain, secure = both(unequal, "boosting", rounds=10, options={"parallel_trees": width})
+    assert len(plain.model.predictor.trees) >= 3 * width
     assert secure.model.to_json() == plain.model.to_json()
 
 
