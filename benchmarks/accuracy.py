@@ -26,7 +26,7 @@ def pooled_xgboost(dataset, test):
     train = dataset.cohort.take(dataset.cohort.patients % 5 != 0)
     features, start = train.design(), time.perf_counter()
     model = xgboost.XGBClassifier(
-        n_estimators=124, max_depth=4, learning_rate=0.1, reg_lambda=100, colsample_bytree=0.4
+        n_estimators=112, max_depth=4, learning_rate=0.107, reg_lambda=100, colsample_bytree=0.4
     )
     model.fit(features, train.labels)
     seconds = time.perf_counter() - start
@@ -42,6 +42,8 @@ if __name__ == "__main__":
     iid = partition(dataset, 5)
     for model in ("logistic", "svm", "mlp", "logistic-exact", "forest", "boosting"):
         federated(f"5 iid: {model}", iid, model)
+    federated("5 iid: boosting, as the tool's default", iid, "boosting", rounds=20, options={"parallel_trees": 23})
+    federated("5 iid: boosting, one tree at a time", iid, "boosting", options={"parallel_trees": 1})
     pooled_xgboost(dataset, iid.test)
     federated("5 iid: svm, gradient_step", iid, "svm", "gradient_step")
     federated("130 round-robin: logistic", partition(dataset, 130, "round-robin"))

@@ -20,7 +20,7 @@ MAX_STAGE_SHRINKAGE = 1.25
 class BoostingOptions(Options):
     exchanges: Annotated[Count, Field(ge=2)] = Field(500, description="to fit the model into, set-up included")
     parallel_trees: Annotated[PositiveCount, Field(le=boosting.MAX_PARALLEL_TREES)] = Field(
-        1, description="trees that grow at once; the model `boosting` asks for 8"
+        1, description="trees that grow at once; the model `boosting` usually asks for 8"
     )
     n_trees: PositiveCount | None = Field(None, description="stop early after so many trees")
     max_depth: Annotated[PositiveCount, Field(le=10)] = Field(4, description="levels of a tree")

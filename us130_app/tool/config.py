@@ -23,7 +23,7 @@ class ToolConfig(RunConfig):
     """Loosely typed: a value that the SDK refused would leave the other clinics waiting."""
 
     federated_rounds: int = Field(
-        default=24, description="Exchanges in all, set-up, calibration and evaluation included. Boosting wants 500."
+        default=24, description="Exchanges in all, set-up, calibration and evaluation included. Boosting is best at 60."
     )
     model: str = Field(default="logistic", description="The model family.", examples=list(LEARNERS))
     aggregator: str = Field(default=AUTO, description="A registered aggregator's name, or auto for the model's own.")
