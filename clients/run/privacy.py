@@ -19,6 +19,8 @@ COLLUDERS_OPTION = "secure.colluders"
 #: A void exchange is made again. Further ones come out of the training rounds.
 SPARE_EXCHANGES = 2
 DEFAULT_DELTA = 1e-6
+#: How the warning of `too_few_patients` begins.
+TOO_FEW_PATIENTS = "warning: too few patients for epsilon"
 _RANGES = {"epsilon": (0.01, 1000), "delta": (1e-15, 0.01)}
 #: The norm of the noise that training leaves in a mean gradient. On US-130, this much costs about 0.02 of AUROC.
 _TOLERABLE_NOISE = 0.008
@@ -72,7 +74,7 @@ class Privacy:
         count = "by their noisy count, there are fewer" if noisy else f"there are {patients:,.0f}"
         masks = ", turn secure on, which needs less noise" if not self.secure and clinics >= 3 else ""
         return (
-            f"warning: too few patients for epsilon {self.epsilon:g}. It takes about {float(f'{needed:.2g}'):,.0f}, "
+            f"{TOO_FEW_PATIENTS} {self.epsilon:g}. It takes about {float(f'{needed:.2g}'):,.0f}, "
             f"and {count}. The guarantee holds, but the noise may leave the model worse than none; "
             f"add patients{masks}, or raise epsilon"
         )

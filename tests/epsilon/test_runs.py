@@ -207,6 +207,7 @@ def test_the_commands_state_the_guarantee_its_limits_and_its_cost(us130, frame, 
     code, out, _ = us130("run", *common, "--secure", "--out", "run")
     assert code == 0
     assert out.index("too few patients") < out.index("AUROC") < out.index("epsilon 2 and delta 1e-07")
+    assert out.count("too few patients for epsilon") == 1
     privacy = json.loads((tmp_path / "run/metrics.json").read_text())["privacy"]
     assert [privacy[name] for name in ("secure", "epsilon", "delta", "unit")] == [True, 2, 1e-7, "patient"]
     plain = simulate(partition(load("rows.csv"), 3), baselines=False).metrics["federated"]["auroc"]

@@ -14,7 +14,7 @@ from clients.learners.exact import ExactLinear
 from clients.model import Model
 from clients.run.options import CLIENT, learner_settings, parse_options
 from clients.run.plan import fitting_aggregators
-from clients.run.privacy import NO_PRIVACY, Privacy
+from clients.run.privacy import NO_PRIVACY, TOO_FEW_PATIENTS, Privacy
 from clients.tables.task import Task
 from clients.us130.task import US130
 from us130_app.choices import ATTACKS, PARTITIONS
@@ -123,7 +123,9 @@ def run(
     report = result.save(out)
     figures = result.table()
     table([title(result.metrics), *figures.columns], figures.itertuples())
-    say(*result.remarks())
+    # The clinics give the same warning from their noisy count. It stays in the report, but is printed only once.
+    warned = any(warning.startswith(TOO_FEW_PATIENTS) for warning in study.warnings)
+    say(*(line for line in result.remarks() if not (warned and line.startswith(TOO_FEW_PATIENTS))))
     _show_drivers(result)
     say(f"Model and figures: {out}", f"Report: {report}")
 
