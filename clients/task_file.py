@@ -169,7 +169,8 @@ def read_task(path: Path) -> Task:
         text = charset_normalizer.from_bytes(path.read_bytes(), threshold=1, cp_isolation=ENCODINGS).best()
         # Text that was pasted from a document or a chat has no-break spaces, which TOML refuses.
         lines = str(text or "").removeprefix("\ufeff").replace("\u00a0", " ").splitlines()
-        return task_from(tomllib.loads("\n".join(lines)))
+        # It may also still have its code fence. Those lines are emptied, so that errors give the right line.
+        return task_from(tomllib.loads("\n".join("" if line.startswith("```") else line for line in lines)))
     except OSError as error:
         cause = f"{error.strerror}; give a file that `us130 new-task` wrote, or module:TASK"
     except (tomllib.TOMLDecodeError, RecursionError) as error:

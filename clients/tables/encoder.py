@@ -119,7 +119,7 @@ def _sites(table: Table, task: Task) -> Array:
 
     def site(cell: str) -> str:
         name = " ".join(printable(cells.identifier(cell), 100).split())
-        return first_spelling.setdefault(name.casefold(), name)
+        return first_spelling.setdefault(name.casefold().translate(cells.AS_TYPED), name)
 
     return table.parse(column, site, object)
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from clients.tables.cells import is_no, is_yes, plain_value
+from clients.tables.cells import AS_TYPED, is_no, is_yes, plain_value
 
 #: Larger values would overflow float32 when they are squared.
 MAX_NUMBER = 1e15
@@ -17,7 +17,7 @@ _OTHER_MARK = {".": ",", ",": "."}
 
 def _bare(cell: str) -> str:
     text = "".join(unicodedata.normalize("NFKC", cell).split()).casefold()
-    return text.removeprefix("'").replace("\u2212", "-").replace("\u2019", "'")
+    return text.removeprefix("'").replace("\u2212", "-").translate(AS_TYPED)
 
 
 def _decimal_mark(text: str) -> str | None:

@@ -116,6 +116,15 @@ def test_sites_are_the_clinics_unless_a_partition_is_asked_for(ward, sepsis):
         partition(dataset, 3, "specialty")
 
 
+def test_a_word_processors_apostrophes_and_dashes_make_no_new_site_or_level():
+    task = Task([Category("illness", ["none", "Crohn's", "non-small"])], "y", site="site")
+    sites = ["St. Mary's", "St. Mary\u2019s", "Nord\u2013Ost", "Nord-Ost"]
+    rows = pd.DataFrame({"site": sites, "illness": ["Crohn\u2019s", "non\u2013small"] * 2, "y": [0, 1, 0, 1]})
+    cohort = load(rows, task=task).cohort
+    assert cohort.sites.tolist() == [sites[0], sites[0], sites[2], sites[2]]
+    assert cohort.values[:, 0].tolist() == [1, 2, 1, 2]
+
+
 def test_derive_sees_one_sites_rows_at_a_time(ward, sepsis):
     task = sepsis.adding(Number("peers", centre=200, unit=100), derive=lambda rows: [len(rows)] * len(rows))
     expected = ward.groupby("hospital")["age"].transform("count")
@@ -173,6 +182,11 @@ MINIMAL = '[outcome]\ncolumn = "y"\n[features.x]\ntitle = "Größe"\ncentre = 3\
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_task_file_is_read_however_an_editor_saved_it(encoding, tmp_path):
     (tmp_path / "t.toml").write_bytes(MINIMAL.replace("\n", "\r\n").replace(" =", "\u00a0=").encode(encoding))
+    assert read_task(tmp_path / "t.toml").features == (Number("x", "Größe", 3, missing=[-9]),)
+
+
+def test_a_task_file_that_was_pasted_with_its_code_fence_is_read(tmp_path):
+    (tmp_path / "t.toml").write_text(f"```toml\n{MINIMAL}\n```\n", encoding="utf-8")
     assert read_task(tmp_path / "t.toml").features == (Number("x", "Größe", 3, missing=[-9]),)
 
 
