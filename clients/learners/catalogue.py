@@ -24,6 +24,7 @@ _LEARNERS: list[type[Learner]] = [
     ForestLearner,
     BoostingLearner,
 ]
+#: A model file names its predictor by `kind`, so each of these needs one of its own, and fields that unpack tensors.
 _PREDICTORS: list[type[Predictor]] = [Linear, Network, ExactLinear, Forest, Boosted]
 LEARNERS = {learner.name: learner for learner in _LEARNERS}
 PREDICTORS = {predictor.kind: predictor for predictor in _PREDICTORS}
