@@ -64,6 +64,7 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
         pytest.skip("needs Chromium on the PATH")
     probe = """const page = frames[0].document, root = page.documentElement;
         const folded = {height: root.scrollHeight, shown: [...page.images].filter(one => one.checkVisibility()).length};
+        folded.figures = page.querySelector('.phone-fold table').checkVisibility();
         page.querySelectorAll('details').forEach(fold => fold.open = true);
         document.title = JSON.stringify({
         overflow: root.scrollWidth - root.clientWidth,
@@ -90,7 +91,8 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
     runs = json.loads((folder / "report.json").read_text())["runs"]
     moving = sum(np.ptp([point["auroc"] for point in run["course"]]) > 0.001 for run in runs)
     assert (seen["shown"], len(seen["images"])) == (2, 2 + 3 * 6 + moving)
-    assert width < 1000 or seen["height"] < 3 * 700
+    assert seen["height"] < 3 * (700 if width > 1000 else 844), "three screens of a laptop, or of a phone"
+    assert seen["figures"] == (width > 1000)
     assert all(300 <= shown <= width for shown in seen["images"])
     assert seen["answer"] < 500
 
