@@ -1,6 +1,7 @@
 """Today's rounds against an earlier commit's, taking turns in one run: python benchmarks/against_release.py [COMMIT]
 
-Exits 1 if any round takes over a tenth longer than the commit's.
+Exits 1 if a round on arrays takes over a tenth longer than the commit's, or a packed round misses its floor.
+Wall time counts, since that is what the clinics wait for; CPU time would add up the work of a round's threads.
 """
 
 import io
@@ -11,61 +12,107 @@ import sys
 import tarfile
 import tempfile
 import time
-from functools import cache
+from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "25b09a0"
 REPEATS = 9
 NAMES = ["mean", "median", "trimmed_mean", "krum", "geometric_median"]
 #: Clients and parameters.
-WORKLOADS = [(10, 2_000_000), (50, 1_000_000), (5, 20_000)]
+LARGE, SMALL = [(10, 2_000_000), (50, 1_000_000)], (5, 20_000)
+#: How many times as fast as the release's a packed round must be. It is held for the mean, where decoding is nearly
+#: all the work. The median is shown beside it.
+PACKED_FLOOR = 1.3
+#: No round may take over a tenth longer than before.
+USUAL_FLOOR = 1 / 1.1
 
 
 def serve():
-    """In a worker: answers each line with the CPU seconds of one round. CPU time is little moved by other programs."""
+    """In a worker: answers each line with the wall and the CPU seconds of one round."""
     from contenders import workload
 
     import aggregators
 
-    models_for = cache(workload)
+    @lru_cache(1)
+    def payloads_for(clients, parameters):
+        models, sizes = workload(clients, parameters)
+        return {
+            form: [{"state_dict": write(model), "n_samples": n} for model, n in zip(models, sizes, strict=True)]
+            for form, write in (("arrays", dict), ("packed", aggregators.pack))
+        }
+
     for line in sys.stdin:
-        name, clients, parameters = json.loads(line)
-        payloads = [{"state_dict": m, "n_samples": n} for m, n in zip(*models_for(clients, parameters), strict=True)]
-        aggregator, started = aggregators.create(name, device="cpu"), time.process_time()
+        name, form, clients, parameters = json.loads(line)
+        payloads, aggregator = payloads_for(clients, parameters)[form], aggregators.create(name, device="cpu")
+        wall, cpu = time.perf_counter(), time.process_time()
         aggregator.aggregate(payloads, clients)
-        print(time.process_time() - started, flush=True)
+        print(json.dumps({"wall": time.perf_counter() - wall, "cpu": time.process_time() - cpu}), flush=True)
 
 
-def worker(source):
+def worker(source, **settings):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # Idle BLAS threads spin, which would count as CPU time.
-    environment = os.environ | {"PYTHONPATH": str(source), "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": str(source), "OPENBLAS_NUM_THREADS": "1"} | settings
     return subprocess.Popen([sys.executable, __file__, "--serve"], env=environment, **pipes)
 
 
-def ask(process, *question):
-    print(json.dumps(question), file=process.stdin, flush=True)
-    return float(process.stdout.readline())
+def take_turns(workers, repeats, *question):
+    """For each worker, its rounds' times. A first round may compile, so it is left out."""
+    times = [[] for _ in workers]
+    for _ in range(1 + repeats):
+        for process, own in zip(workers, times, strict=True):
+            print(json.dumps(question), file=process.stdin, flush=True)
+            own.append(json.loads(process.stdout.readline()))
+    return [own[1:] for own in times]
+
+
+def verdict(line, speed, floor):
+    print(f"{'ok  ' if speed >= floor else 'MISS'} {line}, floor {floor:.2f}", flush=True)
+    return speed >= floor
+
+
+def compared(ours, theirs):
+    """Each turn gives a ratio, and the median one counts. Returns that of wall time, and a text with both."""
+    wall, cpu = (
+        median(earlier[clock] / one[clock] for one, earlier in zip(ours, theirs, strict=True))
+        for clock in ("wall", "cpu")
+    )
+    return wall, f"{1e3 * median(one['wall'] for one in ours):.1f} ms, {wall:.2f} times as fast ({cpu:.2f} by CPU time)"
+
+
+def on_arrays(today, before, clients, parameters):
+    for name in NAMES:
+        repeats = REPEATS * (20 if parameters < 100_000 else 1)
+        speed, text = compared(*take_turns([today, before], repeats, name, "arrays", clients, parameters))
+        yield verdict(f"{clients} x {parameters:,}, {name} of arrays: {text}", speed, USUAL_FLOOR)
+
+
+def packed(paths, before, clients, parameters, floor):
+    for name in ("mean", "median"):
+        *turns, theirs = take_turns([*paths.values(), before], REPEATS, name, "packed", clients, parameters)
+        for path, ours in zip(paths, turns, strict=True):
+            speed, text = compared(ours, theirs)
+            line = f"{clients} x {parameters:,}, packed {name}, {path}: {text}"
+            yield verdict(line, speed, floor if name == "mean" else USUAL_FLOOR)
 
 
 def main(commit):
-    worst = 0
+    # A later commit may have the faster packed round already, so it need only be matched.
+    floor = PACKED_FLOOR if commit == RELEASE else USUAL_FLOOR
+    print(f"Against {commit}:")
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.check_output(["git", "archive", commit, "aggregators"], cwd=ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(earlier, filter="data")
-        with worker(ROOT) as today, worker(earlier) as before:
-            for clients, parameters in WORKLOADS:
-                for name in NAMES:
-                    repeats = REPEATS * (20 if parameters < 100_000 else 1)
-                    turns = [[ask(one, name, clients, parameters) for one in (today, before)] for _ in range(repeats)]
-                    ours, theirs = map(min, zip(*turns, strict=True))
-                    worst = max(worst, ours / theirs)
-                    print(
-                        f"{clients} x {parameters:,}, {name}: {1e3 * ours:.2f} ms, {ours / theirs:.2f} times {commit}'s"
-                    )
-    return int(worst > 1.1)
+        with worker(ROOT) as today, worker(ROOT, FLNET_FAST="0") as uncompiled, worker(earlier) as before:
+            paths = {"with fast": today, "without": uncompiled} if find_spec("numba") else {"without fast": today}
+            held = list(on_arrays(today, before, *SMALL))
+            for workload in LARGE:
+                held += [*on_arrays(today, before, *workload), *packed(paths, before, *workload, floor)]
+    return int(not all(held))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import numpy as np
 import pybase64
 
 from aggregators.kernels.devices import Array
+from aggregators.payloads.arena import Arena, from_base64
 from aggregators.payloads.fields import whole
 from aggregators.payloads.limits import Limits
 
@@ -112,8 +113,9 @@ class Decoder:
     Raises plain `ValueError`, to which the schema adds the name of the field.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, arena: Arena | None = None) -> None:
         self.limits = limits
+        self._from_base64 = arena.decode if arena else from_base64
         self._tensors = 0
         self._elements = 0
 
@@ -192,10 +194,10 @@ class Decoder:
         length = math.prod(shape) * wire.itemsize
         try:
             fits = len(data) == (length + 2) // 3 * 4
-            raw = pybase64.b64decode(data, validate=True) if fits else None
+            raw = self._from_base64(data, length) if fits else None
         except ValueError:
             raw = None
-        if raw is None or len(raw) != length:
+        if raw is None:
             raise ValueError("data is not the base64 of its declared shape and dtype; use aggregators.pack")
         values = np.frombuffer(raw, wire)
         if dtype == "bfloat16":

@@ -1,6 +1,6 @@
 """Which payloads take part in a round: those that are valid, and agree with the majority and with the run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import median_low
@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from aggregators.errors import AggregationError, PayloadError, lost_state, printable
 from aggregators.kernels.columns import SuspectValuesError
+from aggregators.kernels.cores import cores
+from aggregators.kernels.threads import in_threads
+from aggregators.payloads.arena import Arena, arenas_for
 from aggregators.payloads.codec import Decoder
 from aggregators.payloads.envelope import Layout, client_id
 from aggregators.pipeline.report import common_reasons
@@ -38,13 +41,23 @@ class Ballot:
     layout: Layout
 
 
-def validate(aggregator: "Aggregator[P, S]", raw: Any) -> Entry[P]:
+def validate_all(aggregator: "Aggregator[P, S]", payloads: Sequence[Any]) -> list[Entry[P]]:
+    """Check each payload by itself. In a large packed round that is mostly decoding, which threads can share."""
+    arenas = arenas_for(payloads, aggregator.limits)
+    if arenas is None:
+        return [validate(aggregator, raw) for raw in payloads]
+    # A team's class may have its own way to read a payload, which need not be safe in threads.
+    threads = cores() if type(aggregator).__module__.startswith("aggregators.") else 1
+    return in_threads(lambda job: validate(aggregator, *job), list(zip(payloads, arenas, strict=True)), threads)
+
+
+def validate(aggregator: "Aggregator[P, S]", raw: Any, arena: Arena | None = None) -> Entry[P]:
     """Check one payload by itself."""
     entry: Entry[P] = Entry()
     if not isinstance(raw, Mapping):
         entry.fault = "payload: must be a dict of field names to values"
         return entry
-    decoder = Decoder(aggregator.limits)
+    decoder = Decoder(aggregator.limits, arena)
     raw = {name: value for name, value in raw.items() if value is not None}
     try:
         entry.client_id = client_id(raw["client_id"], decoder) if "client_id" in raw else None

@@ -19,7 +19,7 @@ from aggregators.payloads.envelope import Layout, Payload
 from aggregators.payloads.fields import Options, validated
 from aggregators.payloads.limits import Limits
 from aggregators.payloads.replies import plain, require_finite
-from aggregators.pipeline.admission import Admission, Memory, validate
+from aggregators.pipeline.admission import Admission, Memory, validate_all
 from aggregators.pipeline.contract import Contract
 from aggregators.pipeline.meta import Meta
 from aggregators.pipeline.receipt import Receipt, Trust
@@ -254,7 +254,7 @@ class Aggregator(AppAggregator, Generic[P, S]):
             if not isinstance(data, list | tuple) or not 0 < len(data) <= self.limits.max_clients:
                 raise AggregationError(f"a round needs a list of 1 to max_clients={self.limits.max_clients} payloads")
             with np.errstate(all="ignore"):  # bad numbers are caught by checks, not by warnings
-                entries = [validate(self, raw) for raw in data]
+                entries = validate_all(self, data)
                 drop_repeats(entries)
                 this, outcome = self._combine_the_valid(Admission(self, self._memory, entries, described.round))
                 check_outcome(outcome, len(this.entries), f"{type(self).__name__}.combine")
