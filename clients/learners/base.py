@@ -91,8 +91,8 @@ class Job:
     model_name: str = ""
     #: What sets this clinic's random numbers apart from the others', if its id must not.
     salt: str | None = None
-    #: For the pooled baseline: how many clinics' rows it has.
-    pooled_from: int = 1
+    #: For a baseline: how many clinics' rows it has, which is 1 unless it is the pooled one.
+    baseline_of: int | None = None
 
     def random(self) -> np.random.Generator:
         """A new generator, which follows the seed and differs from clinic to clinic."""

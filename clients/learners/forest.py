@@ -9,12 +9,16 @@ from scipy.special import logit
 
 from aggregators import pack
 from aggregators.errors import PayloadError
+from aggregators.kernels.cores import cores
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count, Fraction, Options, PositiveCount
-from aggregators.payloads.trees import LEAF, Tree
+from aggregators.payloads.trees import Tree
 from clients.errors import InputError
 from clients.learners.base import Job, Learner, Predictor
+from clients.learners.extra_trees import ExtraTrees, Grown
+from clients.learners.leaves import Leaves
+from clients.learners.ranks import Ranks
 from clients.messages import Message, Reply, checked
 from clients.tables.cohort import Cohort
 from clients.tables.task import Task
@@ -23,6 +27,10 @@ _TREES_IN_ALL = 200
 _PRIVATE_LEAF_ROWS = 20
 #: Larger samples cost much more time, and gain under 0.001 of AUROC on US-130.
 _MAX_ROWS_A_TREE = 30_000
+#: The part of the columns that each node tries.
+_COLUMNS_TRIED = 0.3
+#: A bound on the pooled baseline's time, which would otherwise grow with the number of clinics.
+_MAX_POOLED_TREES = 500
 
 
 def export_forest(forest: Any) -> dict[str, Any]:
@@ -71,28 +79,6 @@ def export_forest(forest: Any) -> dict[str, Any]:
     return {"trees": [export(tree.tree_) for tree in trees], "n_features": int(forest.n_features_in_)}
 
 
-def leaf_probabilities(tree: dict[str, Array], features: Array) -> Array:
-    """The probability in the leaf that each row reaches.
-
-    All rows step down the tree together. A leaf is made its own child, so a row that has arrived stays
-    there, and it is enough to take the finished rows out after every fourth step.
-    """
-    leaf = tree["left"] == LEAF
-    own = np.arange(len(leaf))
-    children = np.stack([np.where(leaf, own, tree["left"]), np.where(leaf, own, tree["right"])], axis=1).ravel()
-    column, threshold = np.where(leaf, 0, tree["feature"]).astype(np.intp), tree["threshold"]
-    flat, result = features.ravel(), np.empty(len(features))
-    rows, nodes = np.arange(len(features)), np.zeros(len(features), np.intp)
-    while len(rows):
-        starts = rows * features.shape[1]
-        for _ in range(4):
-            nodes = children.take(2 * nodes + (flat.take(starts + column.take(nodes)) > threshold.take(nodes)))
-        result[rows] = tree["probability"].take(nodes)
-        going = np.flatnonzero(~leaf.take(nodes))
-        rows, nodes = rows.take(going), nodes.take(going)
-    return result
-
-
 class Member(Schema):
     tree: Tree
     weight: Fraction
@@ -123,9 +109,9 @@ class Forest(Predictor):
         features = np.ascontiguousarray(features, np.float32)  # as scikit-learn compares them
         if features.shape[1:] != (self.n_features,) or not np.isfinite(features).all():
             raise InputError(f"the forest needs {self.n_features} finite features a row; encode them as in training")
-        total = np.zeros(len(features))
+        total, leaves = np.zeros(len(features)), Leaves(features)
         for member in self.forest:
-            total += member.weight * leaf_probabilities(member.arrays, features)
+            total += member.weight * leaves.probabilities(member.arrays)
         return total
 
     def log_odds(self, cohort: Cohort) -> Array:
@@ -177,11 +163,22 @@ class ForestLearner(Learner):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
         self.features = cohort.design()
+        #: The scikit-learn forest, if it grew the trees.
         self.fitted: Any = None
+        self.grown: list[Grown] = []
 
     def tree_count(self, at_each_clinic: int) -> int:
-        """The federation joins all clinics' trees, so a fair pooled forest has as many. Past 500 they add nothing."""
-        return max(min(at_each_clinic * self.job.pooled_from, 500), at_each_clinic)
+        """The federation joins all clinics' trees, so a fair pooled forest has as many."""
+        return max(min(at_each_clinic * (self.job.baseline_of or 1), _MAX_POOLED_TREES), at_each_clinic)
+
+    @property
+    def _trees(self) -> int:
+        asked = self.job.settings.trees
+        return self.tree_count(asked) if asked else max(_TREES_IN_ALL // self.job.clinics, 4)
+
+    @property
+    def _rows_a_tree(self) -> int:
+        return min(len(self.cohort), _MAX_ROWS_A_TREE)
 
     def estimator(self) -> Any:
         from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
@@ -190,23 +187,44 @@ class ForestLearner(Learner):
         # At a small clinic, most random thresholds would leave too few rows for a leaf.
         kind = ExtraTreesClassifier if settings.random_splits else RandomForestClassifier
         return kind(
-            self.tree_count(settings.trees) if settings.trees else max(_TREES_IN_ALL // self.job.clinics, 4),
+            self._trees,
             min_samples_leaf=settings.min_leaf_rows,
             max_depth=settings.max_depth,
-            max_features=0.3,
+            max_features=_COLUMNS_TRIED,
             criterion="entropy",
             bootstrap=True,
-            max_samples=min(len(self.cohort), _MAX_ROWS_A_TREE),
-            n_jobs=-1 if self.job.clinics == 1 else 1,
+            max_samples=self._rows_a_tree,
+            n_jobs=cores() if self.job.clinics == 1 else 1,
         )
 
-    def payload(self) -> Message:
+    def grow_with_scikit_learn(self) -> tuple[dict[str, Any], int]:
+        """The payload's trees, and the fewest rows in any leaf."""
         forest = self.estimator()
         forest.set_params(random_state=int(self.job.random().integers(2**31)))
         self.fitted = forest.fit(self.features, self.cohort.labels)
-        self.own = export_forest(self.fitted)
         trees = getattr(self.fitted, "estimators_", [self.fitted])
-        if min(tree.tree_.n_node_samples.min() for tree in trees) < _PRIVATE_LEAF_ROWS:
+        return export_forest(self.fitted), min(tree.tree_.n_node_samples.min() for tree in trees)
+
+    def grow(self) -> tuple[dict[str, Any], int]:
+        """The same, by the fastest way that is open.
+
+        On levels and counts, `ExtraTrees` is several times as fast as scikit-learn. Its trees are alike in
+        distribution, but not seed by seed, and a seed must give the same saved model in every release.
+        So only baselines use it. They are never saved, and they have most of the trees.
+        """
+        settings, random = self.job.settings, self.job.random()
+        if not (self.job.baseline_of and settings.random_splits) or (ranks := Ranks.of(self.features)) is None:
+            return self.grow_with_scikit_learn()
+        grower = ExtraTrees(ranks, self.cohort.labels, settings.min_leaf_rows, settings.max_depth, _COLUMNS_TRIED)
+        self.grown = [
+            grower.grow(random.integers(len(self.cohort), size=self._rows_a_tree), random) for _ in range(self._trees)
+        ]
+        trees = {"trees": [pack(one.tree) for one in self.grown], "n_features": self.features.shape[1]}
+        return trees, min(one.smallest_leaf for one in self.grown)
+
+    def payload(self) -> Message:
+        self.own, smallest_leaf = self.grow()
+        if smallest_leaf < _PRIVATE_LEAF_ROWS:
             self.notes = [
                 f"leaves of under {_PRIVATE_LEAF_ROWS} rows show those patients' outcomes to every clinic; "
                 "raise client.min_leaf_rows, or your own forest's min_samples_leaf"
@@ -227,13 +245,14 @@ class ForestLearner(Learner):
 
     def training_scores(self) -> Array:
         """Out of bag: each row is scored by the trees that have not seen it, or by all if there is none."""
-        bags, own = self.fitted.estimators_samples_, self._own_trees()
+        bags = [one.bag for one in self.grown] or self.fitted.estimators_samples_
+        own, leaves = self._own_trees(), Leaves(self.features)
         unseen_sum, unseen_weight, whole_forest = np.zeros((3, len(self.cohort)))
         for member in self.union.forest:
             weights = np.full(len(self.cohort), member.weight)
             if (index := own.get(fingerprint(member.arrays))) is not None:
                 weights[bags[index]] = 0
-            probabilities = leaf_probabilities(member.arrays, self.features)
+            probabilities = leaves.probabilities(member.arrays)
             unseen_sum += weights * probabilities
             unseen_weight += weights
             whole_forest += member.weight * probabilities

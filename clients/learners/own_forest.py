@@ -10,7 +10,8 @@ from aggregators.payloads.fields import Options
 from clients.errors import InputError
 from clients.learners.estimators import estimator_terms
 from clients.learners.folds import held_out_folds
-from clients.learners.forest import ForestLearner, clipped_logit, fingerprint, leaf_probabilities
+from clients.learners.forest import ForestLearner, clipped_logit, fingerprint
+from clients.learners.leaves import Leaves
 from clients.tables.task import Task
 
 
@@ -37,6 +38,9 @@ class OwnForestLearner(ForestLearner):
             forest.set_params(n_estimators=self.tree_count(forest.n_estimators))
         return forest
 
+    def grow(self) -> tuple[dict[str, Any], int]:
+        return self.grow_with_scikit_learn()
+
     def training_scores(self) -> Array:
         """Out of bag if every row is missing from some own tree's bag, and otherwise cross-validated.
 
@@ -46,10 +50,10 @@ class OwnForestLearner(ForestLearner):
         if self._every_row_is_out_of_some_bag():
             return super().training_scores()
         own, cross_validated = self._own_trees(), self._cross_validated()
-        total = np.zeros(len(self.cohort))
+        total, leaves = np.zeros(len(self.cohort)), Leaves(self.features)
         for member in self.union.forest:
             is_own = fingerprint(member.arrays) in own
-            total += member.weight * (cross_validated if is_own else leaf_probabilities(member.arrays, self.features))
+            total += member.weight * (cross_validated if is_own else leaves.probabilities(member.arrays))
         return clipped_logit(total)
 
     def _every_row_is_out_of_some_bag(self) -> bool:

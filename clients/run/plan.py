@@ -51,8 +51,8 @@ class Plan:
     evaluates: bool
     task: Task
     privacy: Privacy
-    #: For the pooled baseline: how many clinics' rows its one clinic has.
-    pooled_from: int = 1
+    #: For a baseline: how many clinics' rows it has.
+    baseline_of: int | None = None
 
     @property
     def learner(self) -> type[Learner]:
@@ -159,7 +159,7 @@ class Plan:
     def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0) -> Job:
         run = (self.contract, self.settings, self.rounds, self.seed)
         return Job(
-            *run, client_id, clinics, total_rows, self.model.template, self.model.name, pooled_from=self.pooled_from
+            *run, client_id, clinics, total_rows, self.model.template, self.model.name, baseline_of=self.baseline_of
         )
 
     def alone(self) -> "Plan":

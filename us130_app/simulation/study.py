@@ -71,7 +71,7 @@ def train_baselines(federation: Federation, plan: Plan, progress: Progress) -> B
         # A finished run's matrices stay in memory until the collector runs, so they are freed before a large run.
         if len(cohort.labels) >= 100_000:
             gc.collect()
-        return Scored.of(federate({name: cohort}, replace(alone, pooled_from=pooled_from)).model, federation.test)
+        return Scored.of(federate({name: cohort}, replace(alone, baseline_of=pooled_from)).model, federation.test)
 
     label, clinics = f"{plan.model.name}: pooled and local baselines", federation.readable
     progress(label, 0, len(clinics) + 1)
