@@ -36,7 +36,7 @@ class Linear(Predictor):
             raise PayloadError(f"weights: must be {len(task.column_names)} numbers")
 
     def log_odds(self, cohort: Cohort) -> Array:
-        scores: Array = cohort.design() @ self.weights + self.bias
+        scores: Array = cohort.design_times(self.weights) + self.bias
         return scores
 
 
@@ -76,7 +76,9 @@ class LinearLearner(DescentLearner):
     def _gradient(self, weights: Array, bias: float, rows: Array | slice) -> tuple[Array, float]:
         features = self.features[rows]
         slopes = self.slopes(features @ weights.astype(np.float32) + bias, self.cohort.labels[rows])
-        return slopes.astype(np.float32) @ features / len(slopes) + self._decay * weights, float(slopes.mean())
+        return slopes.astype(np.float32) @ features / len(slopes) + self._decay * weights, float(slopes.sum()) / len(
+            slopes
+        )
 
     def gradient(self) -> Parameters:
         weights, bias = self._gradient(self.model["weights"], float(self.model["bias"]), slice(None))

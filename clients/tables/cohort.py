@@ -1,5 +1,6 @@
 """Encoded rows, and the two views of them that models use."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -87,12 +88,24 @@ class Cohort:
     def design(self) -> Array:
         """The float32 matrix of scaled numbers and 0/1 levels; its columns are `task.column_names`."""
         matrix = np.zeros((len(self), len(self.task.column_names)), np.float32)
-        start = 0
-        for feature, values in zip(self.task.features, self.values.T, strict=True):
-            end = start + len(feature.names)
-            feature.fill(matrix[:, start:end], values)
-            start = end
+        for feature, values, columns in self._by_feature():
+            feature.fill(matrix[:, columns], values)
         return matrix
+
+    def design_times(self, weights: Array) -> Array:
+        """`design() @ weights`, without building that matrix, which is mostly zeros."""
+        total = np.zeros(len(self))
+        for feature, values, columns in self._by_feature():
+            total += feature.times(weights[columns], values)
+        return total
+
+    def _by_feature(self) -> Iterator[tuple[Feature, Array, slice]]:
+        """Each feature, its values, and its columns of the design matrix."""
+        start = 0
+        for feature, values in zip(self.task.features, self.values.T.copy(), strict=True):
+            end = start + len(feature.names)
+            yield feature, values, slice(start, end)
+            start = end
 
     def binned(self) -> Array:
         """One row a feature, of bins below `task.bins`."""

@@ -164,6 +164,11 @@ class Number:
         """Writes its columns of the design matrix, which start as zeros."""
         block[:, 0] = self.scaled(values)
 
+    def times(self, weights: Array, values: Array) -> Array:
+        """Its columns of the design matrix, times their weights."""
+        product: Array = self.scaled(values).astype(np.float32).astype(float) * weights[0]
+        return product
+
     @property
     def bins(self) -> int:
         """How many bins trees see. Bin 0 is for missing values."""
@@ -297,6 +302,11 @@ class Category:
         rows = np.flatnonzero(values != self.reference)
         levels = values[rows].astype(np.intp)
         block[rows, levels - (levels > self.reference)] = 1
+
+    def times(self, weights: Array, values: Array) -> Array:
+        """Its columns of the design matrix, times their weights."""
+        by_level = np.concatenate([weights[: self.reference], [0.0], weights[self.reference :]])
+        return by_level.take(values.astype(np.intp))
 
     @property
     def bins(self) -> int:

@@ -30,8 +30,8 @@ class Standing:
 def _resampled_aurocs(rankings: list[Ranking], patients: Array) -> Array:
     """One row an entry. All entries get the same draws, in which a patient brings all their rows."""
     draws = patient_draws(patients, RESAMPLES)[1:]
-    aurocs = np.array([[ranking.figures(draw)[0] for ranking in rankings] for draw in draws])
-    with_both_outcomes: Array = aurocs[~np.isnan(aurocs[:, 0])].T
+    aurocs = np.array([ranking.resampled(draws)[0] for ranking in rankings])
+    with_both_outcomes: Array = aurocs[:, ~np.isnan(aurocs[0])]
     return with_both_outcomes
 
 

@@ -1,5 +1,6 @@
 """The models compared on all test rows, as plain JSON values."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -104,25 +105,28 @@ def headline(federated: Scored, baselines: Baselines, labels: Array) -> Headline
     }
 
 
-def _resampled(model: Scored, labels: Array, groups: dict[str, Array], draws: Array) -> Array:
-    """The `_COMPARED` figures under each row of `draws`, which says how often each test row counts."""
+def _resampled(models: list[Scored], labels: Array, groups: dict[str, Array], draws: Array) -> Array:
+    """For each model, the `_COMPARED` figures under each line of `draws`, which says how often each test row counts."""
     events = labels == 1
     weights = draws[:, events].astype(float)
+    members = np.array([rows[events] for rows in groups.values()], bool).reshape(len(groups), int(events.sum()))
+    all_events, groups_events = np.maximum(weights.sum(axis=1), 1), np.maximum(members @ weights.T, 1)
+    # A group's name starts with its feature, and recall is compared among the groups of one feature.
+    features = np.array([name.partition(":")[0] for name in groups])
+    comparable = [features == feature for feature, count in Counter(features).items() if count > 1]
 
-    def share(part: Array, whole: Array) -> Array:
-        shares: Array = weights @ (part & whole)[events] / np.maximum(weights @ whole[events], 1)
-        return shares
+    def figures(model: Scored) -> Array:
+        place = np.empty(len(labels))
+        place[(-model.probabilities).argsort(kind="stable")] = np.arange(len(labels))
+        top_tenth, top_fifth = (place[events] < top * len(labels) for top in (0.1, 0.2))
+        caught = [weights @ top / all_events for top in (top_tenth, top_fifth)]
+        # At the same workload for every model: one that flags nearly everyone would look fair at its own threshold.
+        recalls = (members & top_fifth) @ weights.T / groups_events
+        gaps = [np.ptp(recalls[alike], axis=0) for alike in comparable]
+        gap = np.mean(gaps, axis=0) if gaps else np.full(len(draws), np.nan)
+        return np.column_stack([*Ranking(model.probabilities, labels).resampled(draws), *caught, gap])
 
-    ranking = Ranking(model.probabilities, labels)
-    place = (-model.probabilities).argsort(kind="stable").argsort()
-    caught = [share(place < top * len(labels), events) for top in (0.1, 0.2)]
-    # At the same workload for every model: one that flags nearly everyone would look fair at its own threshold.
-    recalls: dict[str, list[Array]] = {}
-    for name, rows in groups.items():
-        recalls.setdefault(name.partition(":")[0], []).append(share(place < 0.2 * len(labels), rows))
-    gaps = [np.ptp(alike, axis=0) for alike in recalls.values() if len(alike) > 1]
-    gap = np.mean(gaps, axis=0) if gaps else np.full(len(draws), np.nan)
-    return np.column_stack([[ranking.figures(draw) for draw in draws], *caught, gap])
+    return np.array([figures(model) for model in models])
 
 
 def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[str, int], homes: Array) -> Analysis:
@@ -133,9 +137,7 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
 
     groups = {name: rows for name, rows in all_groups.items() if publishable(rows)}
     draws = patient_draws(test.patients, 500 if len(baselines.local) <= 20 else 200)
-    samples = {
-        name: np.array([_resampled(m, labels, groups, draws) for m in models]) for name, models in versions.items()
-    }
+    samples = {name: _resampled(models, labels, groups, draws) for name, models in versions.items()}
     means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
     gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
 

@@ -15,7 +15,7 @@ def patient_draws(patients: Array, count: int) -> Array:
     random, draws = np.random.default_rng(0), np.ones((count + 1, len(patients)), np.uint8)
     for draw in draws[1:]:
         draw[:] = np.bincount(random.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[patient]
-    return draws
+    return np.asfortranarray(draws)  # a row's draws are read together
 
 
 def interval(samples: Array) -> Interval | None:

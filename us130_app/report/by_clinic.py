@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from aggregators.kernels.devices import Array
+from clients.evaluation import Ranking, in_parts
 from clients.tables.cohort import Cohort
 from us130_app.report.analysis import can_judge, listed
 from us130_app.report.bootstrap import interval, normal_interval, patient_draws
@@ -19,27 +20,14 @@ from us130_app.report.verdicts import judge
 
 FIGURES = ("auroc", "brier", "observed_expected")
 _RESAMPLES = 500
-#: Draws are worked on in blocks of about this many cells, which bounds the memory.
-_BLOCK = 1 << 20
 
 
 def _resampled(probabilities: Array, labels: Array, draws: Array) -> Array:
     """One line for each of `FIGURES`, and one column a draw. NaN where a draw cannot give the figure."""
-    events, others = np.flatnonzero(labels == 1), np.flatnonzero(labels == 0)
-    others = others[probabilities[others].argsort()]
-    # An event outranks the others up to the first of these places, and ties with those up to the second.
-    below, up_to = (probabilities[others].searchsorted(probabilities[events], side) for side in ("left", "right"))
-
-    def figures(weights: Array) -> Array:
-        passed = np.pad(weights[:, others].cumsum(axis=1), ((0, 0), (1, 0)))
-        observed = weights[:, events].sum(axis=1)
-        outranked = (weights[:, events] * (passed[:, below] + passed[:, up_to])).sum(axis=1) / 2
-        brier = weights @ (probabilities - labels) ** 2 / weights.sum(axis=1)
-        return np.array([outranked / (observed * passed[:, -1]), brier, observed / (weights @ probabilities)])
-
+    auroc, _, brier = Ranking(probabilities, labels).resampled(draws)
+    observed, expected = np.hstack([np.array([labels, probabilities]) @ part for part in in_parts(draws)])
     with np.errstate(divide="ignore", invalid="ignore"):
-        blocks = np.array_split(draws, draws.size // _BLOCK + 1)
-        return np.hstack([figures(block.astype(float)) for block in blocks])
+        return np.array([auroc, brier, observed / expected])
 
 
 @dataclass(frozen=True)
