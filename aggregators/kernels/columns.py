@@ -1,5 +1,6 @@
 """The clients' models as the rows of one matrix that is never built."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -12,10 +13,10 @@ from aggregators.kernels.devices import CPU, Array, Device, DeviceArray
 from aggregators.kernels.threads import SERIAL_BLAS, in_threads
 
 T = TypeVar("T")
-_MAX_BLOCK_BYTES = 8 << 20
+_MAX_BLOCK_BYTES = 10 << 20
 #: Starting a thread takes time, so the columns are cut into stretches of no fewer values than this.
 _STRETCH_VALUES = 2_000_000
-_MAX_STRETCHES = 16
+MAX_STRETCHES = 16
 #: For all threads of a pass together, so that memory does not grow with the number of cores.
 _MAX_SCRATCH_BYTES = 20 << 20
 
@@ -87,37 +88,50 @@ class Columns:
     def of_tensor(self, index: int) -> "Columns":
         return replace(self, tensors=[self.tensors[index]])
 
+    @property
+    def worth_threads(self) -> bool:
+        return self.device.is_host and self.clients * self.width >= 2 * _STRETCH_VALUES
+
     def in_threads(
-        self, work: "Callable[[slice, Columns], T]", scratch_bytes: int = 1 << 20, most: int = _MAX_STRETCHES
+        self, work: "Callable[[slice, Columns], T]", scratch_bytes: int = 2 << 20, most: int = MAX_STRETCHES
     ) -> list[T]:
         """`work(span, stretch)` for each stretch of the columns, on as many cores as there are.
 
-        Where the cuts fall can change how a sum is rounded. So they depend on the shapes alone, never on the cores.
+        Where the cuts fall can change how a sum is rounded. So they depend on the shapes and on `most` alone.
 
         Args:
             work: Its results are returned in the order of the columns.
             scratch_bytes: The memory that one call of `work` takes.
             most: How many stretches there may be.
         """
-        count = min(self.clients * self.width // _STRETCH_VALUES, most, _MAX_STRETCHES)
-        if count < 2 or not self.device.is_host:
+        if not self.worth_threads:
             return [work(slice(0, self.width), self)]
-        threads = min(cores(), max(_MAX_SCRATCH_BYTES // (scratch_bytes + self.reading_bytes), 2))
-        # An even count keeps two cores, the commonest small machine, busy to the end.
+        stretches = self._stretches(min(self.clients * self.width // _STRETCH_VALUES, most))
         with SERIAL_BLAS:
-            return in_threads(lambda span: work(span, self._within(span)), self._cuts(count - count % 2), threads)
+            return in_threads(lambda stretch: work(*stretch), stretches, self.threads(scratch_bytes))
 
-    def _cuts(self, count: int) -> list[slice]:
-        ends = [self.width * place // count for place in range(count + 1)]
-        return [slice(start, stop) for start, stop in pairwise(ends) if start < stop]
+    def threads(self, scratch_bytes: int) -> int:
+        """How many may run at once, if each takes so much memory."""
+        return min(cores(), max(_MAX_SCRATCH_BYTES // (scratch_bytes + self.reading_bytes), 2))
 
-    def _within(self, span: slice) -> "Columns":
-        tensors = []
-        for own, rows in zip(self.spans, self.tensors, strict=True):
-            start, stop = max(span.start, own.start) - own.start, min(span.stop, own.stop) - own.start
-            if start < stop:
-                tensors.append(rows if stop - start == rows[0].size else [row[start:stop] for row in rows])
-        return replace(self, tensors=tensors)
+    def _stretches(self, count: int) -> "list[tuple[slice, Columns]]":
+        """About equally wide. Cutting a tensor takes a slice of every client, so a cut prefers a tensor's end."""
+        spans, step = self.spans, self.width / count
+        ends = [span.stop for span in spans]
+        cuts = {0, ends[-1]}
+        for even in (round(step * place) for place in range(1, count)):
+            after = bisect_left(ends, even)
+            distance, nearest = min((abs(end - even), end) for end in ends[max(after - 1, 0) : after + 1])
+            cuts.add(nearest if distance <= ends[-1] / MAX_STRETCHES / 2 else even)
+        stretches = []
+        for first, last in pairwise(sorted(cuts)):
+            tensors = []
+            for own, rows in zip(spans, self.tensors, strict=True):
+                if own.start < last and first < own.stop:
+                    cut = slice(max(first - own.start, 0), last - own.start)
+                    tensors.append(rows if first <= own.start and own.stop <= last else [row[cut] for row in rows])
+            stretches.append((slice(first, last), replace(self, tensors=tensors)))
+        return stretches
 
     def pieces(self, dtype: str) -> Iterator[tuple[slice, list[Array]]]:
         """Each client's values a tensor at a time, in place and unscreened. `dtype` is for values that must be made."""

@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from aggregators.kernels.columns import Columns
+from aggregators.kernels.columns import MAX_STRETCHES, Columns
 from aggregators.kernels.compiled import passes
 from aggregators.kernels.devices import Array, to_host
 from aggregators.kernels.mean import shares
 
 #: Every stretch of the columns gives a matrix of its own, and all are kept until they are added up.
 _MAX_PARTIAL_BYTES = 4 << 20
+#: numpy gives a matrix times its own transpose to a BLAS routine that is slow for so few rows. Leaving out the first
+#: row, which the lower triangle hardly needs, gets the general routine.
+_FEW_CLIENTS = 10
 
 
 def gram_about(columns: Columns, centre: Array | None) -> Array:
@@ -20,7 +23,7 @@ def gram_about(columns: Columns, centre: Array | None) -> Array:
     partial = columns.in_threads(
         lambda span, stretch: products(stretch, None if centre is None else centre[span]),
         scratch,
-        most=max(_MAX_PARTIAL_BYTES // (8 * columns.clients**2), 2),
+        most=min(max(_MAX_PARTIAL_BYTES // (8 * columns.clients**2), 2), MAX_STRETCHES),
     )
     return sum(partial[1:], partial[0])
 
@@ -35,8 +38,14 @@ def _products(columns: Columns, centre: Array | None) -> Array:
     for span, block in columns.blocks("float64", _block_width(columns)):
         if centre is not None:
             block -= device.put(centre[span], "float64")
-        total += block @ block.T
-    return to_host(total)
+        if device.is_host and len(block) <= _FEW_CLIENTS:
+            total[1:] += block[1:] @ block.T
+            total[0, 0] += block[0] @ block[0]
+        else:
+            total += block @ block.T
+    lower = np.tril(to_host(total))
+    whole: Array = lower + np.tril(lower, -1).T
+    return whole
 
 
 def squared_distances(gram: Array) -> Array:

@@ -3,11 +3,10 @@
 import numpy as np
 from scipy.linalg.blas import get_blas_funcs
 
+from aggregators.kernels import blas
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.compiled import passes
 from aggregators.kernels.devices import Array, DeviceArray
-
-_PIECE = 1 << 17
 
 
 def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> DeviceArray:
@@ -19,29 +18,31 @@ def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> D
     """
     out = columns.output() if out is None else out
     columns, weights = columns.unmixed(weights)
+    # On the CPU, copying into blocks would take longer than adding. So those three ways read in place.
     if passes.covers(columns):
         columns.in_threads(lambda span, stretch: passes.weighted_sum_into(out[span], stretch, weights))
-        return out
-    if columns.device.is_host:
+    elif columns.worth_threads:
+        columns.in_threads(lambda span, stretch: blas.weighted_sum_into(out[span], stretch, weights))
+    elif columns.device.is_host:
         _accumulate(columns, weights.tolist(), out)
-        return out
-    factors = columns.device.put(weights[:, None], columns.dtype)
-    for span, block in columns.blocks():
-        # A GPU may round the inputs of a float32 matrix product to TF32, so multiply and add instead.
-        columns.device.xp.sum(block * factors, 0, out=out[span])
+    else:
+        factors = columns.device.put(weights[:, None], columns.dtype)
+        for span, block in columns.blocks():
+            # A GPU may round the inputs of a float32 matrix product to TF32, so multiply and add instead.
+            columns.device.xp.sum(block * factors, 0, out=out[span])
     return out
 
 
 def _accumulate(columns: Columns, weights: list[float], out: Array) -> None:
-    """The weighted sum on the CPU. Copying into blocks would take longer than adding, so this reads in place."""
+    """The weighted sum of a small round, where scipy's wrappers cost less than finding addresses would."""
     axpy, dot = get_blas_funcs(("axpy", "dot"), dtype=out.dtype)
     squares = 0.0
     for span, rows in zip(columns.spans, columns.tensors, strict=True):
-        for start in range(0, rows[0].size, _PIECE):
-            total = out[span][start : start + _PIECE]
+        for start in range(0, rows[0].size, blas.PIECE):
+            total = out[span][start : start + blas.PIECE]
             total.fill(0)
             for row, weight in zip(rows, weights, strict=True):
-                piece = row[start : start + _PIECE].astype(out.dtype, copy=False)
+                piece = row[start : start + blas.PIECE].astype(out.dtype, copy=False)
                 axpy(piece, total, a=weight)
                 if columns.limit is not None:
                     squares += dot(piece, piece)

@@ -3,6 +3,25 @@
 from functools import cache
 
 
+def _depth_first(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The same steps, each right after those that it waits for, so that the rows in use fit in the registers."""
+    waits_for, latest = [], dict[int, int]()
+    for step, pair in enumerate(pairs):
+        waits_for.append([latest[row] for row in pair if row in latest])
+        latest |= dict.fromkeys(pair, step)
+    done: dict[int, tuple[int, int]] = {}
+
+    def take(step: int) -> None:
+        if step not in done:
+            for earlier in waits_for[step]:
+                take(earlier)
+            done[step] = pairs[step]
+
+    for row in sorted(latest):
+        take(latest[row])
+    return list(done.values())
+
+
 @cache
 def selection_network(size: int, trim: int | None = None) -> list[tuple[int, int, bool, bool]]:
     """The comparisons that bring the middle values of `size` rows into the middle rows, in any order.
@@ -25,6 +44,7 @@ def selection_network(size: int, trim: int | None = None) -> list[tuple[int, int
             pairs += [(i, i + distance) for i in range(size - distance) if i & stride == phase]
             merge, phase, distance = merge // 2, stride, merge - stride
         stride //= 2
+    pairs = _depth_first(pairs)
     if trim is None:
         return [(low, high, True, True) for low, high in pairs]
     # Go backwards from the middle rows. A step can be dropped if nothing later reads either of its rows,

@@ -9,7 +9,8 @@ from aggregators.kernels.networks import selection_network
 
 #: Past this many clients, sorting each column beats a network of numpy's whole-row comparisons.
 _MAX_NETWORK = 64
-_NETWORK_WIDTH = 65536
+#: Threads take turns with the GIL between two comparisons, so each comparison must be long.
+_NETWORK_WIDTH = 131072
 
 
 def _middle_rows(block: DeviceArray, spare: DeviceArray, trim: int) -> list[DeviceArray]:
@@ -35,7 +36,8 @@ def trimmed_mean(columns: Columns, trim: int) -> DeviceArray:
         columns.in_threads(lambda span, part: passes.formula_into(out[span], part, "trimmed_mean", trim, columns.dtype))
     else:
         scratch = columns.block_bytes(min_width=_NETWORK_WIDTH if _uses_network(columns) else 0)
-        columns.in_threads(lambda span, part: _trim_into(out[span], part, trim), scratch)
+        # These blocks are large, so each thread takes one stretch. No result here depends on where the cuts fall.
+        columns.in_threads(lambda span, part: _trim_into(out[span], part, trim), scratch, columns.threads(scratch))
     return out
 
 

@@ -110,7 +110,7 @@ FORMS = [
 
 @pytest.mark.parametrize("name", ORACLES)
 def test_no_bit_depends_on_arrival_on_the_cores_or_on_how_an_array_lies(name, kernels, many_threads, monkeypatch):
-    monkeypatch.setattr(passes, "_COPY_BYTES", 1)
+    monkeypatch.setattr("aggregators.kernels.addresses._COPY_BYTES", 1)
     payloads = sent()
     expected = bits(aggregate(name, payloads))
     for place, form in enumerate(FORMS):

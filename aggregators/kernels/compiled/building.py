@@ -11,7 +11,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from aggregators.kernels.compiled import loops
 
-_SOURCES = ("networks.py", "compiled/sizes.py", "compiled/lanes.py", "compiled/loops.py", "compiled/building.py")
+_SOURCES = ("networks.py", "addresses.py", "compiled/lanes.py", "compiled/loops.py", "compiled/building.py")
 
 
 @cache

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from aggregators.kernels.compiled.sizes import VECTOR_BYTES
+from aggregators.kernels.addresses import VECTOR_BYTES
 from aggregators.kernels.networks import selection_network
 
 #: The processor foresees only a few streams of reads, and each client is one. So memory is asked for this far ahead.
@@ -84,46 +84,99 @@ _FORMULAS: dict[str, Callable[[list[Lanes], int], Lanes]] = {
 }
 
 
-def _prefetch(builder: Any, pointer: Any) -> None:
-    """Only a hint, which does no harm past the end of an array."""
-    word, anywhere = ir.IntType(32), cgutils.voidptr_t
-    signature = ir.FunctionType(ir.VoidType(), [anywhere, word, word, word])
-    for_reading, keep_in_cache, is_data = word(0), word(3), word(1)
-    ahead = cgutils.pointer_add(builder, pointer, _AHEAD_BYTES, anywhere)
-    function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-    builder.call(function, [ahead, for_reading, keep_in_cache, is_data])
+class _Step:
+    """Writes the reads and writes of one step of a loop. `arguments` has each argument's numba type and value."""
+
+    def __init__(self, context: Any, builder: Any, arguments: dict[str, tuple[Any, Any]]) -> None:
+        self._builder, self._column = builder, arguments["column"][1]
+        self._arrays = {
+            name: context.make_array(kind)(context, builder, value).data
+            for name, (kind, value) in arguments.items()
+            if isinstance(kind, types.Array)
+        }
+        dtype = arguments["out"][0].dtype
+        self._number = context.get_data_type(dtype)
+        self._vector = ir.VectorType(self._number, VECTOR_BYTES * 8 // dtype.bitwidth)
+
+    def _at(self, numbers: Any, place: Any) -> Any:
+        return self._builder.bitcast(self._builder.gep(numbers, [place]), self._vector.as_pointer())
+
+    def _load(self, pointer: Any) -> Lanes:
+        return Lanes(self._builder, self._builder.load(pointer, align=1))
+
+    def _item(self, array: str, place: int) -> Any:
+        return self._builder.load(cgutils.gep(self._builder, self._arrays[array], place))
+
+    def _prefetch(self, pointer: Any) -> None:
+        """Only a hint, which does no harm past the end of an array."""
+        word, anywhere = ir.IntType(32), cgutils.voidptr_t
+        signature = ir.FunctionType(ir.VoidType(), [anywhere, word, word, word])
+        function = self._builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+        ahead = cgutils.pointer_add(self._builder, pointer, _AHEAD_BYTES, anywhere)
+        for_reading, keep_in_cache, is_data = word(0), word(3), word(1)
+        self._builder.call(function, [ahead, for_reading, keep_in_cache, is_data])
+
+    def rows(self, clients: int) -> list[Lanes]:
+        """Each client's values at the column. Their squares are added to `squares`."""
+        rows = []
+        for client in range(clients):
+            numbers = self._builder.inttoptr(self._item("addresses", client), self._number.as_pointer())
+            rows.append(self._load(self._at(numbers, self._column)))
+            self._prefetch(self._at(numbers, self._column))
+        squares = self._at(self._arrays["squares"], cgutils.intp_t(0))
+        self._builder.store((reduce(add, [row * row for row in rows]) + self._load(squares)).value, squares, align=1)
+        return rows
+
+    def weight(self, client: int) -> Lanes:
+        """The client's weight in every lane."""
+        empty, first = self._vector(None), ir.IntType(32)(0)
+        one = self._builder.insert_element(empty, self._item("weights", client), first)
+        always_the_first = ir.VectorType(ir.IntType(32), self._vector.count)(None)
+        return Lanes(self._builder, self._builder.shuffle_vector(one, empty, always_the_first))
+
+    def out(self) -> Lanes:
+        return self._load(self._at(self._arrays["out"], self._column))
+
+    def store(self, result: Lanes) -> None:
+        narrowed = self._builder.fptrunc(result.value, self._vector)
+        self._builder.store(narrowed, self._at(self._arrays["out"], self._column), align=1)
+
+
+def _instructions(write: Callable[[_Step], None], **kinds: Any) -> Any:
+    """What numba wants from an intrinsic: its signature, and a function that writes its code."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        write(_Step(context, builder, dict(zip(kinds, zip(signature.args, values, strict=True), strict=True))))
+        return context.get_dummy_value()
+
+    return types.void(*kinds.values()), generate
+
+
+# Compiled code calls the next two, with constants for `name`, `clients` and `option`.
 
 
 @intrinsic(prefer_literal=True)
 def apply_formula(
-    typing: Any, name: Any, clients: Any, option: Any, addresses: Any, column: Any, out: Any, squares: Any
+    typing: Any, name: Any, option: Any, clients: Any, addresses: Any, column: Any, out: Any, squares: Any
 ) -> Any:
-    """In compiled code: write one vector of results to `out` at `column`, and add the values' squares to `squares`.
+    """Set one vector of `out` to the formula's result."""
 
-    `name`, `clients` and `option` must be constants. Here each argument is its numba type, and `write` gets its value.
-    """
+    def write(step: _Step) -> None:
+        step.store(_FORMULAS[name.literal_value](step.rows(clients.literal_value), option.literal_value))
 
-    def write(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        table, results, sums = (
-            context.make_array(signature.args[place])(context, builder, values[place]).data for place in (3, 5, 6)
-        )
-        number = context.get_data_type(out.dtype)
-        vector = ir.VectorType(number, VECTOR_BYTES * 8 // out.dtype.bitwidth)
+    return _instructions(
+        write, name=name, option=option, clients=clients, addresses=addresses, column=column, out=out, squares=squares
+    )
 
-        def at_column(pointer: Any) -> Any:
-            return builder.bitcast(builder.gep(pointer, [values[4]]), vector.as_pointer())
 
-        rows = []
-        for client in range(clients.literal_value):
-            address = builder.load(cgutils.gep(builder, table, client))
-            pointer = at_column(builder.inttoptr(address, number.as_pointer()))
-            rows.append(Lanes(builder, builder.load(pointer, align=1)))
-            _prefetch(builder, pointer)
-        sums = builder.bitcast(sums, vector.as_pointer())
-        total = reduce(add, [row * row for row in rows]) + Lanes(builder, builder.load(sums, align=1))
-        builder.store(total.value, sums, align=1)
-        result = _FORMULAS[name.literal_value](rows, option.literal_value)
-        builder.store(builder.fptrunc(result.value, vector), at_column(results), align=1)
-        return context.get_dummy_value()
+@intrinsic(prefer_literal=True)
+def add_weighted(typing: Any, weights: Any, clients: Any, addresses: Any, column: Any, out: Any, squares: Any) -> Any:
+    """Add the clients' weighted sum to one vector of `out`."""
 
-    return types.void(name, clients, option, addresses, column, out, squares), write
+    def write(step: _Step) -> None:
+        terms = [step.weight(client) * row for client, row in enumerate(step.rows(clients.literal_value))]
+        step.store(step.out() + reduce(add, terms))
+
+    return _instructions(
+        write, weights=weights, clients=clients, addresses=addresses, column=column, out=out, squares=squares
+    )

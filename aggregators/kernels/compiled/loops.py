@@ -11,8 +11,8 @@ import numpy as np
 from numba import carray, types
 from numba.extending import intrinsic
 
-from aggregators.kernels.compiled.lanes import apply_formula
-from aggregators.kernels.compiled.sizes import SQUARE, TILE, VECTOR_BYTES
+from aggregators.kernels.addresses import TILE, VECTOR_BYTES
+from aggregators.kernels.compiled.lanes import add_weighted, apply_formula
 from aggregators.kernels.devices import Array
 
 Loop = tuple[Callable[..., float], str]
@@ -25,35 +25,22 @@ def _pointer(typing: Any, address: Any) -> Any:
     )
 
 
-def weighted_sum(dtype: str) -> Loop:
-    number, tile = getattr(np, dtype), 8 * TILE
+def weighted_sum(dtype: str, group: int) -> Loop:
+    """The clients come in whole groups, and `out` in whole vectors. A group's sum is added to `out` at once."""
+    number, lanes = getattr(np, dtype), VECTOR_BYTES // np.dtype(dtype).itemsize
 
     def loop(addresses: Array, weights: Array, out: Array) -> float:
-        clients, squares = len(addresses), np.zeros(tile, number)
-        for start in range(0, len(out), tile):
-            total = out[start : start + tile]
-            size, offset = len(total), start * out.itemsize
-            for j in range(size):
+        squares, all_squares = np.zeros(lanes, number), 0.0
+        for start in range(0, len(out), 8 * TILE):
+            stop = min(start + 8 * TILE, len(out))
+            total = out[start:stop]
+            for j in range(len(total)):
                 total[j] = 0
-            # Four clients at a time, so that the total is loaded and stored a quarter as often.
-            for k in range(0, clients - 3, 4):
-                a = carray(_pointer(addresses[k] + offset), size, number)
-                b = carray(_pointer(addresses[k + 1] + offset), size, number)
-                c = carray(_pointer(addresses[k + 2] + offset), size, number)
-                d = carray(_pointer(addresses[k + 3] + offset), size, number)
-                wa, wb, wc, wd = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
-                for j in range(size):
-                    p, q, r, s = a[j], b[j], c[j], d[j]
-                    total[j] += wa * p + wb * q + wc * r + wd * s
-                    squares[j] += p * p + q * q + r * r + s * s
-            for k in range(clients - clients % 4, clients):
-                a, wa = carray(_pointer(addresses[k] + offset), size, number), weights[k]
-                for j in range(size):
-                    p = a[j]
-                    total[j] += wa * p
-                    squares[j] += p * p
-        all_squares = 0.0
-        for j in range(min(tile, len(out))):
+            for first in range(0, len(addresses), group):
+                their_weights, their_addresses = weights[first:], addresses[first:]
+                for column in range(start, stop, lanes):
+                    add_weighted(their_weights, group, their_addresses, column, out, squares)
+        for j in range(lanes):
             all_squares += squares[j]
         return all_squares
 
@@ -94,8 +81,8 @@ def gram(dtype: str) -> Loop:
                 for j in range(min(size, len(origin))):
                     tile[k, j] -= origin[j]
             # Nine products from six loads keep the processor busy, where one from two would leave it waiting.
-            for i in range(0, len(total), SQUARE):
-                for k in range(0, i + 1, SQUARE):
+            for i in range(0, len(total), 3):
+                for k in range(0, i + 1, 3):
                     ap = aq = ar = bp = bq = br = cp = cq = cr = 0.0
                     for j in range(size):
                         a, b, c = tile[i, j], tile[i + 1, j], tile[i + 2, j]
@@ -104,7 +91,7 @@ def gram(dtype: str) -> Loop:
                         bp, bq, br = bp + b * p, bq + b * q, br + b * r
                         cp, cq, cr = cp + c * p, cq + c * q, cr + c * r
                     for place, product in enumerate((ap, aq, ar, bp, bq, br, cp, cq, cr)):
-                        total[i + place // SQUARE, k + place % SQUARE] += product
+                        total[i + place // 3, k + place % 3] += product
         return squares
 
     return loop, "float64(intp[::1], intp, float64[::1], float64[:, ::1], float64[:, ::1])"
@@ -118,7 +105,7 @@ def formula(dtype: str, name: str, clients: int, option: int) -> Loop:
         squares, all_squares = np.zeros(lanes, number), 0.0
         for column in range(0, len(out), lanes):
             # The last vector is moved back to end with the row. The columns that it repeats get the same results.
-            apply_formula(name, clients, option, addresses, min(column, len(out) - lanes), out, squares)
+            apply_formula(name, option, clients, addresses, min(column, len(out) - lanes), out, squares)
         for j in range(lanes):
             all_squares += squares[j]
         return all_squares
