@@ -53,7 +53,9 @@ def lost_state(name: str, number: int) -> AggregationError:
 def printable(text: object, limit: int = 200) -> str:
     """Someone else's text, cut short and unable to steer a terminal or forge a log line."""
     whole = str(text)
-    shown = "".join(c if c.isprintable() else " " for c in whole[:limit])
+    shown = whole[:limit]
+    if not shown.isprintable():
+        shown = "".join(c if c.isprintable() else " " for c in shown)
     return shown + "..." if len(whole) > limit else shown
 
 

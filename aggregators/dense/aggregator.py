@@ -30,6 +30,9 @@ from aggregators.pipeline.settings import Cap, Quorum, Settings
 from aggregators.pipeline.summing import Summands, Summing, refuse_own_methods
 from aggregators.pipeline.voting import Entry, majority, most, present
 
+_NO_STATE = DenseState()
+_ENVELOPE = tuple(Payload.model_fields)
+
 
 class DenseOptions(Options):
     rule: str = Field("mean", description="how models are combined; its own options apply too")
@@ -192,7 +195,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         required += optimizer.requires if optimizer else ()
         if missing := [name for name in (*required, *self.signals) if name not in raw]:
             raise PayloadError("is missing; add it", missing[0])
-        known = [*Payload.model_fields, *required, *(["base_state"] if optimizer else [])]
+        known = [*_ENVELOPE, *required, *(["base_state"] if optimizer else [])]
         fields = {name: raw[name] for name in known if name in raw}
         if self.signals:
             fields["signals"] = read_signals(raw, self.signals, decoder.limits)
@@ -202,10 +205,12 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         layout = payload.layout()
         if payload.coef and settings[DenseOptions].align == "strict":
             layout |= {Key("coef", name): "present" for name in payload.coef}
-        return layout | {Key("control_delta", name): "present" for name in payload.control_delta or ()}
+        if payload.control_delta:
+            layout |= {Key("control_delta", name): "present" for name in payload.control_delta}
+        return layout
 
     def admit(self, payload: DensePayload, settings: Settings, state: DenseState | None) -> None:
-        state, weighting = state or DenseState(), settings[Weighting]
+        state, weighting = state or _NO_STATE, settings[Weighting]
         if payload.n_samples is None and (settings[Rule].uses_weights or self.weighting_kind is not Weighting):
             raise PayloadError("is missing; add the number of training rows", "n_samples")
         weighting.admit(payload, state.weighting or {}, self.limits)
@@ -256,7 +261,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
             this = replace(this, state_is_lost=True)
         parts = self._parts_for(this.settings)
         names = sorted({name for payload in this.payloads for name in payload.coef or ()})
-        state = self._with_names(this.state or DenseState(), names, parts)
+        state = self._with_names(this.state or _NO_STATE, names, parts)
         stack = Stack([payload.aligned(state.names) for payload in this.payloads])
         devices = devices_for(self.device, stack, parts.rule)
         outcome = on_the_first_that_works(devices, lambda on: Combination(this, parts, stack, state, on).outcome())

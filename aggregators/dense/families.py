@@ -5,11 +5,12 @@ from functools import cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import BeforeValidator, PlainValidator, ValidationInfo
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
 
 from aggregators.errors import PayloadError
 from aggregators.payloads.codec import Decoder, Tensor, is_array, is_packed, is_series, series_as_dict
 from aggregators.payloads.envelope import Bounded, Layout, Payload, decoder_of, named
+from aggregators.payloads.packing import is_numbers_by_name
 
 FAMILIES = {
     "vector": ("vector",),
@@ -34,8 +35,10 @@ class Key(NamedTuple):
         return self.field if self.name is None else f"{self.field}[{self.name!r}]"
 
 
-#: Every round of a run has the same keys, and making a named tuple is slow.
-_key = lru_cache(4096, typed=True)(Key)
+@lru_cache(2)
+def _keys(field: str, names: tuple[Any, ...]) -> list[Key]:
+    """Every payload of a run has the same keys, and making a named tuple is slow."""
+    return [Key(field, name) for name in names]
 
 
 def _read_all(items: Mapping[Any, Any], decoder: Decoder) -> Bundle:
@@ -70,7 +73,9 @@ def _by_name(coefficients: Any) -> Any:
 
 
 def _named(value: Any, info: ValidationInfo) -> Bundle:
-    return _read_all(decoder_of(info).named(value, "tensors"), decoder_of(info))
+    decoder = decoder_of(info)
+    items = decoder.named(value, "tensors")
+    return decoder.float_arrays(items) or _read_all(items, decoder)
 
 
 def _any_structure(value: Any, info: ValidationInfo) -> Bundle:
@@ -94,16 +99,27 @@ def restore(bundle: Bundle) -> Any:
     return [bundle[index] for index in range(len(bundle))] if 0 in bundle else bundle
 
 
+def _plain_numbers_at_once(value: Any, one_by_one: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    """Good coefficients are checked together, which is many times quicker. Going one by one names a fault."""
+    decoder = decoder_of(info)
+    plain = type(value) is dict and len(value) <= decoder.limits.max_tensors and is_numbers_by_name(value)
+    if plain and max(map(abs, value.values())) <= decoder.limits.max_magnitude:
+        return decoder.named(value, "numbers")
+    return one_by_one(value)
+
+
 Single = Annotated[Bundle, PlainValidator(_single)]
 AnyStructure = Annotated[Bundle, PlainValidator(_any_structure)]
 ScreenedStructure = Annotated[Bundle, PlainValidator(_screened_structure)]
-Coefficients = Annotated[dict[str, Bounded], named("numbers"), BeforeValidator(_by_name)]
+Coefficients = Annotated[
+    dict[str, Bounded], named("numbers"), WrapValidator(_plain_numbers_at_once), BeforeValidator(_by_name)
+]
 
 
 class DensePayload(Payload):
     """Holds the fields of one family, and those that the aggregator's parts ask for."""
 
-    signals: dict[str, float] = {}
+    signals: dict[str, float] = Field(default_factory=dict)
     vector: Single | None = None
     parameters: AnyStructure | None = None
     coef: Coefficients | None = None
@@ -119,8 +135,11 @@ class DensePayload(Payload):
     @cached_property
     def tensors(self) -> dict[Key, Tensor]:
         """The model's tensors, without the named coefficients."""
-        bundles = ((field, getattr(self, field) or {}) for field in _MODEL_FIELDS)
-        return {_key(field, name): tensor for field, bundle in bundles for name, tensor in bundle.items()}
+        tensors: dict[Key, Tensor] = {}
+        for field in _MODEL_FIELDS:
+            if bundle := getattr(self, field):
+                tensors.update(zip(_keys(field, tuple(bundle)), bundle.values(), strict=True))
+        return tensors
 
     def aligned(self, names: Sequence[str]) -> dict[Key, Tensor]:
         """The tensors, and the coefficients as one vector with 0 for a name that is absent."""

@@ -37,6 +37,7 @@ _NAMES = {
     for ordered in (dtype, dtype.newbyteorder())
     if name != "bfloat16"
 }
+_FLOAT_NAMES = {dtype: name for dtype, name in _NAMES.items() if _KINDS[name] == "float"}
 
 
 @lru_cache(4096)
@@ -132,7 +133,29 @@ class Decoder:
             raise ValueError(f"must be a non-empty dict of names to {what}")
         if len(mapping) > self.limits.max_tensors:
             raise ValueError(f"has more than max_tensors={self.limits.max_tensors} entries; send fewer")
+        # A large round has thousands of names. Checking them together is quicker, and one by one names the fault.
+        if (
+            set(map(type, mapping)) == {str}
+            and max(map(len, mapping)) <= self.limits.max_name_length
+            and all(map(str.isprintable, mapping))
+            and not any(name in mapping for name in ("", *_RESERVED_NAMES))
+        ):
+            return dict(mapping)
         return {self.name(name): value for name, value in mapping.items()}
+
+    def float_arrays(self, named: dict[str, Any]) -> dict[str, Tensor] | None:
+        """What `tensor` would give for each, in half the time. None unless all are float arrays within the limits."""
+        arrays, limits = named.values(), self.limits
+        if set(map(type, arrays)) != {np.ndarray}:
+            return None
+        dtypes, sizes = [_FLOAT_NAMES.get(array.dtype, "") for array in arrays], [array.size for array in arrays]
+        tensors, elements = self._tensors + len(sizes), self._elements + sum(sizes)
+        if not (all(dtypes) and all(sizes)) or tensors > limits.max_tensors or elements > limits.max_elements:
+            return None
+        if max(array.ndim for array in arrays) > limits.max_nesting:
+            return None
+        self._tensors, self._elements = tensors, elements
+        return {name: Tensor(array, dtype, "array") for name, array, dtype in zip(named, arrays, dtypes, strict=True)}
 
     def screen(self, tensor: Tensor) -> Tensor:
         bound = self.limits.max_magnitude

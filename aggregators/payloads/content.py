@@ -1,7 +1,7 @@
 """Comparing validated payloads by content, reading no more of them than it takes."""
 
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,11 @@ def _pieces(value: Any, forms: bool, without: str | None = None) -> Iterator[byt
                 yield from _pieces(item, forms)
     else:
         yield repr(value).encode()
+
+
+def beginning(payload: BaseModel, forms: bool = False, without: str | None = None) -> list[bytes]:
+    """A sort key that agrees with `compare` wherever two keys differ. An id or a row count nearly always does."""
+    return list(islice(_pieces(payload, forms, without), 4))
 
 
 def compare(first: BaseModel, second: BaseModel, forms: bool = False, without: str | None = None) -> int:

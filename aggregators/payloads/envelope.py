@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     PlainValidator,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
@@ -180,7 +181,7 @@ class Payload(Schema):
     client_id: ClientId | None = None
     round: PositiveCount | None = None
     n_samples: Samples | None = None
-    options: Annotated[dict[str, Any], PlainValidator(_options)] = {}
+    options: Annotated[dict[str, Any], PlainValidator(_options)] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod

@@ -10,12 +10,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from aggregators.errors import PayloadError, printable
 
 Model = TypeVar("Model", bound=BaseModel)
+_NUMBERS = int | float | np.integer | np.floating
 
 
 def real(value: Any) -> float:
+    if type(value) is float and math.isfinite(value):  # by far the commonest case
+        return value
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         is_tensor = hasattr(value, "ndim") or (isinstance(value, dict) and "shape" in value)  # as it is, or packed
         raise ValueError("must be a number; send a tensor's .item()" if is_tensor else "must be a number")
     if (isinstance(value, int) and value.bit_length() > 1000) or not math.isfinite(value):

@@ -1,6 +1,7 @@
 """`pack` and `unpack`: tensors, or whole messages that hold them, to their compact form and back."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,6 +25,12 @@ Convert = Callable[[Tensor], Any]
 
 def _is_dict(value: Any) -> bool:
     return isinstance(value, Mapping) and not is_packed(value)
+
+
+def is_numbers_by_name(fields: Mapping[Any, Any]) -> bool:
+    """Whether all are finite floats under text, as a model's named coefficients are. None then needs a closer look."""
+    values = fields.values()
+    return set(map(type, values)) == {float} and set(map(type, fields)) == {str} and math.isfinite(sum(values))
 
 
 def _is_tensor(value: Any) -> bool:
@@ -73,6 +80,8 @@ class _Converter:
         if _is_tensor(value):
             return value if self._keeps(value) else self.tensor(name, value)
         if _is_dict(value):
+            if is_numbers_by_name(value) and depth < _MAX_DEPTH:
+                return dict(value)
             return {key: self.field(key, item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             kinds = _kinds_in(value)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from aggregators.errors import AggregationError, printable
 from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Tensor, encode, is_array, value_range
-from aggregators.payloads.packing import unpack
+from aggregators.payloads.packing import is_numbers_by_name, unpack
 
 _PLAIN_TYPES = {str, int, float, bool, type(None)}
 
@@ -27,6 +27,8 @@ def is_small(values: Array, bound: float = math.inf) -> bool:
 def require_finite(value: Any, what: str) -> None:
     """Raise unless every number in a result or a state is finite."""
     if isinstance(value, Tensor) and value.is_finite:
+        return
+    if isinstance(value, dict) and is_numbers_by_name(value):
         return
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
@@ -66,9 +68,11 @@ def sendable(value: Any, where: str) -> Any:
     """A message in the types that the SDK can send. Any other would hang the run, so it is an error here."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+    if isinstance(value, (str, int)) or value is None or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, dict):
+        if is_numbers_by_name(value):
+            return dict(value)
         return {_sendable_key(key, where): sendable(item, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(value, list | tuple):
         if set(map(type, value)) == {float} and math.isfinite(sum(value)):

@@ -13,7 +13,7 @@ def build_report(
 ) -> dict[str, Any]:
     """One line for each of `entries`; the outcome's weights and signals follow `combined`."""
     places = {entry: place for place, entry in enumerate(combined)}
-    weights = outcome.weights
+    weights = plain(outcome.weights)
     clients = []
     for entry in entries:
         place = places.get(entry)
@@ -23,12 +23,12 @@ def build_report(
                 "accepted": entry.reason is None,
                 "weight": None if weights is None else 0.0 if place is None else weights[place],
                 "reason": entry.reason,
-                "signals": {} if place is None else {k: v[place] for k, v in outcome.signals.items()},
-                "notes": entry.notes,
+                "signals": {} if place is None else {k: plain(v[place]) for k, v in outcome.signals.items()},
+                "notes": list(entry.notes),
             }
         )
-    report = {"clients": clients, "device": "cpu", "weighting": outcome.explanation, "options": options}
-    whole: dict[str, Any] = plain(report | {"notes": outcome.notes} | outcome.details)
+    report = {"device": "cpu", "weighting": outcome.explanation, "options": options, "notes": outcome.notes}
+    whole: dict[str, Any] = {"clients": clients} | plain(report | outcome.details)
     return whole
 
 

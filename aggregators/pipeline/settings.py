@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 from pydantic import Field
 
@@ -52,8 +52,8 @@ class Settings:
 
     def __getitem__(self, kind: type[Part]) -> Part:
         for part in self.parts:
-            if isinstance(part, kind):
-                return part
+            if kind in type(part).__mro__:  # pydantic's isinstance is slow, and a round asks for every payload
+                return cast(Part, part)
         raise KeyError(f"{kind.__name__} is not among the aggregator's option_kinds; add it")
 
 

@@ -11,7 +11,7 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from aggregators.errors import AggregationError, printable
-from aggregators.payloads.content import compare
+from aggregators.payloads.content import beginning, compare
 from aggregators.payloads.envelope import Payload
 
 P = TypeVar("P", bound=Payload, default=Any)
@@ -56,17 +56,23 @@ def count_senders(entries: list[Entry[P]]) -> int:
     return len({entry if entry.client_id is None else str(entry.client_id) for entry in entries})
 
 
-def _by_sender(entries: list[Entry[P]]) -> list[list[Entry[P]]]:
+def _several_by_sender(entries: list[Entry[P]]) -> list[list[Entry[P]]]:
+    """The payloads of each sender that has more than one."""
     senders = defaultdict(list)
     for entry in present(entries):
         if entry.client_id is not None:
             senders[str(entry.client_id)].append(entry)
-    return list(senders.values())
+    return [group for group in senders.values() if len(group) > 1]
 
 
 def _content(forms: bool = False, without: str | None = None) -> Callable[[Entry[Any]], Any]:
-    order = cmp_to_key(partial(compare, forms=forms, without=without))
-    return lambda entry: order(entry.payload)
+    def order(first: tuple[list[bytes], Payload], second: tuple[list[bytes], Payload]) -> int:
+        if first[0] != second[0]:
+            return -1 if first[0] < second[0] else 1
+        return compare(first[1], second[1], forms=forms, without=without)
+
+    key = cmp_to_key(order)
+    return lambda entry: key((beginning(entry.payload, forms, without), entry.payload))
 
 
 def by_content(entries: list[Entry[P]], random_ids: bool = False) -> list[Entry[P]]:
@@ -76,7 +82,7 @@ def by_content(entries: list[Entry[P]], random_ids: bool = False) -> list[Entry[
 
 
 def drop_repeats(entries: list[Entry[P]]) -> None:
-    for group in _by_sender(entries):
+    for group in _several_by_sender(entries):
         for _, alike in groupby(by_content(group), _content()):
             # Copies may travel in different forms, and the one that counts has a say in the reply's form.
             # So choose it by its form, and not by its arrival.
@@ -86,7 +92,7 @@ def drop_repeats(entries: list[Entry[P]]) -> None:
 
 def in_conflict(entries: list[Entry[P]]) -> list[Entry[P]]:
     """The payloads whose sender also sent a different one."""
-    return [entry for group in _by_sender(entries) if len(group) > 1 for entry in group]
+    return [entry for group in _several_by_sender(entries) for entry in group]
 
 
 def difference(mine: Mapping[Any, Any], agreed: Mapping[Any, Any], whose: str = "but the round's is") -> str:

@@ -353,3 +353,22 @@ def test_a_plan_cannot_hide_a_term_behind_the_number_of_exchanges():
     plans = [{"model": "a", "federated_rounds": "junk"}, {"model": "a"}, {"model": "a"}]
     reply = aggregate("handshake", [{"plan": plan, "exchanges": 5, "nonce": "n"} for plan in plans])
     assert column(reply, "accepted") == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("bad", "said"),
+    [
+        ({"a": 1.0, "b": float("nan")}, "finite"),
+        ({"a": float("inf"), "b": -float("inf")}, "finite"),
+        ({"a": 1e300, "b": -1e300}, "max_magnitude"),
+        ({"a": 1.0, "b": True}, "must be a number"),
+        ({"a": 1.0, "b\n": 1.0}, "name"),
+        ({"a": 1.0, "__flnet_type__": 1.0}, "reserved"),
+        ({"a": 1.0, 2: 1.0}, "name"),
+    ],
+)
+def test_one_bad_coefficient_among_plain_floats_is_found(bad, said):
+    payloads = [{"n_samples": 1, "coef": coef, "intercept": 0.0} for coef in (bad, *[{"a": 2.0, "b": 3.0}] * 2)]
+    reply = aggregate("linear", payloads)
+    assert reply["coef"] == {"a": 2.0, "b": 3.0}
+    assert said in column(reply, "reason")[0]
