@@ -34,11 +34,15 @@ class DescentLearner(Learner):
         super().__init__(cohort, job)
         self.features, self.random = self.matrix(), job.random()
         self.model = self.initial()
-        self.dialect = Dialect(self.family_for(job.contract) or "", lambda: self.model, self.cohort.task.column_names)
         #: Training rounds that are completed.
         self.rounds_done = 0
         #: Added to the gradient in every local step. SCAFFOLD's mod sets it.
         self.correction: Parameters = {}
+
+    @property
+    def dialect(self) -> Dialect:
+        """It refers to the learner. If the learner kept it too, only the garbage collector could free the rows."""
+        return Dialect(self.family_for(self.job.contract) or "", lambda: self.model, self.cohort.task.column_names)
 
     def matrix(self) -> Array:
         """The clinic's rows, as the model takes them."""

@@ -17,6 +17,7 @@ from clients.errors import InputError
 from clients.learners.base import Job, Learner
 from clients.learners.choice import Choice, choose
 from clients.learners.defaults import AGGREGATOR_OPTIONS
+from clients.learners.linear import LinearLearner
 from clients.learners.private import PrivateLearner
 from clients.mods import fedcrf
 from clients.run.options import CLIENT, aggregators_part, learner_settings
@@ -171,6 +172,8 @@ class Plan:
         name, aggregator = self.aggregator_name, self.aggregator
         if self.learner.default_aggregator:
             name = self.learner.default_aggregator
+            if name == "linear" and issubclass(self.learner, LinearLearner):
+                name = "linear_svm"  # the same mean of one packed array, which travels far quicker than named numbers
             aggregator = aggregators.create(name, **self.aggregator.limits.model_dump())
         if isinstance(aggregator, aggregators.DenseAggregator):
             # A dense aggregator only combines models, so neither its options nor its usual rounds carry over.

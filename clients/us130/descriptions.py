@@ -5,6 +5,7 @@ because that word is read as a missing value, which is what they mean.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from clients.tables.cells import plain_value
 from clients.tables.header import plain_name
@@ -77,9 +78,14 @@ _ADMISSION_SOURCES = {
 }
 
 
+def _read_code(codes: dict[str, str], cell: str) -> str:
+    return codes.get(plain_name(cell)) or plain_value(cell)
+
+
 def _code_reader(*descriptions: dict[int, str]) -> Callable[[str], str]:
+    """A task travels to worker processes, and a lambda could not."""
     codes = {plain_name(text): str(code) for wording in descriptions for code, text in wording.items()}
-    return lambda cell: codes.get(plain_name(cell)) or plain_value(cell)
+    return partial(_read_code, codes)
 
 
 admission_type_code = _code_reader(_ADMISSION_TYPES)

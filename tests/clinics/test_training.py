@@ -301,3 +301,14 @@ def test_too_few_exchanges_are_refused_with_the_number_needed():
     assert Plan.build("logistic", "fedcrf", exchanges=6, evaluates=True).rounds == 1
     with pytest.raises(InputError, match="needs at least 6 exchanges, but federated_rounds is 5"):
         Plan.build("logistic", "fedcrf", exchanges=5, evaluates=True)
+
+
+def test_scores_without_a_design_matrix_are_those_with_one(clinics):
+    weights = np.random.default_rng(0).normal(size=len(COLUMN_NAMES))
+    np.testing.assert_allclose(clinics.test.design_times(weights), clinics.test.design() @ weights, atol=1e-9)
+
+
+def test_a_logistic_baseline_is_what_the_clinic_would_train_under_linear(clinics):
+    own, plan = {"one": clinics.readable["clinic_002"]}, Plan.build("logistic", "linear", rounds=3)
+    as_baseline, as_asked = (federate(own, one).model.probabilities(clinics.test) for one in (plan.alone(), plan))
+    np.testing.assert_array_equal(as_baseline, as_asked)

@@ -29,11 +29,12 @@ from us130_app.report.answer import SYNTHETIC_NOTICE, answer
 from us130_app.report.privacy import remarks as privacy_remarks
 from us130_app.report.verdicts import title
 from us130_app.report.who_gains import chance_warning
+from us130_app.simulation.baselines import PendingBaselines, workers_for
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.guarantee import warnings_before_training
 from us130_app.simulation.result import Result
-from us130_app.simulation.study import Study, make_plan, train_baselines
+from us130_app.simulation.study import Study, make_plan
 
 
 @dataclass(frozen=True)
@@ -113,13 +114,14 @@ def run(
     say(*study.warnings)
     if study.attackers:
         _name_the_faulty(study.attack, study.attackers)
-    with progress() as shown:
+    with progress() as shown, workers_for(study.federation) as workers:
+        pending = PendingBaselines(study.federation, plan, workers) if baselines else None
         result = study.run(shown)
         if leave_one_out:
             result = study.with_each_left_out(result, shown)
-        if baselines:
+        if pending:
             result = study.with_cost_of_privacy(result, shown)
-            result = replace(result, baselines=train_baselines(study.federation, plan, shown))
+            result = replace(result, baselines=pending.result(shown))
     report = result.save(out)
     figures = result.table()
     table([title(result.metrics), *figures.columns], figures.itertuples())
@@ -157,11 +159,13 @@ def compare(
     say(*warnings_before_training(first, plans[seeds[0]][0]))
     if not models:
         say(*(f"Left out: {privacy.incompatibility(LEARNERS[name])}." for name in LEARNERS if name not in possible))
-    with progress() as shown:
+    with progress() as shown, workers_for(first) as workers:
         attacks = _names([setting.attack or ""])
-        findings, failures = comparison.compare(federation_for, plans, setting.attackers, attacks, shown, leave_one_out)
+        findings, failures = comparison.compare(
+            federation_for, plans, setting.attackers, attacks, shown, workers, leave_one_out
+        )
         shown("drawing the report", 0, 1)
-        cohort = cohort_for_report(federation_for(seeds[0]), setting.privacy)
+        cohort = cohort_for_report(first, setting.privacy)
         report = comparison.save_comparison(findings, failures, out, cohort)
         shown("drawing the report", 1, 1)
     if faults := [attack for found in findings if (attack := found["attack"])]:

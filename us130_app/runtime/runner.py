@@ -7,6 +7,7 @@ import re
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from us130_app.runtime.sdk import (
     FLNetLocalTestConfigDTO,
     LocalFederatedRunner,
     NoInputConfig,
+    Subject,
     system_settings,
 )
 
@@ -85,7 +87,30 @@ def blank_app() -> SimulatedApp:
             system_settings.config_settings_path, system_settings.read_me_path = paths
 
 
+class _Inboxes:
+    """The SDK shows each notice to every participant, which takes time by the square of their number.
+
+    So each clinic listens to a subject of its own, and this observer passes a notice to its recipient's alone.
+    """
+
+    def __init__(self) -> None:
+        self.by_recipient: defaultdict[str, Subject] = defaultdict(Subject)
+
+    def update(self, notice: Any) -> None:
+        self.by_recipient[notice.message.recipient_id].set_state(notice)
+
+
 class _Runner(LocalFederatedRunner):
+    def __init__(self, config: FLNetLocalTestConfigDTO, meter: "_TrafficMeter") -> None:
+        super().__init__(config, ws_client=meter)
+        assert self.controller is not None
+        self._inboxes = _Inboxes()
+        self.controller.notice_subject.register(self._inboxes)
+
+    def configure_app(self, app: Any, participant: FLNetLocalParticipantConfigDTO) -> None:
+        super().configure_app(app, participant)
+        app.communicator.bind_notice_subject(self._inboxes.by_recipient[participant.participant_id])
+
     def build_input(self, app: Any, participant: Any) -> NoInputConfig:
         return NoInputConfig()
 
@@ -147,7 +172,7 @@ def run_clinics(
             for place, name in enumerate(names)
         ]
         config = FLNetLocalTestConfigDTO.model_validate(_PATIENCE | {"participants": participants})
-        runner = _Runner(config, ws_client=meter)
+        runner = _Runner(config, meter)
         Coordinator(aggregators, on_reply, on_payloads=on_payloads).register(runner)
         others = set(threading.enumerate())
         try:

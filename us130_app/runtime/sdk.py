@@ -9,6 +9,7 @@ from pyfedappwrap.engine.config.config import ModeType
 from pyfedappwrap.engine.config.system_config import system_settings
 from pyfedappwrap.engine.federated import FLNetLocalParticipantConfigDTO, FLNetLocalTestConfigDTO
 from pyfedappwrap.engine.helper.url_helper import replace_domain
+from pyfedappwrap.engine.observer.subject import Subject
 from pyfedappwrap.engine.service.socket.messages.federated import SendFederatedFinishRunDTO
 from pyfedappwrap.engine.service.upload.helper import is_remote_resource
 from pyfedappwrap.engine.tests.federated.runner import LocalFederatedRunner
@@ -28,6 +29,7 @@ __all__ = [
     "ModeType",
     "NoInputConfig",
     "SendFederatedFinishRunDTO",
+    "Subject",
     "is_remote_resource",
     "new_engine",
     "replace_domain",

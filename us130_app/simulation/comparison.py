@@ -1,6 +1,7 @@
 """Several models, aggregators and attacks on the same clinics, and over several seeds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.evaluation import Ranking
 from clients.learners.choice import Choice, choose
+from clients.learners.network import NetworkLearner
 from clients.run.plan import Plan, fitting_aggregators
 from clients.run.privacy import Privacy
 from clients.storage import json_text
@@ -21,9 +23,11 @@ from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import answer
 from us130_app.report.findings import Findings, Seed
 from us130_app.report.page import render
+from us130_app.simulation.baselines import PendingBaselines, Progress
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 from us130_app.simulation.result import Result
-from us130_app.simulation.study import Progress, Study, make_plan, train_baselines
+from us130_app.simulation.study import Study, make_plan
+from us130_app.simulation.workers import Workers
 
 #: Among several attacks, this stands for a run without any.
 NO_ATTACK = "none"
@@ -105,48 +109,69 @@ def _seed_line(result: Result) -> Seed:
     }
 
 
+def _title(study: Study) -> tuple[str, str, str | None]:
+    return study.plan.model.name, study.plan.aggregator_name, study.attack
+
+
+def _results(studies: list[Study], workers: Workers, progress: Progress) -> Iterator[tuple[Study, Result | RunError]]:
+    """Each study's result with its baselines, or why it failed. Runs of one model share their baselines."""
+    # torch stays in the memory of every process that has used it. So networks come last, when all else is freed.
+    studies = sorted(studies, key=lambda study: issubclass(study.plan.learner, NetworkLearner))
+    started, pending = deque[Callable[[], Result]](), {}
+    for study in studies:
+        started.append(study.start(workers, progress))
+        if (model := study.plan.model.name) not in pending:
+            pending[model] = PendingBaselines(study.federation, study.plan, workers)
+    baselines: dict[str, Baselines] = {}
+    for study in studies:
+        try:
+            result = started.popleft()()
+        except RunError as error:  # one diverging run must not cost the others
+            yield study, error
+            continue
+        if (model := study.plan.model.name) not in baselines:
+            baselines[model] = pending.pop(model).result(progress)
+        yield study, replace(result, baselines=baselines[model])
+
+
 def compare(
     federation_for: Callable[[int], Federation],
     plans: dict[int, list[Plan]],
     attackers: int | None,
     attacks: Sequence[str],
     progress: Progress,
+    workers: Workers,
     leave_one_out: bool = False,
 ) -> tuple[list[Findings], list[str]]:
     """The findings of the first seed's runs, each with its AUROC under every seed; and the runs that failed."""
-    findings: dict[tuple[str, str, str | None], Findings] = {}
+    findings: dict[tuple[str, str, str | None], Findings | None] = {}
     failures: list[str] = []
     skipped: list[str] = []
     for seed, seeded in plans.items():
-        federation = federation_for(seed)
-        baselines: dict[str, Baselines] = {}
 
         def shown(label: str, done: int, total: int, seed: int = seed) -> None:
             progress(f"{label} (seed {seed})" if len(plans) > 1 else label, done, total)
 
-        studies, skipped = _studies(federation, seeded, attackers, attacks)
+        studies, skipped = _studies(federation_for(seed), seeded, attackers, attacks)
         if leave_one_out:
             for study in studies:
                 study.require_one_to_spare()
-        for study in studies:
-            model, aggregator, attack = key = study.plan.model.name, study.plan.aggregator_name, study.attack
-            try:
-                result = study.run(shown)
-            except RunError as error:  # one diverging run must not cost the others
+        # The runs are reported in the order in which they were asked for, whatever the order of training.
+        findings = dict.fromkeys(map(_title, studies)) | findings
+        for study, result in _results(studies, workers, shown):
+            model, aggregator, attack = key = _title(study)
+            if isinstance(result, RunError):
                 under = f" under {attack}" if attack else ""
-                failures.append(f"{model} with {aggregator}{under} (seed {seed}) failed: {error}")
+                failures.append(f"{model} with {aggregator}{under} (seed {seed}) failed: {result}")
                 continue
-            if model not in baselines:
-                baselines[model] = train_baselines(federation, study.plan, shown)
-            result = replace(result, baselines=baselines[model])
-            if key not in findings:
+            if (found := findings[key]) is None:
                 if leave_one_out:
                     result = study.with_each_left_out(result, shown)
-                findings[key] = study.with_cost_of_privacy(result, shown).findings
-            findings[key]["seeds"].append(_seed_line(result))
-    if not findings:
+                found = findings[key] = study.with_cost_of_privacy(result, shown).findings
+            found["seeds"].append(_seed_line(result))
+    if not any(findings.values()):
         raise InputError(failures[0])
-    return list(findings.values()), [*dict.fromkeys(skipped), *failures]
+    return [found for found in findings.values() if found], [*dict.fromkeys(skipped), *failures]
 
 
 def save_comparison(

@@ -1,9 +1,9 @@
-"""A federated run beside its two baselines: all rows pooled, and each clinic on its own."""
+"""A simulated federated run: its plan, its faults, and what it is compared with."""
 
-import gc
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import aggregators
@@ -21,14 +21,14 @@ from clients.tables.cohort import Cohort
 from clients.tables.task import Task
 from clients.us130.task import US130
 from us130_app.data.partitions import Federation
-from us130_app.report.analysis import Baselines, Scored
-from us130_app.runtime.federate import federate
+from us130_app.report.analysis import Scored
+from us130_app.runtime.federate import Run, federate
 from us130_app.simulation.attacks import attackers_among, faults
+from us130_app.simulation.baselines import PendingBaselines, Progress, quietly
 from us130_app.simulation.guarantee import require_a_guarantee, warnings_before_training
 from us130_app.simulation.result import Result
+from us130_app.simulation.workers import Workers
 
-#: Told what is being done, how much of it is done, and how much there is.
-Progress = Callable[[str, int, int], None]
 _CHECKPOINTS = 20
 #: The stages around training have these aggregators, so a team's cannot go by their names.
 _TAKEN_NAMES = ("handshake", "row count", "calibration", "metrics")
@@ -63,27 +63,29 @@ def make_plan(
     )
 
 
-def train_baselines(federation: Federation, plan: Plan, progress: Progress) -> Baselines:
-    """The same learner and budget, on sound records: as many passes over each row as in the federation."""
-    alone = plan.alone()
+def _train(
+    clinics: Mapping[str, Cohort | InputError],
+    test: Cohort,
+    plan: Plan,
+    attackers: list[str],
+    attack: str | None,
+    on_round: Callable[[int], None] = lambda done: None,
+) -> tuple[Run, Scored, dict[int, float]]:
+    """The run, its model's risks for the test rows, and their AUROC by round."""
+    checkpoints: dict[int, Predictor] = {}
+    every = -(-plan.rounds // _CHECKPOINTS)
 
-    def scored(name: str, cohort: Cohort, pooled_from: int = 1) -> Scored:
-        # A finished run's matrices stay in memory until the collector runs, so they are freed before a large run.
-        if len(cohort.labels) >= 100_000:
-            gc.collect()
-        return Scored.of(federate({name: cohort}, replace(alone, baseline_of=pooled_from)).model, federation.test)
+    def observe(step: Step) -> None:
+        on_round(step.round)
+        if (step.round % every == 0 or step.reply.get("done")) and step.round not in checkpoints:
+            checkpoints[step.round] = step.learner.predictor()
 
-    label, clinics = f"{plan.model.name}: pooled and local baselines", federation.readable
-    progress(label, 0, len(clinics) + 1)
-    baselines = Baselines(scored("pooled", Cohort.joined(list(clinics.values())), len(clinics)), {}, {})
-    for done, (name, cohort) in enumerate(clinics.items(), 1):
-        progress(label, done, len(clinics) + 1)
-        try:
-            baselines.local[name] = scored(name, cohort)
-        except RuntimeError as error:
-            baselines.failures[name] = str(error)
-    progress(label, len(clinics) + 1, len(clinics) + 1)
-    return baselines
+    on_round(0)
+    readable = [name for name, rows in clinics.items() if isinstance(rows, Cohort)]
+    run = federate(clinics, plan, faults(readable, attackers, attack, plan.seed), observe)
+    scored = Scored.of(run.model, test)
+    scores = {n: p.scores(test) if plan.rounds > 1 else scored.probabilities for n, p in sorted(checkpoints.items())}
+    return run, scored, {number: Ranking(values, test.labels).figures()[0] for number, values in scores.items()}
 
 
 @dataclass(frozen=True)
@@ -107,28 +109,23 @@ class Study:
         return warnings_before_training(self.federation, self.plan)
 
     def run(self, progress: Progress) -> Result:
-        plan, test = self.plan, self.federation.test
+        return self.start(Workers(), progress)()
+
+    def start(self, workers: Workers, progress: Progress) -> Callable[[], Result]:
+        """Hands the training to `workers`. The function that it returns waits for the result."""
+        federation, plan = self.federation, self.plan
         label = f"{plan.model.name}: federated with {plan.aggregator_name}"
         if self.attackers:
             label += f" under {self.attack}"
-        checkpoints: dict[int, Predictor] = {}
-        every = -(-plan.rounds // _CHECKPOINTS)
+        train = partial(_train, federation.clinics, federation.test, plan, self.attackers, self.attack)
+        job = workers.add(partial(train, lambda done: progress(label, done, plan.rounds)), train)
 
-        def observe(step: Step) -> None:
-            progress(label, step.round, plan.rounds)
-            if (step.round % every == 0 or step.reply.get("done")) and step.round not in checkpoints:
-                checkpoints[step.round] = step.learner.predictor()
+        def result() -> Result:
+            run, scored, course = workers.result(job)
+            progress(label, plan.rounds, plan.rounds)
+            return Result(federation, plan, run, scored, course, self.attack, list(self.attackers))
 
-        progress(label, 0, plan.rounds)
-        faulty = faults(list(self.federation.readable), self.attackers, self.attack, plan.seed)
-        run = federate(self.federation.clinics, plan, faulty, observe)
-        progress(label, plan.rounds, plan.rounds)
-        scored = Scored.of(run.model, test)
-        scores = {
-            n: p.scores(test) if plan.rounds > 1 else scored.probabilities for n, p in sorted(checkpoints.items())
-        }
-        course = {number: Ranking(values, test.labels).figures()[0] for number, values in scores.items()}
-        return Result(self.federation, plan, run, scored, course, self.attack, list(self.attackers))
+        return result
 
     def require_one_to_spare(self) -> None:
         """Refuses, before any training, to leave a clinic out if the others cannot do without it."""
@@ -171,10 +168,6 @@ class Study:
         except RunError as error:  # the comparison must not cost the model
             notes = [*result.run.notes, f"the same run without privacy failed, so its cost is unknown: {error}"]
             return replace(result, run=replace(result.run, notes=notes))
-
-
-def quietly(label: str, done: int, total: int) -> None:
-    """Progress that nobody watches."""
 
 
 def simulate(
@@ -232,4 +225,5 @@ def simulate(
         result = study.with_each_left_out(result, quietly)
     if not baselines:
         return result
-    return replace(study.with_cost_of_privacy(result, quietly), baselines=train_baselines(clinics, plan, quietly))
+    result = study.with_cost_of_privacy(result, quietly)
+    return replace(result, baselines=PendingBaselines(clinics, plan, Workers()).result(quietly))
