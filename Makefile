@@ -5,7 +5,7 @@ USABLE := import ensurepip, sys; sys.exit(not (3, 11) <= sys.version_info[:2] <=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint notebooks bench
+.PHONY: demo test quick lint notebooks bench gpu
 
 demo: .venv/.has-core
 	@$(BIN)/us130 compare --out runs/demo $(ARGS)
@@ -23,8 +23,13 @@ lint: .venv/.has-dev
 notebooks: .venv/.has-notebooks
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
+# With ARGS, only those parts of the first benchmark run.
 bench: .venv/.has-fast
-	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/speed.py $(ARGS); missed=$$?; \
+	$(if $(ARGS),,$(BIN)/python benchmarks/against_release.py &&) exit $$missed
+
+gpu: .venv/.has-dev
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 $(BIN)/python:
 	@for python in $(PYTHON); do \

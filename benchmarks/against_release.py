@@ -4,21 +4,18 @@ Exits 1 if a round on arrays takes over a tenth longer than the commit's, or a p
 Wall time counts, since that is what the clinics wait for; CPU time would add up the work of a round's threads.
 """
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
-import tempfile
 import time
 from functools import lru_cache
 from importlib.util import find_spec
-from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).resolve().parents[1]
-RELEASE = "25b09a0"
+from floors import finish, verdict
+from release import RELEASE, ROOT, checked_out
+
 REPEATS = 9
 NAMES = ["mean", "median", "trimmed_mean", "krum", "geometric_median"]
 #: Clients and parameters.
@@ -69,9 +66,8 @@ def take_turns(workers, repeats, *question):
     return [own[1:] for own in times]
 
 
-def verdict(line, speed, floor):
-    print(f"{'ok  ' if speed >= floor else 'MISS'} {line}, floor {floor:.2f}", flush=True)
-    return speed >= floor
+def hold(line, speed, floor):
+    verdict(f"{line}, floor {floor:.2f}", speed >= floor)
 
 
 def compared(ours, theirs):
@@ -87,7 +83,7 @@ def on_arrays(today, before, clients, parameters):
     for name in NAMES:
         repeats = REPEATS * (20 if parameters < 100_000 else 1)
         speed, text = compared(*take_turns([today, before], repeats, name, "arrays", clients, parameters))
-        yield verdict(f"{clients} x {parameters:,}, {name} of arrays: {text}", speed, USUAL_FLOOR)
+        hold(f"{clients} x {parameters:,}, {name} of arrays: {text}", speed, USUAL_FLOOR)
 
 
 def packed(paths, before, clients, parameters, floor):
@@ -96,24 +92,29 @@ def packed(paths, before, clients, parameters, floor):
         for path, ours in zip(paths, turns, strict=True):
             speed, text = compared(ours, theirs)
             line = f"{clients} x {parameters:,}, packed {name}, {path}: {text}"
-            yield verdict(line, speed, floor if name == "mean" else USUAL_FLOOR)
+            hold(line, speed, floor if name == "mean" else USUAL_FLOOR)
 
 
 def main(commit):
     # A later commit may have the faster packed round already, so it need only be matched.
     floor = PACKED_FLOOR if commit == RELEASE else USUAL_FLOOR
     print(f"Against {commit}:")
-    with tempfile.TemporaryDirectory() as earlier:
-        archive = subprocess.check_output(["git", "archive", commit, "aggregators"], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(earlier, filter="data")
-        with worker(ROOT) as today, worker(ROOT, FLNET_FAST="0") as uncompiled, worker(earlier) as before:
-            paths = {"with fast": today, "without": uncompiled} if find_spec("numba") else {"without fast": today}
-            held = list(on_arrays(today, before, *SMALL))
-            for workload in LARGE:
-                held += [*on_arrays(today, before, *workload), *packed(paths, before, *workload, floor)]
-    return int(not all(held))
+    with (
+        checked_out(commit) as earlier,
+        worker(ROOT) as today,
+        worker(ROOT, FLNET_FAST="0") as uncompiled,
+        worker(earlier) as before,
+    ):
+        paths = {"with fast": today, "without": uncompiled} if find_spec("numba") else {"without fast": today}
+        on_arrays(today, before, *SMALL)
+        for workload in LARGE:
+            on_arrays(today, before, *workload)
+            packed(paths, before, *workload, floor)
+    finish()
 
 
 if __name__ == "__main__":
-    sys.exit(serve() if sys.argv[1:] == ["--serve"] else main(sys.argv[1] if sys.argv[1:] else RELEASE))
+    if sys.argv[1:] == ["--serve"]:
+        serve()
+    else:
+        main(sys.argv[1] if sys.argv[1:] else RELEASE)

@@ -1,18 +1,23 @@
-"""One side of the speed benchmark, as a worker that times what it is told to.
+"""Our side of the speed benchmark, and the worker that times either side when it is told to.
 
-Flower and the FL-Net SDK cannot share an environment, so each side has a process of its own.
+Flower and the FL-Net SDK cannot share an environment, so each side has a process of its own. A job is named
+"operation/contender". Making it prepares its input and gives the call that is timed.
 """
 
-import importlib.util
+import itertools
 import json
+import os
 import sys
 import time
 import tracemalloc
-import types
+from functools import cache, partial
+from statistics import median
 
 import numpy as np
 
 TENSORS = 20
+#: Centered clipping's. The clients lie further apart than this, so every step clips.
+RADIUS, ITERATIONS = 100.0, 3
 
 
 def workload(clients, parameters):
@@ -27,75 +32,88 @@ def workload(clients, parameters):
     return models, random.integers(100, 1000, clients).tolist()
 
 
-def ours(models, sizes):
+def attackers(models):
+    return max(len(models) // 10, 1)
+
+
+def our_round(models, sizes, operation, fast, device="cpu"):
+    """The whole `aggregate` call, with the extra `fast` or without."""
     import aggregators
-    from aggregators.kernels.devices import cuda_available
 
+    tenth = attackers(models)
+    name, options = {
+        "trimmed_mean": ("trimmed_mean", {"trim": tenth}),
+        "krum": ("krum", {"f": tenth}),
+        "bulyan": ("bulyan", {"f": tenth}),
+        "centered_clipping": ("centered_clipping", {"radius": RADIUS, "iterations": ITERATIONS}),
+        "mixed_median": ("median", {"mix": tenth}),
+    }.get(operation, (operation, {}))
+    aggregator = aggregators.create(name, device=device, **options)
     payloads = [{"n_samples": n, "state_dict": model} for model, n in zip(models, sizes, strict=True)]
-    tenth = max(len(models) // 10, 1)
-    options = {
-        "mean": {},
-        "median": {},
-        "trimmed_mean": {"trim": tenth},
-        "krum": {"f": tenth},
-        "geometric_median": {},
-    }
 
-    def call(name, device):
-        aggregator = aggregators.create(name, device=device, **options[name])
-        return lambda: aggregator.aggregate(payloads, len(payloads))
+    def call():
+        os.environ["FLNET_FAST"] = "1" if fast else "0"
+        reply = aggregator.aggregate(payloads, len(payloads))
+        if failures := [note for note in reply["report"]["notes"] if "so this round ran on" in note]:
+            sys.exit(f"{operation} fell back, so its time would be another path's: {failures[0]}")
+        return reply
+
+    return call
+
+
+def our_secure_sum(models, sizes, at_a_clinic):
+    """One clinic's checking and masking of its payload; or the coordinator's round on all masked payloads."""
+    import aggregators
+    from aggregators.coordinator.masking import SecureSum
+    from clients.mods.masking import Masking
+
+    clinics = {name: Masking(name, 1, {}) for name in (f"clinic {place}" for place in range(len(models)))}
+    greetings = {name: clinic.greeting({"plan": {}}) for name, clinic in clinics.items()}
+    keys = {name: greeting["public_key"] for name, greeting in greetings.items()}
+    for name, clinic in clinics.items():
+        clinic.enrol(keys, greetings[name]["plan"])
+
+    def masked(place, exchange):
+        name, payload = list(clinics)[place], {"n_samples": sizes[place], "state_dict": models[place]}
+        return {"client_id": name} | clinics[name].masked("mean", payload, 1, exchange)
+
+    if at_a_clinic:
+        exchanges = itertools.count(1)
+        return lambda: masked(0, next(exchanges))
+    sent = [masked(place, 1) for place in range(len(models))]
+    coordinator, aggregator = SecureSum(clinics["clinic 0"].roster), aggregators.create("mean", device="cpu")
+    return lambda: coordinator.aggregate(coordinator.receive(sent, 1), aggregator, None)
+
+
+def ours(models, sizes):
+    tenth = attackers(models)
 
     def layers():
         return (np.stack([model[name] for model in models]) for name in models[0])
 
-    jobs = {f"{name}/ours": call(name, "cpu") for name in options}
-    if cuda_available():
-        jobs |= {f"{name}/ours on CUDA": call(name, "cuda") for name in options}
-    return jobs | {
-        "read once/numpy": lambda: [tensor.max() for model in models for tensor in model.values()],
+    plain = {
+        "mean/reading the inputs once": lambda: [tensor.max() for model in models for tensor in model.values()],
         "mean/numpy": lambda: [np.average(stack, 0, np.float32(sizes)) for stack in layers()],
         "median/numpy": lambda: [np.median(stack, axis=0) for stack in layers()],
         "trimmed_mean/numpy": lambda: [np.sort(stack, axis=0)[tenth:-tenth].mean(axis=0) for stack in layers()],
     }
-
-
-def peers(models, sizes):
-    import torch
-    from flwr.app import ArrayRecord, RecordDict
-    from flwr.server.strategy import aggregate as flower
-    from flwr.serverapp.strategy.multikrum import select_multikrum
-    from nvflare.app_common.aggregators.weighted_aggregation_helper import WeightedAggregationHelper
-
-    # ByzFL's package imports its whole training framework; only its aggregators are wanted.
-    package = types.ModuleType("byzfl")
-    package.__path__ = importlib.util.find_spec("byzfl").submodule_search_locations
-    sys.modules.setdefault("byzfl", package)
-    from byzfl.aggregators import aggregators as byzfl
-
-    # Each peer gets its input ready-made, in the form that suits it best.
-    tenth = max(len(models) // 10, 1)
-    results = [(list(model.values()), n) for model, n in zip(models, sizes, strict=True)]
-    records = [RecordDict({"arrays": ArrayRecord(list(model.values()))}) for model in models]
-    tensors = [{name: torch.from_numpy(values) for name, values in model.items()} for model in models]
-    matrix = np.stack([np.concatenate([values.ravel() for values in model.values()]) for model in models])
-
-    def nvflare():
-        helper = WeightedAggregationHelper()
-        for index, (model, n) in enumerate(zip(tensors, sizes, strict=True)):
-            helper.add(model, n, str(index), 1)
-        return helper.get_result()
-
-    return {
-        "mean/Flower": lambda: flower.aggregate(results),
-        "mean/NVFlare (torch)": nvflare,
-        "median/Flower": lambda: flower.aggregate_median(results),
-        "median/ByzFL": lambda: byzfl.Median()(matrix),
-        "trimmed_mean/Flower": lambda: flower.aggregate_trimmed_avg(results, tenth / len(models)),
-        "trimmed_mean/ByzFL": lambda: byzfl.TrMean(tenth)(matrix),
-        "krum/Flower": lambda: flower.aggregate_krum(results, tenth, 0),
-        "krum/Flower serverapp": lambda: select_multikrum(records, tenth, 1),
-        "geometric_median/ByzFL": lambda: byzfl.GeometricMedian()(matrix),
-        "geometric_median/ByzFL (torch)": lambda: byzfl.GeometricMedian()(torch.from_numpy(matrix)),
+    jobs = {name: lambda call=call: call for name, call in plain.items()}
+    rules = (
+        "mean",
+        "median",
+        "trimmed_mean",
+        "krum",
+        "geometric_median",
+        "bulyan",
+        "centered_clipping",
+        "mixed_median",
+    )
+    for rule in rules:
+        jobs[f"{rule}/ours with fast"] = partial(our_round, models, sizes, rule, fast=True)
+        jobs[f"{rule}/ours"] = partial(our_round, models, sizes, rule, fast=False)
+    return jobs | {
+        "masking/ours": partial(our_secure_sum, models, sizes, at_a_clinic=True),
+        "unmasking/ours": partial(our_secure_sum, models, sizes, at_a_clinic=False),
     }
 
 
@@ -103,6 +121,12 @@ def seconds(job):
     start = time.perf_counter()
     job()
     return time.perf_counter() - start
+
+
+def interleaved(jobs, repeats):
+    """Each job's median time, after one lap to warm up."""
+    laps = [[seconds(job) for job in jobs] for _ in range(repeats + 1)][1:]
+    return [median(times) for times in zip(*laps, strict=True)]
 
 
 def peak_bytes(job):
@@ -113,11 +137,16 @@ def peak_bytes(job):
     return peak
 
 
-if __name__ == "__main__":
-    side, clients, parameters = sys.argv[1:]
+def serve(side):
+    """Print the names of the side's jobs. Then answer each line of input, [measure, name], with a number."""
     answers, sys.stdout = sys.stdout, sys.stderr
-    jobs = {"ours": ours, "peers": peers}[side](*workload(int(clients), int(parameters)))
+    jobs = side(*workload(*map(int, sys.argv[1:])))
+    made = cache(lambda name: jobs[name]())
     print(json.dumps(list(jobs)), file=answers, flush=True)
     for line in sys.stdin:
         measure, name = json.loads(line)
-        print({"seconds": seconds, "peak": peak_bytes}[measure](jobs[name]), file=answers, flush=True)
+        print({"seconds": seconds, "peak": peak_bytes}[measure](made(name)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(ours)
