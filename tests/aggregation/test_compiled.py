@@ -121,7 +121,7 @@ def test_no_bit_depends_on_arrival_on_the_cores_or_on_how_an_array_lies(name, ke
 
 
 @pytest.mark.parametrize("name", ORACLES)
-def test_a_bad_value_is_found_anywhere_and_sways_nothing(name, many_threads):
+def test_a_bad_value_is_found_anywhere_and_sways_nothing(name, kernels, many_threads):
     *honest, liar = sent(8)
     expected = flat(aggregate(name, honest)["state_dict"]).tobytes()
     places = [("a", 0), ("b", 4100), ("b", -1), ("c", 0), ("f", -1)]
@@ -137,7 +137,7 @@ def test_a_bad_value_is_found_anywhere_and_sways_nothing(name, many_threads):
 
 
 @pytest.mark.parametrize("name", ["mean", "median", "krum", "clipped_mean"])
-def test_each_client_is_screened_and_a_large_value_within_the_limit_counts(name):
+def test_each_client_is_screened_and_a_large_value_within_the_limit_counts(name, kernels, many_threads):
     for client in range(7):
         rows = np.ones((8, 100), "f4")
         rows[client, 50], rows[7, 99] = np.nan, 0.9e12
