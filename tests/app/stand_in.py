@@ -188,10 +188,12 @@ class Platform:
         name, *_, kind = request.path.removeprefix(self.http).partition("?")[0].split("/")[1:]
         container = self.containers[name]
         for part in form_parts(request):
-            content = part.get_payload(decode=True)
+            content, field_name = part.get_payload(decode=True), part.get_param("name", header="content-disposition")
+            if field_name == "runId" and int(content) < self._runs:
+                return  # the SDK uploads once more after it has said that it finished, when the next run may have begun
             if file := part.get_filename():
                 (container.model if kind == "model" else container.outputs)[file] = content
-            elif part.get_param("name", header="content-disposition") == "fields":
+            elif field_name == "fields":
                 container.outputs |= json.loads(content)
 
 

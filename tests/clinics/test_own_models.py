@@ -19,7 +19,7 @@ from clients.mods.fedoui import oui
 from clients.run.plan import Plan
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
-from us130_app.simulation import study
+from us130_app.simulation import baselines, study
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:.*weight_norm. is deprecated"
@@ -218,6 +218,7 @@ def test_the_pooled_forest_has_as_many_trees_as_the_federation(model, options, d
         sizes.append(len(run.model.predictor.forest))
         return run
 
-    monkeypatch.setattr(study, "federate", counting)
+    for module in (study, baselines):
+        monkeypatch.setattr(module, "federate", counting)
     simulate(partition(dataset, 2), model, options=options)
     assert sizes == [6, 6, 3, 3]

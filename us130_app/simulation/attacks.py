@@ -180,7 +180,10 @@ def attackers_among(clinics: list[str], count: int | None, attack: str | None, p
             f"attackers must be from 0 to {len(clinics) - 1}, so that one of the {len(clinics)} clinics is honest"
         )
     if attack in _ON_UPDATES and not issubclass(plan.learner, DescentLearner):
-        raise InputError(f"{attack} forges a model update, and {plan.model.name} sends none; try label-flip or nan")
+        raise InputError(
+            f"{attack} forges a model update, and {plan.model.name} sends none that it can forge (logistic, svm "
+            "and networks do); try label-flip or nan"
+        )
     return clinics[:count]
 
 
