@@ -4,15 +4,23 @@ PYTHON ?= python3 python3.13 python3.12 python3.11 python
 USABLE := import ensurepip, sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# With two workers, BLAS threads would only spin.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+# The mathematics, bad payloads, privacy, and what the release promised. Whole commands and the real data are left out.
+QUICK := tests/aggregation tests/secure tests/epsilon tests/release tests/test_doctests.py \
+  tests/clinics/test_models.py tests/clinics/test_reading.py tests/app/test_sdk.py tests/app/test_session.py \
+  --ignore tests/release/test_release_folders.py -k 'not test_properties.py or [mean] or [median]'
 
 .PHONY: demo test quick lint notebooks bench gpu
 
 demo: .venv/.has-core
 	@$(BIN)/us130 compare --out runs/demo $(ARGS)
 
-# With two workers, BLAS threads would only spin.
 test: .venv/.has-dev
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: .venv/.has-dev
+	$(PYTEST) $(QUICK) $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

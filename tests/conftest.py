@@ -26,6 +26,7 @@ REAL_DATA = os.environ.get("US130_DATA")
 def pytest_collection_finish():
     """Imported modules and collected tests live to the end, so the garbage collector need not look at them again."""
     gc.freeze()
+    gc.set_threshold(20_000)  # messages are many short-lived containers, each of which counts towards a collection
 
 
 @pytest.fixture(autouse=True)

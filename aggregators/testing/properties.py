@@ -73,14 +73,18 @@ def _as_arrays(value: Any) -> Any:
     return value
 
 
+def _reply_of(aggregator: Any, payloads: list[Any]) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return aggregator.aggregate(payloads, len(payloads), None)
+    except Exception as error:
+        raise Broken(f"the round was lost to {located(error)}") from None
+
+
 def aggregate(aggregator: Any, payloads: list[Any]) -> Any:
     """One round, which must succeed, leave its inputs alone and give strict JSON."""
     before = on_the_wire(payloads)
-    try:
-        with np.errstate(all="ignore"):
-            reply = aggregator.aggregate(payloads, len(payloads), None)
-    except Exception as error:
-        raise Broken(f"the round was lost to {located(error)}") from None
+    reply = _reply_of(aggregator, payloads)
     if isinstance(reply, dict) and reply.get("status") == "failed":
         raise Broken(f"the round was lost: {printable(reply.get('error'), 300)}")
     try:
@@ -104,6 +108,13 @@ class Subject:
         aggregator = self.factory()
         return [aggregate(aggregator, copy.deepcopy(payloads)) for payloads in rounds]
 
+    def _before_round(self, index: int) -> Any:
+        """An aggregator that has had the honest rounds before this one. `honest` checks them, once for all."""
+        aggregator = self.factory()
+        for payloads, _ in zip(self.rounds[:index], self.honest, strict=False):
+            _reply_of(aggregator, copy.deepcopy(payloads))
+        return aggregator
+
     @cached_property
     def honest(self) -> list[str]:
         return [_model(reply) for reply in self.play(self.rounds)]
@@ -122,8 +133,8 @@ class Subject:
         rounds = self._up_to(index)
         rounds[index].insert(position, bad)
         try:
-            aggregator = self.factory()
-            reply = [aggregate(aggregator, copy.deepcopy(payloads)) for payloads in rounds[: index + 1]][-1]
+            aggregator = self._before_round(index)
+            reply = aggregate(aggregator, copy.deepcopy(rounds[index]))
             lines = reply.get("report", {}).get("clients") if isinstance(reply, dict) else None
             if lines and len(lines) != len(rounds[index]):
                 raise Broken("the report does not have one line for each payload")
@@ -139,7 +150,7 @@ class Subject:
 
     def _reply_to(self, payloads: list[Any], index: int) -> Any:
         """The reply, as JSON and without its report, if round `index` has these payloads."""
-        return json.loads(_model(self.play([*self.rounds[:index], payloads])[-1]))
+        return json.loads(_model(aggregate(self._before_round(index), copy.deepcopy(payloads))))
 
     def result_places(self, index: int) -> set[Place]:
         """Where the reply of round `index` holds the result, whatever its keys are called.

@@ -122,7 +122,8 @@ class NetworkLearner(DescentLearner):
                         if parameter.ndim > 1:  # biases and normalization scales are not penalized
                             parameter.mul_(1 - lr * decay)
                         parameter.sub_(gradient, alpha=step)
-                        parameter.add_(drift).div_(1 + pull)
+                        if pull or correction:
+                            parameter.add_(drift).div_(1 + pull)
             return self.initial()
 
     def oui(self) -> float:
