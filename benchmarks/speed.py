@@ -25,7 +25,7 @@ from aggregators.sdk import FLNetSerializer
 HERE = Path(__file__).resolve().parent
 QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 WORKLOADS = [(10, 2_000_000), (50, 1_000_000)]
-REPEATS = 7
+REPEATS = 15
 #: A call that takes longer than this many seconds varies little, so it sits out all laps but three.
 SLOW = 0.3
 MAIN_RULES = ["mean", "median", "trimmed_mean", "krum", "geometric_median"]
@@ -98,7 +98,7 @@ def race(size, operations):
         laps = {name: [] for name in jobs}
         for lap in range(REPEATS):
             for name, worker in jobs.items():
-                if lap % 3 == 0 or min(laps[name]) < SLOW:
+                if lap % 5 == 0 or min(laps[name]) < SLOW:
                     laps[name].append(timed(worker, name))
     return {name: median(times) for name, times in laps.items()}, peaks
 
@@ -159,7 +159,7 @@ def scaling():
     short, long, crowded = workload(10, 2_000_000), workload(10, 20_000_000), workload(500, 200_000)
     for path, fast in (("with fast", True), ("without", False)):
         for rule in ("mean", "median"):
-            once, tenfold = interleaved([our_round(*sent, rule, fast) for sent in (short, long)], REPEATS)
+            once, tenfold = interleaved([our_round(*sent, rule, fast) for sent in (short, long)], 7)
             what = f"{rule}, {path}: ten times the parameters take {tenfold / once:.1f}x the time, at most 12x"
             verdict(what, tenfold <= 12 * once)
         for models, sizes in (long, crowded):

@@ -46,7 +46,8 @@ def weighted_sum_into(out: Array, columns: Columns, weights: Array) -> None:
             total.fill(0)
             count[0], at_total = len(total), address(total)
             for at_row, at_factor in zip((places + start * out.itemsize).tolist(), at_factors, strict=True):
-                axpy(at_count, at_factor, at_row, at_stride, at_total, at_stride)
+                # The routine that only reads is the quicker at fetching a row from memory, so it goes first.
                 if columns.limit is not None:
                     squares += dot(at_count, at_row, at_stride, at_row, at_stride)
+                axpy(at_count, at_factor, at_row, at_stride, at_total, at_stride)
             columns.screen(squares)

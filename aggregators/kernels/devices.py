@@ -58,8 +58,10 @@ class Device:
         return float(np.vecdot(block, block).sum())
 
     def sort(self, block: DeviceArray) -> DeviceArray:
-        block.sort(axis=0)
-        return block
+        # numpy sorts what lies side by side in memory quickest, and transposing the whole block at once is cheap.
+        columns = np.ascontiguousarray(block.T)
+        columns.sort(axis=1)
+        return columns.T
 
 
 class TorchDevice(Device):

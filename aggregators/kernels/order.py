@@ -8,9 +8,11 @@ from aggregators.kernels.devices import DeviceArray
 from aggregators.kernels.networks import selection_network
 
 #: Past this many clients, sorting each column beats a network of numpy's whole-row comparisons.
-_MAX_NETWORK = 64
+_MAX_NETWORK = 40
 #: Threads take turns with the GIL between two comparisons, so each comparison must be long.
 _NETWORK_WIDTH = 131072
+#: For the same reason, a block that is sorted has about so many values.
+_SORT_VALUES = 1 << 19
 
 
 def _middle_rows(block: DeviceArray, spare: DeviceArray, trim: int) -> list[DeviceArray]:
@@ -34,30 +36,33 @@ def trimmed_mean(columns: Columns, trim: int) -> DeviceArray:
     out = columns.output()
     if passes.covers(columns, passes.MAX_NETWORK):
         columns.in_threads(lambda span, part: passes.formula_into(out[span], part, "trimmed_mean", trim, columns.dtype))
-    else:
-        scratch = columns.block_bytes(min_width=_NETWORK_WIDTH if _uses_network(columns) else 0)
+    elif columns.device.is_host and columns.clients <= _MAX_NETWORK:
+        scratch = columns.block_bytes(min_width=_NETWORK_WIDTH)
         # These blocks are large, so each thread takes one stretch. No result here depends on where the cuts fall.
-        columns.in_threads(lambda span, part: _trim_into(out[span], part, trim), scratch, columns.threads(scratch))
+        columns.in_threads(
+            lambda span, part: _trim_by_network(out[span], part, trim), scratch, columns.threads(scratch)
+        )
+    else:
+        scratch = 2 * columns.block_bytes(min_width=_SORT_VALUES // columns.clients)
+        columns.in_threads(lambda span, part: _trim_by_sorting(out[span], part, trim), scratch)
     return out
 
 
-def _uses_network(columns: Columns) -> bool:
-    return columns.device.is_host and columns.clients <= _MAX_NETWORK
-
-
-def _trim_into(out: DeviceArray, columns: Columns, trim: int) -> None:
-    device, count, use_network = columns.device, columns.clients, _uses_network(columns)
+def _trim_by_network(out: DeviceArray, columns: Columns, trim: int) -> None:
     spare = None
-    for span, block in columns.blocks(min_width=_NETWORK_WIDTH if use_network else 0):
-        total = out[span]
-        if use_network:
-            spare = device.empty(total.shape, columns.dtype) if spare is None else spare
-            first, *others = _middle_rows(block, spare[: len(total)], trim)
-            for row in others:
-                first += row
-        else:
-            first = device.sort(block)[trim : count - trim].sum(0)
-        device.xp.divide(first, count - 2 * trim, out=total)
+    for span, block in columns.blocks(min_width=_NETWORK_WIDTH):
+        width = block.shape[1]
+        spare = columns.device.empty((width,), columns.dtype) if spare is None else spare
+        total, *others = _middle_rows(block, spare[:width], trim)
+        for row in others:
+            total += row
+        np.divide(total, columns.clients - 2 * trim, out=out[span])
+
+
+def _trim_by_sorting(out: DeviceArray, columns: Columns, trim: int) -> None:
+    device, count = columns.device, columns.clients
+    for span, block in columns.blocks(min_width=_SORT_VALUES // count):
+        device.xp.divide(device.sort(block)[trim : count - trim].sum(0), count - 2 * trim, out=out[span])
 
 
 def median(columns: Columns) -> DeviceArray:
