@@ -110,7 +110,7 @@ def test_a_command_that_is_interrupted_ends_its_busy_worker():
 
 @pytest.mark.parametrize(
     ("rows", "cores", "free_gigabytes", "expected"),
-    [(80_000, 2, 16, 1), (80_000, 8, 16, 7), (80_000, 8, 3, 2), (800_000, 8, 4, 0), (4000, 8, 16, 0)],
+    [(80_000, 2, 16, 1), (80_000, 8, 16, 7), (80_000, 8, 3, 2), (800_000, 8, 64, 0), (4000, 8, 16, 0)],
 )
 def test_the_processes_follow_the_cores_and_the_free_memory(rows, cores, free_gigabytes, expected, monkeypatch):
     monkeypatch.setattr(workers, "cores", lambda: cores)

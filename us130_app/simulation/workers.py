@@ -34,6 +34,8 @@ T = TypeVar("T")
 _MIN_ROWS = 10_000
 #: What a process takes with torch loaded, and for each number of a design matrix that it trains on.
 _BYTES_A_PROCESS, _BYTES_A_NUMBER = 500e6, 10
+#: Each process needs a design matrix of its own. Past this many numbers, that would double a command's memory.
+_MAX_NUMBERS = 100_000_000
 #: If this process is killed, nobody stops the others. They then end after being idle for this long.
 _IDLE_SECONDS = 60
 _ENVIRONMENT = {
@@ -106,7 +108,7 @@ class Workers:
     @classmethod
     def for_table(cls, rows: int, columns: int) -> Self:
         """A process for each further core, as far as half of the free memory allows."""
-        if rows < _MIN_ROWS:
+        if rows < _MIN_ROWS or rows * columns > _MAX_NUMBERS:
             return cls()
         each = _BYTES_A_PROCESS + _BYTES_A_NUMBER * rows * columns
         return cls(min(cores() - 1, int(psutil.virtual_memory().available / 2 / each)))
