@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from ctypes import c_ssize_t
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -14,6 +16,7 @@ VECTOR_BYTES = 32
 #: then adds in the same order, whether its rows were copied or not.
 TILE = 512
 _COPY_BYTES = 1 << 20
+_word_at, _HEADER_BYTES = c_ssize_t.from_address, object.__basicsize__
 
 
 def address(array: Array) -> int:
@@ -25,7 +28,7 @@ def address(array: Array) -> int:
     >>> address(array) == array.ctypes.data
     True
     """
-    return c_ssize_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 def addressed(columns: Columns, dtype: str) -> Iterator[tuple[slice, Array]]:
@@ -53,5 +56,5 @@ def addressed(columns: Columns, dtype: str) -> Iterator[tuple[slice, Array]]:
 def _in_place(rows: list[Array], dtype: np.dtype[np.generic], size: int) -> Array | None:
     packed = (dtype.itemsize,)
     places = [address(row) for row in rows if row.dtype == dtype and row.strides == packed and len(row) == size]
-    aligned = not any(place % dtype.itemsize for place in places)
+    aligned = reduce(or_, places, 0) % dtype.itemsize == 0
     return np.array(places, np.intp) if len(places) == len(rows) and aligned else None

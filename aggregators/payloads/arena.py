@@ -7,7 +7,7 @@ block again. The first round gains too where numpy gets huge pages for it, as on
 
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -66,16 +66,16 @@ def _bytes_wanted(payload: Any, limits: Limits) -> int:
     The payload is not validated yet. So this goes by the text that has arrived, never by a declared shape, and
     stops at the limits. A tensor that it misses is decoded all the same, into memory of its own.
     """
-    if not isinstance(payload, Mapping):
+    if not isinstance(payload, dict):
         return 0
     candidates: list[Any] = []
     for value in islice(payload.values(), 64):
         candidates.append(value)
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             candidates += islice(value.values(), limits.max_tensors)
         elif isinstance(value, list | tuple) and value and isinstance(value[0], dict):
             candidates += value[: limits.max_tensors]
-    texts = [one.get("data") for one in candidates if isinstance(one, dict)]
+    texts = [one.get("data") for one in candidates if type(one) is dict]
     lengths = [len(text) // 4 * 3 for text in texts if isinstance(text, str)]
     return min(sum(_room_for(n) for n in lengths if n >= MIN_TENSOR_BYTES), _room_for(8 * limits.max_elements))
 

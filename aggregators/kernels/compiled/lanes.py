@@ -19,7 +19,7 @@ from aggregators.kernels.addresses import VECTOR_BYTES
 from aggregators.kernels.networks import selection_network
 
 #: The processor foresees only a few streams of reads, and each client is one. So memory is asked for this far ahead.
-_AHEAD_BYTES = 256
+_AHEAD_BYTES = 512
 
 
 @dataclass(frozen=True)
