@@ -18,7 +18,7 @@ from floors import finish, verdict
 from release import RELEASE, ROOT, checked_out
 
 MAX_MEGABYTES = 1500
-#: A baseline counts as weakened if its AUROC is further than this below the release's. Seeds alone move it so much.
+#: A baseline counts as weakened if its AUROC is further than this below the release's. Seeds move a forest's as much.
 AUROC_MARGIN = 0.002
 
 
