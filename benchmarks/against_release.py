@@ -13,11 +13,11 @@ from functools import lru_cache
 from importlib.util import find_spec
 from statistics import median
 
+from contenders import MAIN_RULES, workload
 from floors import finish, verdict
 from release import RELEASE, ROOT, checked_out
 
 REPEATS = 9
-NAMES = ["mean", "median", "trimmed_mean", "krum", "geometric_median"]
 #: Clients and parameters.
 LARGE, SMALL = [(10, 2_000_000), (50, 1_000_000)], (5, 20_000)
 #: How many times as fast as the release's a packed round must be. It is held for the mean, where decoding is nearly
@@ -29,8 +29,6 @@ USUAL_FLOOR = 1 / 1.1
 
 def serve():
     """In a worker: answers each line with the wall and the CPU seconds of one round."""
-    from contenders import workload
-
     import aggregators
 
     @lru_cache(1)
@@ -80,7 +78,7 @@ def compared(ours, theirs):
 
 
 def on_arrays(today, before, clients, parameters):
-    for name in NAMES:
+    for name in MAIN_RULES:
         repeats = REPEATS * (20 if parameters < 100_000 else 1)
         speed, text = compared(*take_turns([today, before], repeats, name, "arrays", clients, parameters))
         hold(f"{clients} x {parameters:,}, {name} of arrays: {text}", speed, USUAL_FLOOR)
@@ -107,9 +105,9 @@ def main(commit):
     ):
         paths = {"with fast": today, "without": uncompiled} if find_spec("numba") else {"without fast": today}
         on_arrays(today, before, *SMALL)
-        for workload in LARGE:
-            on_arrays(today, before, *workload)
-            packed(paths, before, *workload, floor)
+        for size in LARGE:
+            on_arrays(today, before, *size)
+            packed(paths, before, *size, floor)
     finish()
 
 

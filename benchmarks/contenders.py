@@ -16,6 +16,7 @@ from statistics import median
 import numpy as np
 
 TENSORS = 20
+MAIN_RULES = ["mean", "median", "trimmed_mean", "krum", "geometric_median"]
 #: Centered clipping's. The clients lie further apart than this, so every step clips.
 RADIUS, ITERATIONS = 100.0, 3
 
@@ -98,17 +99,7 @@ def ours(models, sizes):
         "trimmed_mean/numpy": lambda: [np.sort(stack, axis=0)[tenth:-tenth].mean(axis=0) for stack in layers()],
     }
     jobs = {name: lambda call=call: call for name, call in plain.items()}
-    rules = (
-        "mean",
-        "median",
-        "trimmed_mean",
-        "krum",
-        "geometric_median",
-        "bulyan",
-        "centered_clipping",
-        "mixed_median",
-    )
-    for rule in rules:
+    for rule in (*MAIN_RULES, "bulyan", "centered_clipping", "mixed_median"):
         jobs[f"{rule}/ours with fast"] = partial(our_round, models, sizes, rule, fast=True)
         jobs[f"{rule}/ours"] = partial(our_round, models, sizes, rule, fast=False)
     return jobs | {

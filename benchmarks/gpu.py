@@ -8,7 +8,7 @@ import sys
 from importlib.util import find_spec
 
 import torch
-from contenders import interleaved, our_round, seconds, workload
+from contenders import MAIN_RULES, interleaved, our_round, seconds, workload
 from release import ROOT
 
 from aggregators.dense.placement import WORTH_A_GPU
@@ -17,7 +17,6 @@ from aggregators.kernels.devices import TorchDevice, cuda_available
 
 #: Clients and parameters, by their product.
 SIZES = [(10, 200_000), (10, 2_000_000), (50, 1_000_000), (10, 10_000_000), (50, 4_000_000), (50, 16_000_000)]
-RULES = ["mean", "median", "trimmed_mean", "krum", "geometric_median"]
 #: The GPU's start is paid once, and shared by a run of about so many rounds.
 ROUNDS = 20
 
@@ -32,7 +31,7 @@ def race(size, device):
     models, sizes = workload(*size)
     return {
         rule: interleaved([our_round(models, sizes, rule, fast=True, device=on) for on in ("cpu", device)], 3)
-        for rule in RULES
+        for rule in MAIN_RULES
     }
 
 
@@ -62,7 +61,7 @@ def main(rehearse):
     extra = "with" if find_spec("numba") else "without"
     print(f"\n{name}, torch {torch.__version__}, against {cores()} cores {extra} fast.")
     print(f"The tests passed. The first round took {start:.1f} s, beyond importing torch.\n")
-    print("| ms on the CPU / on the device |", " | ".join(RULES), "|\n" + "|---" * (1 + len(RULES)) + "|")
+    print("| ms on the CPU / on the device |", " | ".join(MAIN_RULES), "|\n" + "|---" * (1 + len(MAIN_RULES)) + "|")
     for (clients, parameters), rules in times.items():
         cells = (f"{cpu * 1e3:.0f} / {gpu * 1e3:.0f}" for cpu, gpu in rules.values())
         print(f"| {clients} x {parameters:,} |", " | ".join(cells), "|")

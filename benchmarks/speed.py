@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from contenders import interleaved, our_round, ours, peak_bytes, workload
+from contenders import MAIN_RULES, interleaved, our_round, ours, peak_bytes, workload
 from floors import finish, verdict
 
 import aggregators
@@ -28,7 +28,6 @@ WORKLOADS = [(10, 2_000_000), (50, 1_000_000)]
 REPEATS = 15
 #: A call that takes longer than this many seconds varies little, so it sits out all laps but three.
 SLOW = 0.3
-MAIN_RULES = ["mean", "median", "trimmed_mean", "krum", "geometric_median"]
 
 
 class Floor(NamedTuple):

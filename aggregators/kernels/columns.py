@@ -16,7 +16,7 @@ T = TypeVar("T")
 _MAX_BLOCK_BYTES = 10 << 20
 #: Starting a thread takes time, so the columns are cut into stretches of no fewer values than this.
 _STRETCH_VALUES = 2_000_000
-MAX_STRETCHES = 16
+_MAX_STRETCHES = 16
 #: For all threads of a pass together, so that memory does not grow with the number of cores.
 _MAX_SCRATCH_BYTES = 20 << 20
 
@@ -93,7 +93,7 @@ class Columns:
         return self.device.is_host and self.clients * self.width >= 2 * _STRETCH_VALUES
 
     def in_threads(
-        self, work: "Callable[[slice, Columns], T]", scratch_bytes: int = 2 << 20, most: int = MAX_STRETCHES
+        self, work: "Callable[[slice, Columns], T]", scratch_bytes: int = 2 << 20, most: int = _MAX_STRETCHES
     ) -> list[T]:
         """`work(span, stretch)` for each stretch of the columns, on as many cores as there are.
 
@@ -106,7 +106,7 @@ class Columns:
         """
         if not self.worth_threads:
             return [work(slice(0, self.width), self)]
-        stretches = self._stretches(min(self.clients * self.width // _STRETCH_VALUES, most))
+        stretches = self._stretches(min(self.clients * self.width // _STRETCH_VALUES, most, _MAX_STRETCHES))
         with SERIAL_BLAS:
             return in_threads(lambda stretch: work(*stretch), stretches, self.threads(scratch_bytes))
 
@@ -122,7 +122,7 @@ class Columns:
         for even in (round(step * place) for place in range(1, count)):
             after = bisect_left(ends, even)
             distance, nearest = min((abs(end - even), end) for end in ends[max(after - 1, 0) : after + 1])
-            cuts.add(nearest if distance <= ends[-1] / MAX_STRETCHES / 2 else even)
+            cuts.add(nearest if distance <= ends[-1] / _MAX_STRETCHES / 2 else even)
         stretches = []
         for first, last in pairwise(sorted(cuts)):
             tensors = []

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from aggregators.kernels.columns import MAX_STRETCHES, Columns
+from aggregators.kernels.columns import Columns
 from aggregators.kernels.compiled import passes
 from aggregators.kernels.devices import Array, to_host
 from aggregators.kernels.mean import shares
 
 #: Every stretch of the columns gives a matrix of its own, and all are kept until they are added up.
 _MAX_PARTIAL_BYTES = 4 << 20
-#: numpy gives a matrix times its own transpose to a BLAS routine that is slow for so few rows. Leaving out the first
-#: row, which the lower triangle hardly needs, gets the general routine.
+#: numpy hands `x @ x.T` to a special BLAS routine, which is slow for so few rows. So up to this many clients, the
+#: first row is multiplied apart, and numpy takes its general routine for the rest.
 _FEW_CLIENTS = 10
 
 
@@ -23,9 +23,12 @@ def gram_about(columns: Columns, centre: Array | None) -> Array:
     partial = columns.in_threads(
         lambda span, stretch: products(stretch, None if centre is None else centre[span]),
         scratch,
-        most=min(max(_MAX_PARTIAL_BYTES // (8 * columns.clients**2), 2), MAX_STRETCHES),
+        most=max(_MAX_PARTIAL_BYTES // (8 * columns.clients**2), 2),
     )
-    return sum(partial[1:], partial[0])
+    # The matrix is symmetric, so the stretches need only give its lower triangle.
+    lower = np.tril(sum(partial[1:], partial[0]))
+    whole: Array = lower + np.tril(lower, -1).T
+    return whole
 
 
 def _block_width(columns: Columns) -> int:
@@ -43,9 +46,7 @@ def _products(columns: Columns, centre: Array | None) -> Array:
             total[0, 0] += block[0] @ block[0]
         else:
             total += block @ block.T
-    lower = np.tril(to_host(total))
-    whole: Array = lower + np.tril(lower, -1).T
-    return whole
+    return to_host(total)
 
 
 def squared_distances(gram: Array) -> Array:

@@ -18,7 +18,7 @@ def weighted_sum(columns: Columns, weights: Array, out: DeviceArray = None) -> D
     """
     out = columns.output() if out is None else out
     columns, weights = columns.unmixed(weights)
-    # On the CPU, copying into blocks would take longer than adding. So those three ways read in place.
+    # On the CPU, copying into blocks would take longer than adding. So all but the last branch read in place.
     if passes.covers(columns):
         columns.in_threads(lambda span, stretch: passes.weighted_sum_into(out[span], stretch, weights))
     elif columns.worth_threads:

@@ -109,9 +109,10 @@ class Subject:
         return [aggregate(aggregator, copy.deepcopy(payloads)) for payloads in rounds]
 
     def _before_round(self, index: int) -> Any:
-        """An aggregator that has had the honest rounds before this one. `honest` checks them, once for all."""
+        """An aggregator that has had the honest rounds before this one."""
+        _ = self.honest  # its first use checks those rounds, so they need no checks each time that they are replayed
         aggregator = self.factory()
-        for payloads, _ in zip(self.rounds[:index], self.honest, strict=False):
+        for payloads in self.rounds[:index]:
             _reply_of(aggregator, copy.deepcopy(payloads))
         return aggregator
 

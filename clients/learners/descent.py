@@ -41,7 +41,7 @@ class DescentLearner(Learner):
 
     @property
     def dialect(self) -> Dialect:
-        """It refers to the learner. If the learner kept it too, only the garbage collector could free the rows."""
+        """A dialect refers to its learner, and a cycle would keep the rows in memory. So it is made on each use."""
         return Dialect(self.family_for(self.job.contract) or "", lambda: self.model, self.cohort.task.column_names)
 
     def matrix(self) -> Array:

@@ -206,7 +206,7 @@ class ForestLearner(Learner):
         return export_forest(self.fitted), min(tree.tree_.n_node_samples.min() for tree in trees)
 
     def grow(self) -> tuple[dict[str, Any], int]:
-        """The same, by the fastest way that is open.
+        """The payload's trees and the fewest rows in any leaf, from the quickest grower that may be used.
 
         On levels and counts, `ExtraTrees` is several times as fast as scikit-learn. Its trees are alike in
         distribution, but not seed by seed, and a seed must give the same saved model in every release.

@@ -76,9 +76,8 @@ class LinearLearner(DescentLearner):
     def _gradient(self, weights: Array, bias: float, rows: Array | slice) -> tuple[Array, float]:
         features = self.features[rows]
         slopes = self.slopes(features @ weights.astype(np.float32) + bias, self.cohort.labels[rows])
-        return slopes.astype(np.float32) @ features / len(slopes) + self._decay * weights, float(slopes.sum()) / len(
-            slopes
-        )
+        count = len(slopes)
+        return slopes.astype(np.float32) @ features / count + self._decay * weights, float(slopes.sum()) / count
 
     def gradient(self) -> Parameters:
         weights, bias = self._gradient(self.model["weights"], float(self.model["bias"]), slice(None))

@@ -34,6 +34,7 @@ class Ranks:
         """None unless the columns have few distinct values, as levels and counts do."""
         ranks, values, starts = np.empty(features.shape[::-1], np.uint8), [], [0]
         for first in range(0, features.shape[1], _COLUMNS_AT_ONCE):
+            # A column is quickest to read if it lies in one piece. So a few at a time are copied out and transposed.
             block = features[:, first : first + _COLUMNS_AT_ONCE].copy().T.copy()
             for place, column in enumerate(block, first):
                 distinct = np.unique(column)

@@ -173,7 +173,8 @@ class Plan:
         if self.learner.default_aggregator:
             name = self.learner.default_aggregator
             if name == "linear" and issubclass(self.learner, LinearLearner):
-                name = "linear_svm"  # the same mean of one packed array, which travels far quicker than named numbers
+                # The SDK carries named numbers slowly. So take the same mean of one packed array.
+                name = "linear_svm"
             aggregator = aggregators.create(name, **self.aggregator.limits.model_dump())
         if isinstance(aggregator, aggregators.DenseAggregator):
             # A dense aggregator only combines models, so neither its options nor its usual rounds carry over.

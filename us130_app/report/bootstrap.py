@@ -15,7 +15,8 @@ def patient_draws(patients: Array, count: int) -> Array:
     random, draws = np.random.default_rng(0), np.ones((count + 1, len(patients)), np.uint8)
     for draw in draws[1:]:
         draw[:] = np.bincount(random.integers(len(distinct), size=len(distinct)), minlength=len(distinct))[patient]
-    return np.asfortranarray(draws)  # a row's draws are read together
+    # Callers pick out test rows, each with all its draws. So those are laid side by side in memory.
+    return np.asfortranarray(draws)
 
 
 def interval(samples: Array) -> Interval | None:

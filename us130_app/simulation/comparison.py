@@ -117,6 +117,7 @@ def _results(studies: list[Study], workers: Workers, progress: Progress) -> Iter
     """Each study's result with its baselines, or why it failed. Runs of one model share their baselines."""
     # torch stays in the memory of every process that has used it. So networks come last, when all else is freed.
     studies = sorted(studies, key=lambda study: issubclass(study.plan.learner, NetworkLearner))
+    # A finished study holds its model. So each is taken off this queue when its turn comes, and can then be freed.
     started, pending = deque[Callable[[], Result]](), {}
     for study in studies:
         started.append(study.start(workers, progress))

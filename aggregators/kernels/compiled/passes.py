@@ -65,6 +65,7 @@ def squared_norms(columns: Columns) -> Array:
 
 
 def gram_about(columns: Columns, centre: Array | None) -> Array:
+    """Only the lower triangle of the result is complete."""
     dtype, clients = columns.exact_dtype, columns.clients
     loop, padded = _loop(columns, "gram", dtype), clients + -clients % 3  # the loop takes three rows at a time
     # Rows that lie a power of two apart in memory push each other out of the cache, so each is a little longer.
@@ -73,6 +74,4 @@ def gram_about(columns: Columns, centre: Array | None) -> Array:
     for span, addresses in addressed(columns, dtype):
         origin = np.zeros(0) if centre is None else centre[span].astype(np.float64)
         columns.screen(loop(addresses, span.stop - span.start, origin, tile, total))
-    lower = np.tril(total[:clients, :clients])
-    whole: Array = lower + np.tril(lower, -1).T
-    return whole
+    return total[:clients, :clients]
