@@ -66,7 +66,7 @@ def our_secure_sum(models, sizes, at_a_clinic):
     """One clinic's checking and masking of its payload; or the coordinator's round on all masked payloads."""
     import aggregators
     from aggregators.coordinator.masking import SecureSum
-    from clients.mods.masking import Masking
+    from clients.privacy.masking import Masking
 
     clinics = {name: Masking(name, 1, {}) for name in (f"clinic {place}" for place in range(len(models)))}
     greetings = {name: clinic.greeting({"plan": {}}) for name, clinic in clinics.items()}

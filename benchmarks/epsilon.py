@@ -14,9 +14,9 @@ import real_data
 
 from aggregators.registry import every_aggregator
 from clients.evaluation import Ranking
+from clients.privacy.settings import Privacy
 from clients.run.clinic import Clinic
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
 from us130_app import partition, simulate
 from us130_app.runtime.runner import run_clinics
 

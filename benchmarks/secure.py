@@ -11,7 +11,7 @@ import real_data
 
 from aggregators import unpack
 from clients import newton_statistics
-from clients.run.privacy import Privacy
+from clients.privacy.settings import Privacy
 from us130_app import partition, simulate
 from us130_app.runtime.federate import federate
 from us130_app.simulation.study import make_plan

@@ -3,14 +3,14 @@
 from clients.errors import InputError, RunError
 from clients.learners.base import Learner, Predictor
 from clients.learners.catalogue import register_learner
-from clients.learners.exact import newton_statistics
-from clients.learners.forest import export_forest, predict_forest
-from clients.model import Model
-from clients.mods.fedoui import oui
+from clients.learners.linear.exact import newton_statistics
+from clients.learners.trees.forest import export_forest, predict_forest
+from clients.methods.fedoui import oui
+from clients.model.model import Model
 from clients.run.session import Session
-from clients.tables.cohort import Cohort
-from clients.tables.features import Category, Number
-from clients.tables.task import Task
+from clients.tasks.cohort import Cohort
+from clients.tasks.features import Category, Number
+from clients.tasks.task import Task
 from clients.us130.task import COLUMN_NAMES, US130
 
 __all__ = [

@@ -10,7 +10,7 @@ from scipy.special import logit
 from aggregators.kernels.devices import Array
 from aggregators.kernels.scores import histograms
 from aggregators.sums.metrics import EVERYONE
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 
 #: A clinic's histogram of a smaller group would come close to listing its patients' outcomes.
 MIN_GROUP_ROWS = 10

@@ -13,8 +13,8 @@ from aggregators.payloads.fields import Options
 from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
 from clients.messages import Message, Reply
-from clients.tables.cohort import Cohort
-from clients.tables.task import Task
+from clients.tasks.cohort import Cohort
+from clients.tasks.task import Task
 
 _ROWS_AT_ONCE = 20_000
 

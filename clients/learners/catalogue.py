@@ -7,12 +7,12 @@ import aggregators
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.base import Learner, Predictor
-from clients.learners.boosted import Boosted
-from clients.learners.boosting import BoostingLearner
-from clients.learners.exact import ExactLearner, ExactLinear
-from clients.learners.forest import Forest, ForestLearner
-from clients.learners.linear import Linear, LogisticLearner, SVMLearner
-from clients.learners.network import Network, NetworkLearner
+from clients.learners.linear.averaged import Linear, LogisticLearner, SVMLearner
+from clients.learners.linear.exact import ExactLearner, ExactLinear
+from clients.learners.networks.network import Network, NetworkLearner
+from clients.learners.trees.boosting import BoostingLearner
+from clients.learners.trees.boosting_predictor import Boosted
+from clients.learners.trees.forest import Forest, ForestLearner
 
 L = TypeVar("L", bound=type[Learner])
 

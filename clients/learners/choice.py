@@ -10,12 +10,12 @@ from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.base import Learner
 from clients.learners.catalogue import LEARNERS, is_subclass, learner_named, validate_learner
-from clients.learners.modules import made_by
-from clients.learners.own_forest import OwnForestLearner
-from clients.learners.own_linear import OwnLinearLearner
-from clients.learners.own_network import OwnNetworkLearner
-from clients.learners.own_optimizer import OwnOptimizerLearner
-from clients.tables.task import Task
+from clients.learners.linear.own import OwnLinearLearner
+from clients.learners.networks.modules import made_by
+from clients.learners.networks.own import OwnNetworkLearner
+from clients.learners.networks.own_optimizer import OwnOptimizerLearner
+from clients.learners.trees.own import OwnForestLearner
+from clients.tasks.task import Task
 
 _KINDS = (
     "give a name, a torch factory such as Net(n_inputs), a Learner class, "

@@ -6,7 +6,7 @@ defaults are those of their settings.
 
 from typing import Any
 
-from clients.tables.task import OptionTable
+from clients.tasks.task import OptionTable
 
 
 def adaptive_options(step_sizes: dict[str, float]) -> OptionTable:

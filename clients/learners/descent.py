@@ -12,7 +12,7 @@ from aggregators.pipeline.contract import Contract
 from clients.learners.base import Job, Learner
 from clients.learners.dialect import Dialect, Parameters, minus
 from clients.messages import Message, Reply
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 
 Steps = Annotated[PositiveCount, Field(le=100_000)]
 

@@ -3,7 +3,7 @@
 from inspect import signature
 from typing import Any
 
-from clients.tables.agreement import shortened
+from clients.tasks.agreement import shortened
 
 #: These do not change what kind of model is fitted.
 _LOCAL = ("random_state", "n_jobs", "verbose")

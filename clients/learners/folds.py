@@ -3,7 +3,7 @@
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 
 _FOLDS = 5
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.tables.cohort import Cohort
-from clients.tables.features import Category, Feature
-from clients.tables.task import Task
+from clients.tasks.cohort import Cohort
+from clients.tasks.features import Category, Feature
+from clients.tasks.task import Task
 
 TRIAL_ROWS = 7
 

@@ -15,14 +15,14 @@ from aggregators.payloads.fields import Count
 from aggregators.payloads.masked import COLLUDERS
 from clients.errors import InputError, RunError
 from clients.messages import Reply, checked
-from clients.model import Model
-from clients.mods.masking import Masking
+from clients.model.model import Model
+from clients.privacy.masking import Masking
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
 from clients.run.record import Record
 from clients.run.stages import Evaluation, Mods, Step, Work
-from clients.tables.agreement import task_difference
-from clients.tables.cohort import Cohort
+from clients.tasks.agreement import task_difference
+from clients.tasks.cohort import Cohort
 
 
 class _Rows(Schema):

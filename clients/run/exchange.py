@@ -21,7 +21,7 @@ from aggregators.payloads.replies import sendable
 from aggregators.pipeline.meta import CommunicationId
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, checked
-from clients.mods.masking import Masking
+from clients.privacy.masking import Masking
 from clients.run.record import Record
 from clients.sdk import system_settings
 

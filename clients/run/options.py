@@ -8,7 +8,7 @@ from aggregators.payloads.fields import Options
 from aggregators.pipeline.settings import build_settings
 from clients.errors import InputError
 from clients.learners.base import Learner
-from clients.tables.task import Task
+from clients.tasks.task import Task
 
 CLIENT = "client."
 

@@ -17,15 +17,15 @@ from clients.errors import InputError
 from clients.learners.base import Job, Learner
 from clients.learners.choice import Choice, choose
 from clients.learners.defaults import AGGREGATOR_OPTIONS
-from clients.learners.linear import LinearLearner
-from clients.learners.private import PrivateLearner
-from clients.mods import fedcrf
+from clients.learners.linear.averaged import LinearLearner
+from clients.methods import fedcrf
+from clients.privacy.learners import PrivateLearner
+from clients.privacy.settings import COLLUDERS_OPTION, Privacy
+from clients.privacy.stages import CALIBRATION_PARTS, private_stages, require_the_sum
 from clients.run.options import CLIENT, aggregators_part, learner_settings
-from clients.run.privacy import COLLUDERS_OPTION, Privacy
-from clients.run.private_stages import CALIBRATION_PARTS, private_stages, require_the_sum
 from clients.run.stages import Calibrate, Cluster, Evaluate, SetUp, Stage, Train
-from clients.tables.agreement import task_terms
-from clients.tables.task import ENCODER_VERSION, Task
+from clients.tasks.agreement import task_terms
+from clients.tasks.task import ENCODER_VERSION, Task
 from clients.us130.task import US130
 
 #: These options are about the other clinics, so a clinic that trains alone has no use for them.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aggregators.payloads.masked import Roster
-from clients.mods.noise import Ledger
+from clients.privacy.noise import Ledger
 
 
 @dataclass

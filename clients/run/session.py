@@ -13,9 +13,9 @@ from aggregators.payloads.replies import sendable
 from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.messages import Message, Mod, Reply, through
-from clients.mods.masking import Masking
+from clients.privacy.masking import Masking
+from clients.privacy.settings import Privacy
 from clients.run.exchange import Exchange
-from clients.run.privacy import Privacy
 
 logger = logging.getLogger(__name__)
 

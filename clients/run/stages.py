@@ -15,12 +15,12 @@ from aggregators.payloads.packing import unpacked_tensors
 from clients.evaluation import metrics_payload, score_histograms
 from clients.learners.base import Learner
 from clients.messages import Message, Mod, Reply, Send, checked, through
-from clients.model import Calibration, Model
-from clients.mods import fedcrf
-from clients.mods.catalogue import training_mods
+from clients.methods import fedcrf
+from clients.methods.catalogue import training_mods
+from clients.model.model import Calibration, Model
+from clients.privacy.settings import SPARE_EXCHANGES
 from clients.run.exchange import Exchange
-from clients.run.privacy import SPARE_EXCHANGES
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 
 
 class Figures(Schema):

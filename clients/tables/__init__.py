@@ -1,1 +1,1 @@
-"""Reading US-130 tables as clinics really save them, and encoding them the same everywhere."""
+"""From a file's bytes to a table of text, however a clinic has saved it."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from clients.learners.defaults import adaptive_options
-from clients.tables.task import OptionTable
+from clients.tasks.task import OptionTable
 from clients.us130.columns import DISCHARGE
 
 AGGREGATOR_OPTIONS: OptionTable = adaptive_options({"logistic": 0.03, "svm": 0.01, "mlp": 0.01}) | {

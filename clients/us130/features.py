@@ -9,8 +9,8 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.tables.cells import plain_value
-from clients.tables.features import MISSING, OTHER, Category, Number, Reading, set_fields
 from clients.tables.table import Column, Table
+from clients.tasks.features import MISSING, OTHER, Category, Number, Reading, set_fields
 from clients.us130.cells import count
 
 

@@ -10,12 +10,12 @@ import pandas as pd
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import is_yes, plain_value
-from clients.tables.cohort import Cohort
-from clients.tables.features import Feature
 from clients.tables.header import Header
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.tables.task import OptionTable, Task, Words
+from clients.tasks.cohort import Cohort
+from clients.tasks.features import Feature
+from clients.tasks.task import OptionTable, Task, Words
 from clients.us130.cells import label
 from clients.us130.columns import ALIASES, DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT, UNUSED
 from clients.us130.defaults import AGGREGATOR_OPTIONS, LEARNER_SETTINGS, PRIVATE_SCALES

@@ -11,7 +11,7 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.tables.cells import plain_value
-from clients.tables.features import MISSING, OTHER, Feature
+from clients.tasks.features import MISSING, OTHER, Feature
 from clients.us130.cells import age_decade
 from clients.us130.columns import DISCHARGE, DRUGS
 from clients.us130.descriptions import admission_source_code, admission_type_code, discharge_code

@@ -9,7 +9,7 @@ from scipy.special import expit
 import aggregators
 from aggregators.errors import PayloadError
 from aggregators.kernels.boosting import ROWS, histograms_of
-from clients.learners.boosting import HistogramClient
+from clients.learners.trees.boosting import HistogramClient
 
 RANDOM = np.random.default_rng(1)
 BINS = np.array([13, 5, 9, 13, 3, 7])

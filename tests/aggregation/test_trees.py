@@ -11,7 +11,7 @@ import aggregators
 from aggregators import AggregationError, pack, unpack
 from aggregators.testing.mutations import mutated
 from clients import InputError, export_forest, predict_forest
-from clients.learners.boosting import HistogramClient
+from clients.learners.trees.boosting import HistogramClient
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(600, 5))

@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.distance import cdist, pdist
 
 from aggregators import DenseAggregator, unpack
-from clients.learners.linear import LogisticLearner
+from clients.learners.linear.averaged import LogisticLearner
 from us130_app import simulate
 
 

@@ -12,8 +12,8 @@ from scipy.special import expit, logit
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from clients import Model, Number, Task
-from clients.adapting import intercept_shift, is_at_chance
 from clients.errors import InputError
+from clients.model.adapting import intercept_shift, is_at_chance
 from us130_app import load, partition, simulate
 from us130_app.report.by_clinic import OwnPatients, mean_gain
 from us130_app.report.who_gains import who_gains

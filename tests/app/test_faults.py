@@ -11,7 +11,7 @@ from platform_run import participant, runner_for
 
 import aggregators
 from clients import RunError
-from clients.learners.linear import LogisticLearner
+from clients.learners.linear.averaged import LogisticLearner
 from clients.run.plan import Plan
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.monitor import Monitor

@@ -11,10 +11,10 @@ from scipy.special import logit
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from clients.errors import InputError
-from clients.learners.linear import Linear
+from clients.learners.linear.averaged import Linear
 from clients.messages import checked
-from clients.model import Calibration, Model
-from clients.tables.cohort import Cohort
+from clients.model.model import Calibration, Model
+from clients.tasks.cohort import Cohort
 from us130_app import simulate
 from us130_app.cli.commands import Setting, compare
 from us130_app.report.analysis import Baselines, Scored

@@ -12,7 +12,7 @@ from stand_in import running_platform
 
 import us130_app
 from aggregators.sums.metrics import MetricsAggregator
-from clients.tables.cohort import held_out
+from clients.tasks.cohort import held_out
 from us130_app.tool import archive
 from us130_app.tool.app import ReadmissionTool
 

@@ -20,7 +20,7 @@ from sklearn.metrics import roc_auc_score
 from stand_in import image_of, running_platform
 
 from clients import Model, RunError
-from clients.task_file import as_task
+from clients.tasks.task_file import as_task
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.archive import plan_from_terms
 from us130_app.tool.config import ToolInput

@@ -22,12 +22,12 @@ import us130_app
 from aggregators import Aggregator
 from aggregators.sums.metrics import MetricsAggregator
 from clients import InputError, Model
-from clients.adapting import intercept_shift
 from clients.learners.catalogue import LEARNERS
+from clients.model.adapting import intercept_shift
 from clients.run.clinic import digest
 from clients.run.options import parse_options
 from clients.run.plan import Plan
-from clients.tables.cohort import Cohort, held_out
+from clients.tasks.cohort import Cohort, held_out
 from us130_app.runtime.federate import federate
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.config import ToolConfig, ToolInput

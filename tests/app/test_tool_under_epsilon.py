@@ -6,11 +6,11 @@ from platform_run import participant, runner_for
 
 from aggregators.payloads.masked import MASKED
 from clients import InputError, Number, Task
+from clients.privacy.settings import Privacy
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
-from clients.tables.encoder import for_training
 from clients.tables.table import frame_rows, read_table
+from clients.tasks.encoder import for_training
 from us130_app.tool import private
 from us130_app.tool.app import ReadmissionTool
 

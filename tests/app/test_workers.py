@@ -14,7 +14,7 @@ import pytest
 import us130_app
 from clients.errors import InputError
 from clients.learners.base import Learner
-from clients.run.privacy import Privacy
+from clients.privacy.settings import Privacy
 from us130_app.simulation import baselines, study, workers
 from us130_app.simulation.baselines import PendingBaselines, quietly
 from us130_app.simulation.study import Study, make_plan

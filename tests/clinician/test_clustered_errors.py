@@ -9,7 +9,7 @@ from scipy.special import expit
 
 import aggregators
 from clients import Category, Cohort, InputError, Model, Number, Task, newton_statistics
-from clients.task_file import task_content
+from clients.tasks.task_file import task_content
 from us130_app import load, partition, run_local, simulate
 
 TASK = Task([Number("age", centre=60, unit=10), Number("dose"), Category("sex", ["f", "m"])], "ill", patient="patient")
@@ -51,7 +51,7 @@ def fit(parts, **options):
 
 @pytest.mark.parametrize("scheme", ["size-skew", "label-skew", "round-robin"])
 def test_they_equal_statsmodels_with_a_patient_counted_once_at_each_clinic(table, scheme, monkeypatch):
-    monkeypatch.setattr("clients.learners.exact._ROWS_AT_ONCE", 100)
+    monkeypatch.setattr("clients.learners.linear.exact._ROWS_AT_ONCE", 100)
     clinics = partition(table, 3, scheme)
     rows = Cohort.joined(parts := list(clinics.readable.values()))
     groups = rows.patients

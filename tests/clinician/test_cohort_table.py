@@ -9,7 +9,7 @@ import tomli_w
 from scipy.optimize import LinearConstraint, milp
 
 from clients import Category, Number, Task
-from clients.task_file import task_content
+from clients.tasks.task_file import task_content
 from us130_app import load, partition
 from us130_app.report.suppression import hidden_cells
 from us130_app.simulation.describing import cohort_table

@@ -11,10 +11,10 @@ from scipy.special import expit
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from clients import Model, Number, Task
-from clients.learners.linear import Linear
+from clients.learners.linear.averaged import Linear
 from clients.messages import checked
-from clients.model import Calibration
-from clients.task_file import task_content
+from clients.model.model import Calibration
+from clients.tasks.task_file import task_content
 from us130_app import load, partition, simulate
 from us130_app.contest.ranking import standings
 

@@ -8,7 +8,7 @@ import torch
 from scipy.special import logit
 
 from clients import Category, Model, Number, Predictor, Task
-from clients.model import Calibration
+from clients.model.model import Calibration
 from us130_app import load, partition, simulate
 
 FORMAT_1 = Path(__file__).parents[1] / "clinics/format_1"
@@ -38,8 +38,8 @@ def model_of(predictor):
 
 
 def test_they_are_the_shapley_values_over_all_orders_where_features_act_in_pairs(monkeypatch):
-    monkeypatch.setattr("clients.explanation._VALUES_AT_ONCE", 20)
-    monkeypatch.setattr("clients.explanation._PAIRS_OF_ORDERS", 1)
+    monkeypatch.setattr("clients.model.explanation._VALUES_AT_ONCE", 20)
+    monkeypatch.setattr("clients.model.explanation._PAIRS_OF_ORDERS", 1)
     model, reference = model_of(Pairwise()), pd.DataFrame({"a": 5, "b": 0, "c": "x", "d": 0}, index=ROWS.index)
     expected = pd.DataFrame(0.0, range(4), ROWS.columns)
     for order in permutations(ROWS.columns):

@@ -6,8 +6,8 @@ import pytest
 
 import aggregators
 from clients import Number, Task
+from clients.privacy.settings import Privacy
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
 from us130_app import load, partition, simulate
 from us130_app.tool.config import ToolConfig
 

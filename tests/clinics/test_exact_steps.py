@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from clients import COLUMN_NAMES
 from clients.learners.catalogue import LEARNERS
 from clients.run.plan import Plan, fitting_aggregators
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app.runtime.federate import federate
 
 SIZES = np.array([40, 400, 80, 200, 130, 60, 90])

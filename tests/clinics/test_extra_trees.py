@@ -12,9 +12,9 @@ from sklearn.tree import DecisionTreeClassifier
 from aggregators import unpack
 from aggregators.payloads.trees import Tree
 from clients import export_forest
-from clients.learners.extra_trees import MAX_DRAWS, ExtraTrees
-from clients.learners.leaves import Leaves
-from clients.learners.ranks import Ranks
+from clients.learners.trees.extra_trees import MAX_DRAWS, ExtraTrees
+from clients.learners.trees.leaves import Leaves
+from clients.learners.trees.ranks import Ranks
 from clients.messages import checked
 from clients.run.plan import Plan
 from us130_app.runtime.federate import federate

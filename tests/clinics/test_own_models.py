@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from clients import COLUMN_NAMES, US130, InputError
-from clients.learners.own_network import OwnNetworkLearner
-from clients.mods.fedoui import oui
+from clients.learners.networks.own import OwnNetworkLearner
+from clients.methods.fedoui import oui
 from clients.run.plan import Plan
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate

@@ -11,7 +11,7 @@ import pytest
 
 import us130_app
 from clients import COLUMN_NAMES, US130, InputError
-from clients.tables.encoder import for_prediction
+from clients.tasks.encoder import for_prediction
 from us130_app.data.dataset import tables
 
 PLATFORM_NAMES = {

@@ -5,7 +5,7 @@ import pytest
 import statsmodels.api as sm
 
 from clients.run.plan import Plan
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app import partition, simulate
 from us130_app.runtime.federate import federate
 

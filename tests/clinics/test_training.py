@@ -18,10 +18,10 @@ import aggregators
 from clients import COLUMN_NAMES, InputError, RunError
 from clients.learners.catalogue import LEARNERS
 from clients.messages import Reply
-from clients.mods.fedcrf import setup_payload
-from clients.mods.scaffold import Scaffold
+from clients.methods.fedcrf import setup_payload
+from clients.methods.scaffold import Scaffold
 from clients.run.plan import Plan, fitting_aggregators
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
 

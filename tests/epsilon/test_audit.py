@@ -12,17 +12,17 @@ import numpy as np
 import pytest
 
 from aggregators.payloads.masked import Roster
-from clients.learners import private
 from clients.messages import Reply
-from clients.mods import gaussian, noise
-from clients.mods.clipping import Patients
-from clients.mods.noise import UNITS, Ledger
+from clients.privacy import gaussian, noise
+from clients.privacy import learners as private
+from clients.privacy.clipping import Patients
+from clients.privacy.noise import UNITS, Ledger
+from clients.privacy.releases import Releases
+from clients.privacy.settings import Privacy
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
-from clients.run.releases import Releases
-from clients.tables.cohort import Cohort
-from clients.tables.features import Number
-from clients.tables.task import Task
+from clients.tasks.cohort import Cohort
+from clients.tasks.features import Number
+from clients.tasks.task import Task
 from us130_app import load
 
 TASK = Task([Number("x")], "y", patient="id")

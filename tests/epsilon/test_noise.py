@@ -9,13 +9,13 @@ import torch
 from prv_accountant import GaussianMechanism, PRVAccountant
 from scipy import stats
 
-from clients.mods import gaussian
-from clients.mods.accountant import epsilon_for, rho_for
-from clients.mods.clipping import Clipped, Patients
-from clients.mods.gaussian import DiscreteGaussian
-from clients.mods.noise import UNITS, BudgetSpentError, Ledger, sensitivity, sigma_for
+from clients.privacy import gaussian
+from clients.privacy.accountant import epsilon_for, rho_for
+from clients.privacy.clipping import Clipped, Patients
+from clients.privacy.gaussian import DiscreteGaussian
+from clients.privacy.noise import UNITS, BudgetSpentError, Ledger, sensitivity, sigma_for
+from clients.privacy.settings import Privacy
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ from aggregators.payloads.masked import MASKED
 from aggregators.registry import every_aggregator
 from clients import US130, Category, InputError, Model, Number, Task
 from clients.errors import RunError
-from clients.mods import noise
+from clients.privacy import noise
+from clients.privacy.settings import Privacy
 from clients.run.clinic import Clinic
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import run_clinics

@@ -14,8 +14,8 @@ from readable import readable, words
 import us130_app
 from aggregators.coordinator.coordinator import Coordinator
 from aggregators.kernels import ring
-from clients.mods import masking
-from clients.mods.masking import Masking
+from clients.privacy import masking
+from clients.privacy.masking import Masking
 from us130_app import run_local, simulate
 
 

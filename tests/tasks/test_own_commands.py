@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import tomli_w
 
-from clients.task_file import task_content
+from clients.tasks.task_file import task_content
 
 TEAM = Path(__file__).with_name("team.py")
 QUICK = ("--rounds", 2, "--option", "client.steps=3")

@@ -20,7 +20,7 @@ from aggregators.testing.mutations import mutated
 from clients import US130, Category, InputError, Model, Number, Task
 from clients.learners.catalogue import LEARNERS
 from clients.run.plan import Plan
-from clients.task_file import read_task, task_content, task_from
+from clients.tasks.task_file import read_task, task_content, task_from
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
 

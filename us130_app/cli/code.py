@@ -13,8 +13,8 @@ from clients.errors import InputError
 from clients.learners.base import Learner
 from clients.learners.catalogue import is_subclass
 from clients.learners.choice import Named
-from clients.tables.task import Task
-from clients.task_file import read_task
+from clients.tasks.task import Task
+from clients.tasks.task_file import read_task
 from clients.us130.task import US130
 from us130_app.tool.sources import is_library
 

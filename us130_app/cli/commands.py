@@ -10,12 +10,12 @@ from aggregators.payloads.fields import Options
 from clients.errors import InputError
 from clients.learners.base import Learner
 from clients.learners.catalogue import LEARNERS
-from clients.learners.exact import ExactLinear
-from clients.model import Model
+from clients.learners.linear.exact import ExactLinear
+from clients.model.model import Model
+from clients.privacy.settings import NO_PRIVACY, TOO_FEW_PATIENTS, Privacy
 from clients.run.options import CLIENT, learner_settings, parse_options
 from clients.run.plan import fitting_aggregators
-from clients.run.privacy import NO_PRIVACY, TOO_FEW_PATIENTS, Privacy
-from clients.tables.task import Task
+from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.choices import ATTACKS, PARTITIONS
 from us130_app.cli.code import chosen_task, imported, named_aggregators, named_models

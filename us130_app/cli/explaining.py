@@ -3,8 +3,8 @@
 import pandas as pd
 from scipy.special import expit
 
-from clients.explanation import in_words, reference_values
-from clients.tables.task import Task
+from clients.model.explanation import in_words, reference_values
+from clients.tasks.task import Task
 from us130_app.cli.terminal import say
 
 _ROWS_SHOWN = 3

@@ -13,10 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from aggregators.errors import located, printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.model import MODEL_FILE, Model
-from clients.tables.encoder import for_prediction
+from clients.model.model import MODEL_FILE, Model
 from clients.tables.table import Table
-from clients.tables.task import Task
+from clients.tasks.encoder import for_prediction
+from clients.tasks.task import Task
 
 _MAX_METRICS_BYTES = 64 << 20
 _Count = Annotated[int, Field(ge=0, lt=2**53)]

@@ -11,9 +11,9 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from aggregators.sums.metrics import is_publishable
 from clients.errors import InputError
-from clients.tables.encoder import Encoded, for_training
 from clients.tables.table import Table, read_table
-from clients.tables.task import Task
+from clients.tasks.encoder import Encoded, for_training
+from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.contest.entries import Code, Entry, names_of, open_entry
 from us130_app.contest.ranking import Standing, standings

@@ -13,14 +13,14 @@ import pandas as pd
 
 from aggregators.errors import printable
 from clients.errors import InputError
-from clients.tables.cohort import Cohort
-from clients.tables.encoder import Encoded, advice, for_training
 from clients.tables.files import Rows, sources
 from clients.tables.header import Header
 from clients.tables.notes import Note
 from clients.tables.table import Table, frame_rows, read_table
-from clients.tables.task import Task
-from clients.task_file import as_task
+from clients.tasks.cohort import Cohort
+from clients.tasks.encoder import Encoded, advice, for_training
+from clients.tasks.task import Task
+from clients.tasks.task_file import as_task
 from clients.us130.task import US130, Readmission
 from us130_app.data import uci
 

@@ -14,13 +14,13 @@ from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.storage import write_atomically
 from clients.tables import cells
-from clients.tables.encoder import for_training
-from clients.tables.features import MAX_NAME, Category, Feature, Number
 from clients.tables.header import Header, plain_name
 from clients.tables.numbers import number_reader, spelling
 from clients.tables.table import Column, Table, read_table
-from clients.tables.task import Task
-from clients.task_file import task_content
+from clients.tasks.encoder import for_training
+from clients.tasks.features import MAX_NAME, Category, Feature, Number
+from clients.tasks.task import Task
+from clients.tasks.task_file import task_content
 from us130_app.data.dataset import Data, find_rows
 
 #: A column of whole numbers with no more values than this holds codes, such as four kinds of chest pain.

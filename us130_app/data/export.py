@@ -9,14 +9,14 @@ import pandas as pd
 
 from aggregators.errors import printable
 from clients.errors import InputError
-from clients.model import Model
+from clients.model.model import Model
 from clients.storage import csv_line, replace_files, restore, write_atomically, write_csv
-from clients.tables.derived import leak_warning
-from clients.tables.encoder import advice, every_row, for_prediction
 from clients.tables.files import filled_width
 from clients.tables.notes import Note
 from clients.tables.table import read_table, whole_rows
-from clients.tables.task import Task
+from clients.tasks.derivation import leak_warning
+from clients.tasks.encoder import advice, every_row, for_prediction
+from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.data.dataset import Data, find_rows, tables
 from us130_app.data.holdout import holdout_rows, require_free

@@ -8,7 +8,7 @@ import numpy as np
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.tables.cohort import Cohort, held_out
+from clients.tasks.cohort import Cohort, held_out
 from us130_app.data.partitions import reference_rows
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.tables.cohort import Cohort, held_out
+from clients.tasks.cohort import Cohort, held_out
 from us130_app.choices import PARTITIONS
 from us130_app.data.dataset import Dataset, are_distinctive
 

@@ -12,10 +12,10 @@ from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from aggregators.sums.metrics import is_publishable
 from clients.evaluation import Ranking, evaluate
-from clients.learners.exact import ExactLinear
-from clients.model import Model
-from clients.tables.cohort import Cohort
-from clients.tables.derived import leak_warning
+from clients.learners.linear.exact import ExactLinear
+from clients.model.model import Model
+from clients.tasks.cohort import Cohort
+from clients.tasks.derivation import leak_warning
 from us130_app.report import curves
 from us130_app.report.bootstrap import interval, patient_draws
 from us130_app.report.findings import Analysis, ClinicLine, Drivers, Figures, Headline

@@ -12,7 +12,7 @@ import pandas as pd
 
 from aggregators.kernels.devices import Array
 from clients.evaluation import Ranking, in_parts
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app.report.analysis import can_judge, listed
 from us130_app.report.bootstrap import interval, normal_interval, patient_draws
 from us130_app.report.findings import AtClinic, ByClinic, Interval

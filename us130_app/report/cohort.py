@@ -8,8 +8,8 @@ import pandas as pd
 from scipy.special import ndtri
 
 from aggregators.kernels.devices import Array
-from clients.tables.features import MISSING, Category, Number
-from clients.tables.task import Task
+from clients.tasks.features import MISSING, Category, Number
+from clients.tasks.task import Task
 from us130_app.report.suppression import SMALL, hidden_cells, hidden_means
 
 OVERALL, RECORDED = "overall", "recorded"

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit
 
 from aggregators.kernels.devices import Array
-from clients.adapting import log_odds
+from clients.model.adapting import log_odds
 from us130_app.report.bootstrap import normal_interval
 from us130_app.report.findings import Interval
 

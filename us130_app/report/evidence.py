@@ -6,9 +6,9 @@ from functools import cached_property
 from scipy.special import expit
 
 from aggregators.kernels.devices import Array
-from clients.adapting import intercept_shift, is_at_chance, log_odds
-from clients.model import Model
-from clients.tables.cohort import Cohort
+from clients.model.adapting import intercept_shift, is_at_chance, log_odds
+from clients.model.model import Model
+from clients.tasks.cohort import Cohort
 from us130_app.report import analysis
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.by_clinic import OwnPatients, mean_gain

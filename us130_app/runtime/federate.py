@@ -8,12 +8,12 @@ from typing import Any
 
 import aggregators
 from clients.errors import InputError, RunError
-from clients.model import Model
+from clients.model.model import Model
 from clients.run.clinic import Clinic, Trained
 from clients.run.plan import Plan
 from clients.run.record import Record
 from clients.run.stages import Mods, Step
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
 
 

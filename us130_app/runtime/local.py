@@ -10,7 +10,7 @@ from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, Send
-from clients.run.privacy import Privacy
+from clients.privacy.settings import Privacy
 from clients.run.session import Session
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
 

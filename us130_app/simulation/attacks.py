@@ -17,8 +17,8 @@ from clients.learners.dialect import Parameters
 from clients.messages import Message, Reply, Send
 from clients.run.plan import Plan
 from clients.run.stages import Mods
-from clients.tables.cohort import Cohort
-from clients.tables.features import Number
+from clients.tasks.cohort import Cohort
+from clients.tasks.features import Number
 from us130_app.choices import ATTACKS
 from us130_app.runtime.federate import Fault
 from us130_app.simulation import informed

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from clients.run.plan import Plan
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.runtime.federate import federate

@@ -12,11 +12,11 @@ from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.evaluation import Ranking
 from clients.learners.choice import Choice, choose
-from clients.learners.network import NetworkLearner
+from clients.learners.networks.network import NetworkLearner
+from clients.privacy.settings import Privacy
 from clients.run.plan import Plan, fitting_aggregators
-from clients.run.privacy import Privacy
 from clients.storage import json_text
-from clients.tables.task import Task
+from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored

@@ -6,10 +6,10 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.errors import RunError
-from clients.run.privacy import Privacy
+from clients.privacy.settings import Privacy
 from clients.run.session import Session
-from clients.tables.cohort import Cohort
-from clients.tables.features import Category
+from clients.tasks.cohort import Cohort
+from clients.tasks.features import Category
 from us130_app.data.partitions import Federation
 from us130_app.report.cohort import tabulate
 from us130_app.runtime.local import run_local

@@ -6,7 +6,7 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.mods.accountant import epsilon_for
+from clients.privacy.accountant import epsilon_for
 from clients.run.plan import Plan
 from us130_app.data.partitions import Federation
 

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from clients.adapting import ADAPTED_FILE, adapted_text, shift_of
 from clients.errors import InputError
 from clients.evaluation import evaluate
-from clients.learners.exact import ExactLinear
-from clients.model import MODEL_FILE, Model
+from clients.learners.linear.exact import ExactLinear
+from clients.model.adapting import ADAPTED_FILE, adapted_text, shift_of
+from clients.model.model import MODEL_FILE, Model
 from clients.run.plan import Plan
 from clients.storage import csv_text, json_text
-from clients.tables.derived import leak_warning
-from clients.task_file import task_content
+from clients.tasks.derivation import leak_warning
+from clients.tasks.task_file import task_content
 from us130_app.data.partitions import Federation
 from us130_app.report import analysis, by_clinic, privacy
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored

@@ -14,11 +14,11 @@ from clients.errors import InputError, RunError
 from clients.evaluation import Ranking
 from clients.learners.base import Predictor
 from clients.learners.choice import choose
+from clients.privacy.settings import Privacy
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
 from clients.run.stages import Step
-from clients.tables.cohort import Cohort
-from clients.tables.task import Task
+from clients.tasks.cohort import Cohort
+from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Scored

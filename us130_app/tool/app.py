@@ -10,16 +10,16 @@ from typing import Any
 from aggregators.errors import located, own_line, printable
 from aggregators.sdk import secure_count
 from clients.errors import InputError, RunError
-from clients.model import MODEL_FILE, Model
+from clients.model.model import MODEL_FILE, Model
 from clients.run.clinic import Clinic, Trained
 from clients.run.exchange import Exchange
 from clients.run.options import parse_options
 from clients.run.plan import Plan
-from clients.tables.cohort import Cohort, held_out
-from clients.tables.encoder import Encoded, advice, for_prediction, for_training
 from clients.tables.files import sources
 from clients.tables.table import Table, read_table
-from clients.tables.task import Task
+from clients.tasks.cohort import Cohort, held_out
+from clients.tasks.encoder import Encoded, advice, for_prediction, for_training
+from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.report.findings import RunLog
 from us130_app.report.privacy import account

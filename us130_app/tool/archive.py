@@ -8,12 +8,12 @@ from aggregators.coordinator.handshake import HANDSHAKE
 from aggregators.coordinator.runs import MAX_RUNS
 from aggregators.pipeline.meta import CommunicationId
 from clients.errors import RunError
-from clients.model import Model
+from clients.model.model import Model
+from clients.privacy.settings import Privacy
 from clients.run.clinic import replay
 from clients.run.exchange import calibrates
 from clients.run.plan import Plan
-from clients.run.privacy import Privacy
-from clients.tables.agreement import task_difference
+from clients.tasks.agreement import task_difference
 from us130_app.runtime.sdk import system_settings
 from us130_app.tool.team import Team
 

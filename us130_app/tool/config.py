@@ -10,7 +10,7 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from clients.learners.catalogue import LEARNERS
-from clients.run.privacy import DEFAULT_DELTA, Privacy
+from clients.privacy.settings import DEFAULT_DELTA, Privacy
 from us130_app.runtime.app import RunConfig
 from us130_app.runtime.sdk import AppInputConfig, AppOutputConfig
 

@@ -10,10 +10,10 @@ from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from clients.evaluation import evaluate
-from clients.model import Model
+from clients.model.model import Model
 from clients.run.plan import Plan
 from clients.run.stages import Step
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app.report.analysis import can_judge
 from us130_app.report.findings import History, Point, SetAside
 from us130_app.runtime.sdk import MetricName

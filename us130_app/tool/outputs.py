@@ -9,13 +9,13 @@ import pandas as pd
 
 from aggregators.errors import printable
 from aggregators.sdk import secure_count
-from clients.adapting import ADAPTED_FILE, adapted_text
-from clients.learners.exact import ExactLinear
-from clients.learners.linear import Linear
-from clients.model import MODEL_FILE, Model
+from clients.learners.linear.averaged import Linear
+from clients.learners.linear.exact import ExactLinear
+from clients.model.adapting import ADAPTED_FILE, adapted_text
+from clients.model.model import MODEL_FILE, Model
 from clients.run.clinic import Trained
 from clients.storage import csv_text, replace_files
-from clients.tables.cohort import Cohort
+from clients.tasks.cohort import Cohort
 from us130_app.report import analysis, privacy
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer

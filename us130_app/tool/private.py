@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from aggregators.errors import printable
-from clients.learners.linear import Linear
+from clients.learners.linear.averaged import Linear
 from clients.run.clinic import Trained
 from clients.run.plan import Plan
-from clients.tables.cohort import Cohort, held_out
-from clients.tables.encoder import Encoded
+from clients.tasks.cohort import Cohort, held_out
+from clients.tasks.encoder import Encoded
 from us130_app.report import privacy
 from us130_app.report.answer import SYNTHETIC_NOTICE
 from us130_app.report.page import render_private

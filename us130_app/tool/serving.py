@@ -9,8 +9,8 @@ from aggregators.coordinator.coordinator import Coordinator
 from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
 from clients.errors import InputError
-from clients.tables.task import Task
-from clients.task_file import as_task
+from clients.tasks.task import Task
+from clients.tasks.task_file import as_task
 from clients.us130.task import US130
 from us130_app.runtime.sdk import system_settings
 from us130_app.tool.app import ReadmissionTool

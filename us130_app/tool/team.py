@@ -8,9 +8,9 @@ from typing import Any, Self
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.choice import Named, own_name
-from clients.model import Model
+from clients.model.model import Model
 from clients.run.plan import Plan
-from clients.tables.task import Task
+from clients.tasks.task import Task
 from clients.us130.task import US130
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clients.tables.task import Task
+from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.tool.sources import Sources
 

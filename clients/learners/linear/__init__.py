@@ -1,0 +1,1 @@
+"""Linear models: averaged, exact, and a team's own."""

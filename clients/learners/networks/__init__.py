@@ -1,0 +1,1 @@
+"""Neural networks: ours, and a team's own."""

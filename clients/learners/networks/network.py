@@ -1,0 +1,136 @@
+"""Our network with one hidden layer, and the plain gradient steps that train any torch module."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from aggregators import unpack
+from aggregators.errors import PayloadError
+from aggregators.kernels.devices import Array
+from aggregators.payloads.envelope import Bounded, Reals
+from aggregators.payloads.fields import NonNegative, Options, Positive, PositiveCount, Real
+from clients.learners.base import Job, Predictor
+from clients.learners.descent import DescentLearner, DescentSettings, Steps
+from clients.learners.dialect import Parameters
+from clients.learners.networks.modules import one_logit_a_row, seeded
+from clients.messages import checked
+from clients.methods.fedoui import PROBE_ROWS, oui
+from clients.tasks.cohort import Cohort
+from clients.tasks.task import Task
+
+_MAX_GRADIENT_NORM = 5.0
+
+
+class Network(Predictor):
+    """One hidden layer of ReLU units. Predicting needs no torch."""
+
+    kind = "network"
+    hidden_weights: Reals
+    hidden_bias: Reals
+    output_weights: Reals
+    output_bias: Bounded
+
+    @model_validator(mode="after")
+    def _layers_fit(self) -> Self:
+        units = self.hidden_bias.size
+        if {self.hidden_weights.shape[:-1], self.hidden_bias.shape, self.output_weights.shape} != {(units,)}:
+            raise ValueError("the layers' shapes do not fit one another")
+        return self
+
+    def require_fit(self, task: Task) -> None:
+        if self.hidden_weights.shape[1] != len(task.column_names):
+            raise PayloadError(f"hidden_weights: must have {len(task.column_names)} columns")
+
+    def log_odds(self, cohort: Cohort) -> Array:
+        hidden = np.maximum(cohort.design() @ self.hidden_weights.T + self.hidden_bias, 0)
+        scores: Array = hidden @ self.output_weights + self.output_bias
+        return scores
+
+
+class PlainStepSettings(DescentSettings):
+    steps: Steps = Field(30, description="local steps a round, at every clinic")
+    lr: Positive = Field(0.1, description="the first round's local step size")
+    l2: NonNegative = Field(3.0, description="the penalty l2/2 |W|^2 on the loss summed over all clinics")
+
+
+class NetworkSettings(PlainStepSettings):
+    hidden: Annotated[PositiveCount, Field(le=4096)] = Field(64, description="units in the hidden layer")
+    dropout: Annotated[Real, Field(ge=0, lt=1)] = Field(0.2, description="of the hidden units, in training")
+
+
+class NetworkLearner(DescentLearner):
+    """A torch network with one hidden layer, averaged."""
+
+    name = "mlp"
+    default_aggregator = "fedavg"
+    settings_kind: ClassVar[type[Options]] = NetworkSettings
+    families = ("delta", "state_dict", "parameters", "vector")
+    signals = ("loss", "oui")
+    tuned_as = "mlp"
+
+    def __init__(self, cohort: Cohort, job: Job) -> None:
+        with seeded(job.seed) as torch:
+            self.module = self.build(torch.nn, job, cohort.task)
+        super().__init__(cohort, job)
+        self.probe = self.features[job.random().permutation(len(cohort))[:PROBE_ROWS]]
+
+    def build(self, nn: Any, job: Job, task: Task) -> Any:
+        units = job.settings.hidden
+        module = nn.Sequential(
+            nn.Linear(len(task.column_names), units),
+            nn.ReLU(),
+            nn.Dropout(job.settings.dropout),
+            nn.Linear(units, 1),
+        )
+        nn.init.constant_(module[3].bias, task.first_guess)
+        return module
+
+    def initial(self) -> Parameters:
+        return dict(unpack(self.module.state_dict()))
+
+    @property
+    def trainable(self) -> list[str]:
+        return [name for name, parameter in self.module.named_parameters() if parameter.requires_grad]
+
+    def _load(self, torch: Any, module: Any) -> Any:
+        module.load_state_dict({name: torch.tensor(values) for name, values in self.model.items()})
+        return module
+
+    def forward(self, torch: Any, rows: Array) -> Any:
+        return self.module(torch.from_numpy(rows))
+
+    def batch_loss(self, torch: Any, batch: Array) -> Any:
+        logits = one_logit_a_row(self.forward(torch, self.features[batch]), len(batch))
+        labels = torch.from_numpy(self.cohort.labels[batch]).float()
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
+
+    def descend(self, rows: Array, lr: float, correction: Parameters) -> Parameters:
+        decay = float(self.decay())
+        # A plain step on FedProx's term overshoots if mu is large. Dividing by 1 + pull, below, never does.
+        pull = lr * self.job.settings.prox_mu
+        with seeded(int(self.random.integers(2**62))) as torch:
+            named = dict(self._load(torch, self.module).train().named_parameters())
+            parameters = [named[name] for name in self.trainable]
+            drifts = [torch.tensor(pull * self.model[name] - lr * correction.get(name, 0)) for name in self.trainable]
+            for batch in rows:
+                gradients = torch.autograd.grad(self.batch_loss(torch, batch), parameters, materialize_grads=True)
+                with torch.no_grad():
+                    norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
+                    step = lr / max(norm / _MAX_GRADIENT_NORM, 1)
+                    for parameter, gradient, drift in zip(parameters, gradients, drifts, strict=True):
+                        if parameter.ndim > 1:  # biases and normalization scales are not penalized
+                            parameter.mul_(1 - lr * decay)
+                        parameter.sub_(gradient, alpha=step)
+                        if pull or correction:
+                            parameter.add_(drift).div_(1 + pull)
+            return self.initial()
+
+    def oui(self) -> float:
+        with seeded(0):
+            return oui(self.module, np.resize(self.probe, (PROBE_ROWS, self.features.shape[1])))
+
+    def predictor(self) -> Predictor:
+        hidden_weights, hidden_bias, output_weights, output_bias = self.model.values()
+        hidden = {"hidden_weights": hidden_weights, "hidden_bias": hidden_bias}
+        return checked(Network, hidden | {"output_weights": output_weights[0], "output_bias": output_bias[0]})

@@ -1,0 +1,1 @@
+"""Masks, noise and the budget: what an auditor must read, in one place."""

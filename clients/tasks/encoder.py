@@ -1,0 +1,223 @@
+"""From a table of text to a cohort. Whatever is left out or guessed at is said in the notes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from aggregators.errors import printable
+from aggregators.kernels.devices import Array
+from clients.errors import InputError
+from clients.tables import cells
+from clients.tables.header import is_unnamed, plain_name
+from clients.tables.notes import Note
+from clients.tables.table import Column, Table
+from clients.tasks.cohort import Cohort
+from clients.tasks.derivation import leak_warning
+from clients.tasks.derived_columns import derive_columns
+from clients.tasks.features import Feature, Number
+from clients.tasks.task import Task
+
+#: Fewer odd values than this cannot show that a column is mapped wrongly.
+_MIN_ODD = 10
+
+
+@dataclass(frozen=True)
+class Encoded:
+    cohort: Cohort
+    #: How many rows were left out, by cause.
+    left_out: dict[str, int]
+    #: On this file. `advice` has the rest.
+    notes: list[Note]
+    #: False if the rows were numbered, for want of ids.
+    has_encounter_ids: bool
+    #: False if each row stands for a patient of its own.
+    has_patient_ids: bool
+    #: The table's columns that the task neither reads nor knows of.
+    unused: tuple[str, ...] = ()
+    #: Which of the table's rows the cohort has; None for all.
+    kept: Array | None = None
+
+
+def advice(parts: Iterable[Encoded]) -> list[Note]:
+    """What is said once, however many files were read."""
+    parts, notes = list(parts), []
+    if unused := dict.fromkeys(column for part in parts for column in part.unused):
+        first = printable(next(iter(unused)), 80)
+        notes.append(
+            Note(
+                f"not used: the columns {printable(', '.join(unused), 300)}. To use one, add it to the task: "
+                f'TASK.adding(Number("{first}", centre=..., unit=...)) in Python, or [features."{first}"] in a task '
+                "file, and pass the task as --task or task="
+            )
+        )
+    if leaks := dict.fromkeys(leak for part in parts for leak in part.cohort.leaks):
+        notes.append(Note(leak_warning(list(leaks))))
+    return notes
+
+
+def _ids(table: Table, task: Task, name: str | None) -> Column | None:
+    """A column of ids, unless it is absent or has no value."""
+    column = task.find(table, name)
+    return column if column and any(map(cells.plain_value, column.values)) else None
+
+
+def _require(table: Table, task: Task, also: list[str]) -> None:
+    own = [feature.column for feature in task.features if feature.column not in task.derived]
+    needed = [*also, *(column for column in own if not task.may_lack(column))]
+    if missing := [column for column in needed if task.find(table, column) is None]:
+        fixes = ["add it, or rename yours to match"]
+        if missing != [task.outcome]:
+            fixes.append("to go on without a feature, add its column with empty cells, which count as not recorded")
+        if task.outcome in missing:
+            fixes.append(f"training needs the outcome in {task.outcome}, and only `us130 predict` goes without")
+        raise InputError(f"{table.name}: has no column {', '.join(missing)}; {'; '.join(fixes)}")
+
+
+def _feature(table: Table, task: Task, column: Column | None, feature: Feature, notes: list[Note]) -> Array:
+    if column is None:
+        notes.append(Note(f"has no column {feature.column}, so it counts as not recorded", table.name))
+        return np.full(len(table), feature.not_recorded, np.float32)
+    recorded = table.parse(column, lambda cell: bool(cells.plain_value(cell)), bool)
+    if not recorded.any() and len(table) >= _MIN_ODD and not task.often_empty(feature.column):
+        notes.append(Note(f"column {feature.column} is empty, so it counts as not recorded", table.name))
+    values, odd, flaw, fate, fix = feature.read(table, column)
+    if fix and odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
+        cause = f"is {flaw}, as are {odd.sum()} of the column's {recorded.sum()} values; {fix}"
+        raise table.complaint(column, column.codes[odd.argmax()], cause)
+    # A derived number has no wrong unit or missing code, so a long tail is no cause for a note.
+    is_tail = isinstance(feature, Number) and feature.column in task.derived and odd.mean() < 0.01
+    if odd.any() and not is_tail:
+        text = f"{fate} (column {feature.column}, first in row {table.numbers[odd.argmax()]})"
+        notes.append(Note.counting(int(odd.sum()), text, table.name))
+    if doubt := task.doubt(feature, column.cells()[recorded]):
+        notes.append(Note(f"column {feature.column} {doubt}", table.name))
+    return values
+
+
+def _auxiliary(table: Table, task: Task, column: Column | None, feature: Feature, notes: list[Note]) -> Array:
+    """A feature is often dropped because its column is absent or unreadable, so that must not stop the run."""
+    remarks: list[Note] = []
+    try:
+        values = _feature(table, task, column, feature, remarks)
+    except InputError:
+        if isinstance(feature, Number) and task.probe and feature.column in task.probe.inputs:
+            raise  # `derive` needs it
+        remarks = [Note(f"column {feature.column} cannot be read, so it counts as not recorded", table.name)]
+        values = np.full(len(table), feature.not_recorded, np.float32)
+    if feature.column in task.groups:
+        notes += remarks
+    return values
+
+
+def _sites(table: Table, task: Task) -> Array:
+    column = _ids(table, task, task.site)
+    if column is None:
+        return np.full(len(table), "", object)
+    first_spelling: dict[str, str] = {}
+
+    def site(cell: str) -> str:
+        name = " ".join(printable(cells.identifier(cell), 100).split())
+        return first_spelling.setdefault(name.casefold().translate(cells.AS_TYPED), name)
+
+    return table.parse(column, site, object)
+
+
+def _unlabelled(table: Table, task: Task) -> Encoded:
+    notes = list(table.notes)
+    known = {
+        plain_name(name) for column in (*task.columns_read, *task.other_columns()) for name in task.names_of(column)
+    }
+    unused = [title for title in table.titles if not is_unnamed(title) and plain_name(title) not in known]
+    sites = _sites(table, task)
+    derived, leaks, unused = derive_columns(table, task, sites, list(dict.fromkeys(unused)), notes)
+    values = np.zeros((len(table), len(task.features)), np.float32)
+    for place, feature in enumerate(task.features):
+        column = derived.get(feature.column) or task.find(table, feature.column)
+        values[:, place] = _feature(table, task, column, feature, notes)
+    auxiliary = np.zeros((len(table), len(task.auxiliary)), np.float32)
+    for place, feature in enumerate(task.auxiliary):
+        column = task.find(table, feature.column) or derived.get(feature.column)
+        auxiliary[:, place] = _auxiliary(table, task, column, feature, notes)
+    if ids := _ids(table, task, task.row_id):
+        encounters = table.parse(ids, cells.identifier, object)
+    else:
+        encounters = np.arange(1, len(table) + 1).astype(str).astype(object)
+        if task.row_id != Task.row_id:
+            notes.append(Note(f"has no {task.row_id}, so its rows are numbered from 1", table.name))
+    unknown = np.full(len(table), -1, np.int8)
+    cohort = Cohort(task, values, auxiliary, unknown, unknown, encounters, sites, unknown, leaks)
+    return Encoded(cohort, {}, notes, bool(ids), False, tuple(unused))
+
+
+def _keys(rows: pd.DataFrame) -> Array:
+    keys: Array = (pd.util.hash_pandas_object(rows, index=False).to_numpy() >> np.uint64(1)).astype(np.int64)
+    return keys
+
+
+def _own_patients(table: Table, cohort: Cohort, labels: Array, notes: list[Note]) -> Array:
+    """A key for each row, as a patient of its own. Row numbers would make one patient of every file's first row."""
+    if cohort.task.patient is None:
+        # From the file's outcomes, and not its features: tasks that differ in features then hold out the same rows.
+        return _keys(pd.DataFrame({"row": range(len(labels)), "file": cells.patient_key(f"#{labels.tobytes().hex()}")}))
+    warning = (
+        f"has no {cohort.task.patient}, so each row counts as a patient of its own; a patient may be on both sides of "
+        "the split into training and test rows, which can flatter the figures"
+    )
+    notes.append(Note(warning, table.name))
+    # A hash of the row's values differs between files, and still finds a row that was copied from the training data
+    # into the test data.
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(cohort.values), index=False)
+    return _keys(pd.DataFrame({"hash": hashes, "copy": hashes.groupby(hashes).cumcount()}))
+
+
+def every_row(table: Table, task: Task) -> Encoded:
+    """With labels and patients, each -1 where it is missing."""
+    _require(table, task, [task.outcome])
+    outcome, notes = task.find(table, task.outcome), list[Note]()
+    assert outcome is not None
+    labels = task.labels(table, outcome, notes)
+    encoded = _unlabelled(table, task)
+    cohort, notes = encoded.cohort, encoded.notes + notes
+    ids, split = _ids(table, task, task.patient), _ids(table, task, task.split)
+    patients = table.parse(ids, cells.patient_key, np.int64) if ids else _own_patients(table, cohort, labels, notes)
+    tested = table.parse(split, cells.is_test, np.int8) if split else cohort.tested
+    cohort = replace(cohort, labels=labels, patients=patients, tested=tested)
+    return replace(encoded, cohort=cohort, notes=notes, has_patient_ids=bool(ids))
+
+
+def for_training(table: Table, task: Task) -> Encoded:
+    """The rows that can be trained on or evaluated."""
+    whole = every_row(table, task)
+    cohort, notes = whole.cohort, whole.notes
+    kept, left_out = np.ones(len(table), bool), {}
+    causes = task.excluded(table) | {"no label": cohort.labels < 0, "no patient id": cohort.patients < 0}
+    if (cohort.sites != "").any():
+        causes["no site"] = cohort.sites == ""
+    if (cohort.tested >= 0).any():
+        causes[f"an empty {task.split}"] = cohort.tested < 0
+    for cause, rows in causes.items():
+        if count := int((rows & kept).sum()):
+            left_out[cause] = count
+            kept &= ~rows
+    if not kept.any():
+        causes_text = ", ".join(f"{count} for {cause}" for cause, count in left_out.items())
+        columns = " and ".join(filter(None, (task.outcome, task.patient)))
+        raise InputError(f"{table.name}: every row was left out ({causes_text}); check {columns}")
+    named = cohort.encounters[cohort.encounters != ""]
+    if repeats := len(named) - len(set(named)):
+        notes.append(Note.counting(repeats, f"rows repeat an earlier {task.row_id}; they are kept", table.name))
+    return replace(whole, cohort=cohort.take(kept), left_out=left_out, kept=kept)
+
+
+def for_prediction(table: Table, task: Task) -> Encoded:
+    """Every row, in order. Labels and patient ids are not needed, and not read."""
+    _require(table, task, [])
+    encoded = _unlabelled(table, task)
+    for cause, rows in task.excluded(table).items():
+        if count := int(rows.sum()):
+            encoded.notes.append(
+                Note.counting(count, f"rows end in {cause}; their probabilities mean nothing", table.name)
+            )
+    return encoded

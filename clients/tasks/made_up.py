@@ -1,0 +1,149 @@
+"""Made-up rows for any task: test data without a real patient, and a probe of what `derive` computes."""
+
+import json
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from clients.errors import InputError
+from clients.tables.table import frame_rows, read_table
+from clients.tasks.cohort import SYNTHETIC
+from clients.tasks.definitions import digest
+from clients.tasks.derivation import MissingColumn, same
+from clients.tasks.derived_columns import derive_columns, derive_inputs
+from clients.tasks.features import Number
+from clients.tasks.task import Task
+
+_SITES, PROBE_ROWS = 3, 200
+_MOST_GUESSES = 100
+
+
+def plain_table(task: Task, rows: int, seed: int) -> pd.DataFrame:
+    """Independent features, and an outcome that depends on all of them."""
+    random = np.random.default_rng(seed)
+    table: dict[str, Any] = {task.row_id: [f"{SYNTHETIC}{number}" for number in range(1, rows + 1)]}
+    patients = random.integers(1, 2 * rows + 1, rows) if task.patient else np.arange(rows)
+    if task.patient:
+        table[task.patient] = patients
+    if task.site:
+        table[task.site] = [f"site {patient % _SITES + 1}" for patient in patients]
+    if task.split:
+        table[task.split] = np.where(patients % 5 == 0, "test", "train")
+    own = [feature for feature in task.features if feature.column not in task.derived]
+    risk = np.zeros(rows)
+    for feature in own:
+        table[feature.column], deviations = feature.made_up(rows, random)
+        risk += random.choice([-1.5, 1.5]) / len(own) ** 0.5 * deviations
+    yes, no = [*task.positive, "1"][0], [*task.negative, "none of these" if task.positive else "0"][0]
+    table[task.outcome] = np.where(random.random(rows) < expit(risk - 0.7), yes, no)
+    return pd.DataFrame(table)
+
+
+def _inputs(task: Task, table: pd.DataFrame) -> pd.DataFrame:
+    return derive_inputs(read_table(frame_rows(table), "the made-up table", task.header), task)
+
+
+def made_up_table(task: Task, rows: int, seed: int) -> pd.DataFrame:
+    if not isinstance(rows, Integral) or not isinstance(seed, Integral) or rows < 1 or seed < 0:
+        raise InputError("made_up: rows must be a whole number from 1, and seed one from 0")
+    table, random = task.base_table(rows, seed), np.random.default_rng([seed, 1])
+    for feature in (*(one for one in task.features if one.column not in task.derived), *task.auxiliary):
+        if feature.column not in table:
+            table[feature.column] = feature.made_up(rows, random)[0]
+    if not task.derivations:
+        return table
+    # A function does not declare what it reads, so each column that it misses is added, as whole numbers.
+    for _ in range(_MOST_GUESSES):
+        try:
+            inputs = _inputs(task, table.head(PROBE_ROWS))
+            for derivation in task.derivations:
+                inputs = inputs.assign(**derivation.of(inputs))
+            break
+        except InputError as error:
+            if not isinstance(error, MissingColumn) or error.column in table or not error.column.isidentifier():
+                raise InputError(
+                    f"on made-up rows, {error}. If it reads columns that are no features, describe them, "
+                    'as in adding(..., reads=[Number("height", centre=170, unit=10)])'
+                ) from error
+            table[error.column] = Number(error.column, centre=50, unit=15).made_up(rows, random)[0].astype(int) + 1
+    return table
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Made-up rows as `derive` gets them, and what it gives for them. Missing values are None, as in JSON."""
+
+    inputs: dict[str, list[Any]]
+    outputs: dict[str, list[Any]]
+
+    @property
+    def digest(self) -> str:
+        rounded = {
+            name: [f"{value:.4g}" if isinstance(value, float) else value for value in values]
+            for name, values in self.outputs.items()
+        }
+        return digest(json.dumps(rounded))
+
+    def mismatches(self, task: Task) -> list[str]:
+        """The features for which this task's functions give other values."""
+        inputs = pd.DataFrame({name: _series(values) for name, values in self.inputs.items()}, range(PROBE_ROWS))
+        try:
+            found = _outputs(task, inputs)
+        except InputError:
+            return list(self.outputs)
+        return [
+            name
+            for name, values in self.outputs.items()
+            if name not in found or not same(_series(values), _series(found[name]))
+        ]
+
+
+def _series(values: list[Any]) -> pd.Series:
+    numbers = any(isinstance(value, float) for value in values)
+    return pd.Series([np.nan if value is None else value for value in values], dtype=float if numbers else object)
+
+
+def _listed(values: pd.Series) -> list[Any]:
+    if pd.api.types.is_numeric_dtype(values):
+        return [value if np.isfinite(value) else None for value in values.astype(float).tolist()]
+    return [None if pd.isna(value) else str(value) for value in values]
+
+
+def _outputs(task: Task, inputs: pd.DataFrame) -> dict[str, list[Any]]:
+    outputs: dict[str, list[Any]] = {}
+    for derivation in task.derivations:
+        derived = derivation.of(inputs)
+        inputs = inputs.assign(**derived)
+        outputs |= {name: _listed(derived[name]) for name in derived}
+    return outputs
+
+
+def made_up_leaks(task: Task) -> tuple[str, ...]:
+    """The derived features that depend on other rows even in a made-up table."""
+    if task.probe is None:
+        return ()
+    table = read_table(frame_rows(made_up_table(task, PROBE_ROWS, 0)), "the made-up table", task.header)
+    return derive_columns(table, task, np.zeros(len(table)), [], [])[1]
+
+
+def make_probe(task: Task) -> Probe | None:
+    """None if the functions cannot run on made-up rows, or are random. Then only the features' names are compared."""
+    if any(derivation.function is None for derivation in task.derivations):
+        return None
+    try:
+        inputs = _inputs(task, made_up_table(task, PROBE_ROWS, 0))
+        outputs = _outputs(task, inputs)
+    except InputError:
+        return None
+    # Most of the columns are of no use to the functions, and would only swell the model file.
+    spare = set(inputs.columns)
+    later = inputs
+    for derivation in task.derivations:
+        spare &= set(derivation.unread(later, list(inputs.columns)))
+        later = later.assign(**derivation.of(later))
+    probe = Probe({name: _listed(inputs[name]) for name in inputs if name not in spare}, outputs)
+    return None if probe.mismatches(task) else probe

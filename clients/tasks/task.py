@@ -1,0 +1,351 @@
+"""A task: which columns are features, which is the outcome, and what the others mean."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from aggregators.errors import printable
+from aggregators.kernels.devices import Array
+from clients.errors import InputError
+from clients.tables.header import Header, plain_name
+from clients.tables.notes import Note
+from clients.tables.table import Column, Table
+from clients.tasks.definitions import digest
+from clients.tasks.derivation import Derivation, Derive
+from clients.tasks.features import Category, Feature, Number, as_texts, checked_column, checked_name, set_fields
+from clients.tasks.outcome import read_outcome
+from clients.tasks.task_checks import check_task
+
+if TYPE_CHECKING:
+    from clients.tasks.cohort import Cohort
+    from clients.tasks.made_up import Probe
+
+#: Any change to how a task's cells become numbers changes what saved models mean. It needs a new version, with the
+#: old one kept for them.
+ENCODER_VERSION = 1
+#: Aggregators' options by method, under the names in an aggregator's contract, and then by model.
+OptionTable = dict[str, dict[str, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Words:
+    """What messages and reports call the things of a task."""
+
+    #: Ends the sentence "The task is to predict ...".
+    question: str
+    #: A row whose outcome is yes.
+    event: str = "event"
+    row: str = "row"
+    #: Heads the share of a clinic's rows that are events.
+    rate: str = "event rate"
+    #: The data set whose columns these are, if it is owed credit.
+    credit: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Task:
+    """What is predicted, and from what. All clinics must have the same task; nothing in it is learned from rows.
+
+    Args:
+        features: Each a `Number` or a `Category`.
+        outcome: The column with the yes-or-no outcome.
+        positive: The outcome's values that mean yes. By default 1, yes and true.
+        negative: Those that mean no. By default, all other values if `positive` is given, else 0, no and false.
+        title: What is predicted, in words, for the report.
+        patient: The column that tells which rows are one patient's. Without it, each row is a patient.
+        site: The column that names each row's hospital. Its values become the clinics.
+        split: A column that says "train" or "test". Without it, a fifth of the patients is held out.
+        row_id: The column that names a row in predictions. Where a table lacks it, rows are numbered.
+        groups: The features by which the report looks at fairness.
+        auxiliary: Columns that the model does not see, but that `groups` or a `derive` function need.
+        ignore: Columns that are left out on purpose, so that no note names them.
+
+    >>> task = Task([Number("age", centre=55, unit=10), Category("sex", ["f", "m"])], "disease", groups=["sex"])
+    >>> task.column_names
+    ['age (per 10)', 'sex: m (vs f)', 'sex: not recorded (vs f)', 'sex: other (vs f)']
+    """
+
+    features: Sequence[Feature]
+    outcome: str
+    _: KW_ONLY
+    positive: Sequence[Any] = ()
+    negative: Sequence[Any] = ()
+    title: str = ""
+    patient: str | None = None
+    site: str | None = None
+    split: str | None = None
+    row_id: str = "row_id"
+    groups: Sequence[str] = ()
+    auxiliary: Sequence[Feature] = ()
+    ignore: Sequence[str] = ()
+    #: Set by `adding`.
+    derivations: tuple[Derivation, ...] = field(default=())
+
+    def __post_init__(self) -> None:
+        for name in ("features", "auxiliary"):
+            given = getattr(self, name)
+            if not isinstance(given, Sequence) or not all(isinstance(one, Number | Category) for one in given):
+                raise InputError(f'{name}: give a list such as [Number("age"), Category("sex", ["f", "m"])]')
+            set_fields(self, **{name: tuple(given)})
+        set_fields(self, **{name: as_texts(getattr(self, name), name) for name in ("positive", "negative", "groups")})
+        set_fields(self, **{role: checked_column(column, role) for role, column in self.roles.items()})
+        set_fields(self, ignore=(self.ignore,) if isinstance(self.ignore, str) else tuple(map(str, self.ignore)))
+        set_fields(self, title=self.title and checked_name(self.title, "title"))
+        check_task(self)
+
+    def __repr__(self) -> str:
+        return f"Task({self.words.question}: {len(self.features)} features in {len(self.column_names)} columns)"
+
+    # Making other tasks
+
+    def without(self, *columns: str) -> Self:
+        """The same task, but the model does not see these features. Fairness is still reported by them.
+
+        Args:
+            columns: The features' columns.
+
+        >>> task = Task([Number("age"), Number("weight")], "disease")
+        >>> task.without("weight").column_names
+        ['age (per 1)']
+        """
+        own = [feature.column for feature in self.features]
+        if strangers := [column for column in columns if column not in own]:
+            raise InputError(
+                f"without: there is no feature '{printable(strangers[0], 60)}'; "
+                f"choose from {printable(', '.join(own), 1000)}"
+            )
+        spare = {feature.column for feature in self.auxiliary}
+        dropped = [feature for feature in self.features if feature.column in set(columns) - spare]
+        # A derived feature that is dropped is no longer worked out, unless fairness is reported by it.
+        gone = (self.derived & set(columns)) - (set(self.groups) - spare)
+        derivations = (replace(d, columns=tuple(c for c in d.columns if c not in gone)) for d in self.derivations)
+        return replace(
+            self,
+            features=[feature for feature in self.features if feature.column not in columns],
+            auxiliary=[*self.auxiliary, *(feature for feature in dropped if feature.column not in gone)],
+            derivations=tuple(derivation for derivation in derivations if derivation.columns),
+            ignore=[*self.ignore, *sorted(gone)],
+        )
+
+    def adding(self, *features: Feature, derive: Derive | None = None, reads: Sequence[Feature] = ()) -> Self:
+        """The same task with more features, which are columns of the table unless `derive` works them out.
+
+        Args:
+            features: Each a `Number` or a `Category`.
+            derive: A function from one clinic's rows to a dict with a column for each of `features`. The DataFrame
+                has every column of the table but the outcome: numbers for `Number` features, text for the others,
+                and NaN for what is missing. A value should depend on its own row alone; a run warns if it does not.
+            reads: Columns that `derive` needs and that are no features, so that they can be parsed and made up.
+
+        >>> def bmi(rows):
+        ...     return {"bmi": rows["kg"] / rows["metres"] ** 2}
+        >>> task = Task([Number("kg", centre=80, unit=15)], "disease")
+        >>> task.adding(Number("bmi", centre=26, unit=5), derive=bmi, reads=[Number("metres", centre=1.7, unit=0.1)])
+        Task(disease: 2 features in 2 columns)
+        """
+        if not features or not all(isinstance(feature, Number | Category) for feature in features):
+            raise InputError('adding: give one or more features, such as adding(Number("bmi", centre=26, unit=5))')
+        if derive is not None and not callable(derive):
+            raise InputError("derive: give a function from a DataFrame to a dict of columns")
+        if own := [new.column for new in features if new.column in (old.column for old in self.features)]:
+            raise InputError(f'adding: {own[0]} is a feature already; to replace it, call without("{own[0]}") first')
+        added = () if derive is None else (Derivation(tuple(feature.column for feature in features), derive),)
+        spare = {feature.column for feature in self.auxiliary}
+        return replace(
+            self,
+            features=[*self.features, *features],
+            auxiliary=[*self.auxiliary, *(one for one in reads if getattr(one, "column", None) not in spare)],
+            derivations=self.derivations + added,
+        )
+
+    def made_up(self, rows: int = 1000, seed: int = 0) -> pd.DataFrame:
+        """A table that fits the task, with some signal and no real row. Its ids mark it as synthetic.
+
+        Args:
+            rows: How many.
+            seed: The same seed gives the same table.
+
+        >>> Task([Number("age", centre=55, unit=10)], "disease").made_up(200).columns.tolist()
+        ['row_id', 'age', 'disease']
+        """
+        from clients.tasks.made_up import made_up_table
+
+        return made_up_table(self, rows, seed)
+
+    # What models see
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """The names of the design matrix's columns."""
+        return [name for feature in self.features for name in feature.names]
+
+    @property
+    def bins(self) -> Array:
+        """For each feature, how many bins trees see."""
+        return np.array([feature.bins for feature in self.features])
+
+    @property
+    def categorical(self) -> Array:
+        """For each feature, whether its bins have no order."""
+        return np.array([isinstance(feature, Category) and not feature.ordered for feature in self.features])
+
+    @property
+    def derived(self) -> set[str]:
+        return {column for derivation in self.derivations for column in derivation.columns}
+
+    # What is known to work
+
+    @property
+    def usual_rate(self) -> float:
+        """About the share of events, for a model's first guess and its class weights. A half means unknown."""
+        return 0.5
+
+    @property
+    def first_guess(self) -> float:
+        """The log-odds at which training starts."""
+        return float(round(np.log(self.usual_rate / (1 - self.usual_rate))))
+
+    def is_weak(self, feature: Feature) -> bool:
+        """Whether a linear model's `weak_factor` applies to it."""
+        return isinstance(feature, Category)
+
+    def private_scale(self, feature: Feature) -> float:
+        """What its columns are multiplied by under `epsilon`. A long column uses up more of a patient's bound."""
+        return 1.0 if isinstance(feature, Category) else 0.5
+
+    def tuned_settings(self, model: str) -> dict[str, Any]:
+        """The learner's settings that were tuned for this task. They replace the general defaults."""
+        return {}
+
+    def tuned_options(self) -> OptionTable | None:
+        """The aggregators' options that were tuned for this task; None if the general ones apply."""
+        return None
+
+    # What clinics and saved models must agree on
+
+    @cached_property
+    def probe(self) -> "Probe | None":
+        """What the `derive` functions make of some made-up rows. It tells them apart without naming code."""
+        from clients.tasks.made_up import make_probe
+
+        return make_probe(self) if self.derivations else None
+
+    @cached_property
+    def known_leaks(self) -> tuple[str, ...]:
+        """The leaks that show without any real row, so that a coordinator that has none still marks its model."""
+        from clients.tasks.made_up import made_up_leaks
+
+        return made_up_leaks(self)
+
+    @cached_property
+    def definition(self) -> dict[str, str]:
+        """What a model's numbers mean, part by part, as text that two tasks can be compared by."""
+        outcome = {"column": self.outcome, "positive": self.positive, "negative": self.negative}
+        parts = {
+            "encoder_version": str(ENCODER_VERSION),
+            "outcome": json.dumps({key: value for key, value in outcome.items() if value}, ensure_ascii=False),
+        }
+        for feature in self.features:
+            settings = feature.settings() | {"derived": feature.column in self.derived}
+            shown = {key: value for key, value in settings.items() if value not in ([], feature.column)}
+            parts[f"feature {feature.column}"] = json.dumps(shown, ensure_ascii=False)
+        return parts | {"order of the features": ", ".join(feature.column for feature in self.features)}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tasks that give the same design matrix and outcome."""
+        return digest(json.dumps([self.definition, self.probe and self.probe.digest]))
+
+    def describe(self) -> dict[str, Any]:
+        """For reports and a run's files."""
+        titles = {feature.column: feature.title for feature in (*self.features, *self.auxiliary)}
+        return asdict(self.words) | {
+            "fingerprint": self.fingerprint,
+            "features": [feature.column for feature in self.features],
+            "groups": [titles[column] for column in self.groups],
+        }
+
+    # How a table is read. A task with a vocabulary of its own overrides these.
+
+    @property
+    def words(self) -> Words:
+        value = f" = {' or '.join(self.positive)}" if self.positive else ""
+        return Words(self.title or printable(self.outcome + value))
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns that are no features, by what they are for."""
+        named = {role: getattr(self, role) for role in ("outcome", "patient", "site", "split", "row_id")}
+        return {role: column for role, column in named.items() if column is not None}
+
+    def names_of(self, column: str) -> tuple[str, ...]:
+        """The names under which a table may hold a column. The first that has any value is read."""
+        return (column,)
+
+    def find(self, table: Table, column: str | None) -> Column | None:
+        return None if column is None else table.find(*self.names_of(column))
+
+    @property
+    def columns_read(self) -> list[str]:
+        """Every column that is looked for in a table."""
+        own = [feature.column for feature in self.features if feature.column not in self.derived]
+        return list(dict.fromkeys([*own, *(feature.column for feature in self.auxiliary), *self.roles.values()]))
+
+    @cached_property
+    def header(self) -> Header:
+        known = frozenset(plain_name(name) for column in self.columns_read for name in self.names_of(column))
+        own = [feature.column for feature in self.features if feature.column not in self.derived]
+        return Header(
+            known,
+            # Half of the features, so that a table that lacks some is told which.
+            needed=int(np.clip(len(own) // 2, min(max(len(own), 1), 2), 5)),
+            wanted=f"the task's columns ({', '.join((own or self.columns_read)[:3])}, ...)",
+            fix="check that the table and the task belong together",
+            keeps_all=bool(self.derivations),
+        )
+
+    def may_lack(self, column: str) -> bool:
+        """Whether a table without this feature's column is read all the same."""
+        return False
+
+    def often_empty(self, column: str) -> bool:
+        """Whether a column without any value is no cause for a note."""
+        return False
+
+    def other_columns(self) -> list[str]:
+        """Columns that a table is expected to have, though they are not read."""
+        return list(self.ignore)
+
+    def doubt(self, feature: Feature, recorded: Array) -> str | None:
+        """Why a column's cells may be misread though each is valid, if so."""
+        return None
+
+    def labels(self, table: Table, column: Column, notes: list[Note]) -> Array:
+        """Each row's outcome as 1 or 0, and -1 if it is unknown."""
+        return read_outcome(table, column, self.positive, self.negative)
+
+    def excluded(self, table: Table) -> dict[str, Array]:
+        """By cause, the rows whose outcome means nothing."""
+        return {}
+
+    # How rows are made up, dealt out and shown
+
+    def base_table(self, rows: int, seed: int) -> pd.DataFrame:
+        """Made-up rows with the outcome. `made_up` adds any column that they lack."""
+        from clients.tasks.made_up import plain_table
+
+        return plain_table(self, rows, seed)
+
+    def ordering(self, cohort: "Cohort", partition: str) -> Array | None:
+        """What the partition `age` or `specialty` sorts the rows by, NaN if unknown. None if the task lacks it."""
+        named = [one for one in (*self.auxiliary, *self.features) if plain_name(one.column) == partition]
+        return cohort.feature(named[0].column) if named else None
+
+    def case_mix(self, cohort: "Cohort") -> dict[str, float]:
+        """Figures for the table of clinics, besides their sizes and rates."""
+        return {}
