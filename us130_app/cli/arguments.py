@@ -245,7 +245,9 @@ def new_task(
     ] = None,
 ) -> None:
     """Draft a task file for a table of your own."""
-    _commands().new_task(data, outcome, positive or [], site, patient, split, features or [], out)
+    import_module("us130_app.cli.drafting").new_task(
+        data, outcome, positive or [], site, patient, split, features or [], out
+    )
 
 
 @app.command("list")

@@ -22,7 +22,6 @@ from us130_app.cli.code import chosen_task, imported, named_aggregators, named_m
 from us130_app.cli.explaining import show_explanations
 from us130_app.cli.terminal import progress, say, table
 from us130_app.data.dataset import load
-from us130_app.data.drafting import DISCLOSURE, Choices, read_as, write_draft
 from us130_app.data.export import write_clinics, write_predictions
 from us130_app.data.partitions import Federation, partition
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer
@@ -221,28 +220,6 @@ def split(
     require_writable(out)
     source, scheme, sizes, notes = write_clinics(data, clinics, scheme, seed, out, chosen_task(task), holdout)
     say(*notes, f"Wrote {len(sizes)} files of {min(sizes):,} to {max(sizes):,} rows of {source} ({scheme}) to {out}")
-
-
-def new_task(
-    data: str,
-    outcome: str,
-    positive: list[str],
-    site: str | None,
-    patient: str | None,
-    split: str | None,
-    features: list[str],
-    out: Path,
-) -> None:
-    require_writable(out.parent)
-    columns = [name.strip() for value in features for name in value.split(",") if name.strip()]
-    task, remarks = write_draft(data, Choices(outcome, positive, site, patient, split, columns), out)
-    table(["feature", "read as"], ([feature.column, read_as(feature)] for feature in task.features))
-    say(
-        f"The outcome {task.outcome} is yes for {', '.join(task.positive)}, and no for {', '.join(task.negative)}.",
-        *remarks,
-        DISCLOSURE,
-        f"Wrote {out}. Read it, edit it, and then try: us130 run --task {out} --data {data}",
-    )
 
 
 def summary(kind: type) -> str:
