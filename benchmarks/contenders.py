@@ -72,7 +72,7 @@ def our_secure_sum(models, sizes, at_a_clinic):
     greetings = {name: clinic.greeting({"plan": {}}) for name, clinic in clinics.items()}
     keys = {name: greeting["public_key"] for name, greeting in greetings.items()}
     for name, clinic in clinics.items():
-        clinic.enrol(keys, greetings[name]["plan"])
+        clinic.enrol(keys, greetings[name]["plan"], clinics)
 
     def masked(place, exchange):
         name, payload = list(clinics)[place], {"n_samples": sizes[place], "state_dict": models[place]}

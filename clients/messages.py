@@ -31,6 +31,7 @@ class Reply(dict[str, Any]):
         weight: float | None = None,
         options: Mapping[str, Any] | None = None,
         rejection: str | None = None,
+        notes: Iterable[str] = (),
     ) -> None:
         super().__init__(fields)
         #: Whether the payload counted.
@@ -41,6 +42,8 @@ class Reply(dict[str, Any]):
         self.options = dict(options or {})
         #: If it did not count: why, in words.
         self.rejection = rejection
+        #: The report's remarks on the round, and on this clinic's payload.
+        self.notes = list(notes)
 
 
 Send = Callable[[Message], Reply]

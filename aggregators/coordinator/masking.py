@@ -23,10 +23,10 @@ from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.report import blank_report
 from aggregators.pipeline.settings import RoundOptions
 from aggregators.pipeline.summing import Summands
-from aggregators.pipeline.voting import difference, majority, most
+from aggregators.pipeline.voting import SAME_START, difference, majority, most
 
 _CORRUPT = "the total fails its check word, so a payload was corrupted on its way"
-_SIDELINED = "its group has become too small to be summed securely, and groups are fixed for the run"
+_SIDELINED = "its group has lost a clinic, whose part a further total of the group would show"
 
 
 def refuse_masked(data: list[Any]) -> None:
@@ -77,13 +77,13 @@ class SecureSum:
             if _only_abstentions(faults):
                 return None
             raise AggregationError(f"no usable payload: {_listed(faults)}")
-        text = majority([payload["frame"] for payload in sent.values()], "what is summed", _contrast)
+        text = _agreed_frame([payload["frame"] for payload in sent.values()])
         frame, words = _frame(text), {}
-        summed = {name for group in self.roster.groups(frame.grouped).values() for name in group}
+        summed = {name for group in frame.groups(self.roster).values() for name in group}
         for name, payload in sent.items():
             try:
                 if payload["frame"] != text:
-                    raise PayloadError(f"{_contrast(payload['frame'], text)}; send the same as the others")
+                    raise PayloadError(_objection(payload["frame"], text))
                 if name in summed:
                     words[name] = as_words(payload[MASKED], frame.words)
             except PayloadError as error:
@@ -122,7 +122,7 @@ class SecureSum:
 
     def aggregate(self, received: Received, aggregator: Aggregator[Any, Any], meta: Any) -> dict[str, Any]:
         """The aggregator's reply to the totals, with the clinics in its report and its receipt."""
-        frame, groups = received.frame, self.roster.groups(received.frame.grouped)
+        frame, groups = received.frame, received.frame.groups(self.roster)
         expected = aggregator.summing(aggregator.settings_in_force(frame.options, frame.round))
         if expected.method != frame.method or (expected.grouped != frame.grouped and not aggregator.follows_training):
             raise AggregationError(
@@ -209,16 +209,39 @@ def _frame(text: str) -> Frame:
         raise AggregationError("frame: is not JSON at most clinics; use one version everywhere") from None
 
 
-def _contrast(one: str, other: str) -> str:
-    def described(text: str) -> dict[str, Any]:
-        frame = json.loads(text)
-        pieces = {f"array {one['key']}": f"{one['precision']} of shape {one['shape']}" for one in frame["pieces"]}
-        return {name: value for name, value in frame.items() if name != "pieces"} | pieces
+def _agreed_frame(texts: list[str]) -> str:
+    fix = SAME_START if any(_starts_differ(text, texts[0]) for text in set(texts)) else None
+    return majority(texts, "what is summed", _contrast, fix=fix)
 
+
+def _objection(text: str, agreed: str) -> str:
+    return f"{_contrast(text, agreed)}; {SAME_START if _starts_differ(text, agreed) else 'send the same as the others'}"
+
+
+def _described(text: str) -> dict[str, Any] | None:
+    """A frame as a flat dict, for messages. None if it is malformed."""
     try:
-        return difference(described(one), described(other), "and for the others")
-    except (ValueError, LookupError, TypeError, RecursionError):
+        frame = json.loads(text)
+        pieces = {f"array {one['key']}": f"{one['precision']} of shape {one['shape']}" for one in frame.pop("pieces")}
+        return {**frame.pop("public"), **frame, **pieces}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _starts_differ(one: str, other: str) -> bool:
+    if one == other or not ((first := _described(one)) and (second := _described(other))):
+        return False
+    return first != second and first | {"base_state": None} == second | {"base_state": None}
+
+
+def _contrast(one: str, other: str) -> str:
+    if _starts_differ(one, other):
+        return "base_state: the starting weights differ"
+    first, second = _described(one), _described(other)
+    if not first or not second or first == second:
         return "frame: is malformed"
+    # Starting weights of other shapes differ too, but the shapes say why.
+    return difference(first | {"base_state": None}, second | {"base_state": None}, "and for the others")
 
 
 def _line(name: str, reason: str | None) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from aggregators.pipeline.contract import Contract
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.settings import Cap, Quorum, Settings
 from aggregators.pipeline.summing import Summands, Summing, refuse_own_methods
-from aggregators.pipeline.voting import Entry, majority, most, present
+from aggregators.pipeline.voting import SAME_START, Entry, majority, most, present
 
 _NO_STATE = DenseState()
 _ENVELOPE = tuple(Payload.model_fields)
@@ -232,10 +232,12 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
             return
         if not bases and not self._base:
             raise AggregationError("base_state: is missing; send the starting model with the first round")
-        agreed = self._base or majority(list(bases.values()), "base_state", lambda *_: "they differ", same_values)
+        agreed = self._base or majority(
+            list(bases.values()), "base_state", lambda *_: "they differ", same_values, SAME_START
+        )
         for entry, base in bases.items():
             if base is not agreed and not same_values(base, agreed):
-                entry.outvoted = "base_state: differs from the round's; start every client from the same model"
+                entry.outvoted = f"base_state: differs from the round's; {SAME_START}"
 
     def quorum(self, settings: Settings) -> Quorum:
         return Quorum(*settings[Rule].quorum())

@@ -28,6 +28,8 @@ EVERYONE = "all clinics"
 FEWEST_GROUPS = 3
 _WORD = np.dtype("<u8")
 
+#: By the name of each total, the clinics behind it.
+Groups = dict[str, tuple[str, ...]]
 Digest = Annotated[StrictStr, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
@@ -71,18 +73,19 @@ class Roster:
         require_clinics(len(members), self.colluders, grouped=False)
         return replace(self, members=members)
 
-    def groups(self, grouped: bool) -> dict[str, tuple[str, ...]]:
-        """The clinics behind each total, by its name.
+    def deal(self, clinics: tuple[str, ...]) -> Groups:
+        """These clinics in as many groups as can each be summed."""
+        require_clinics(len(self.enrolled), self.colluders, grouped=True)
+        count = len(clinics) // self.fewest
+        return {f"group {first + 1}": clinics[first::count] for first in range(count)}
 
-        Sums over two different groupings could be subtracted, so groups never change. One that has become too
-        small is left out, and its members with it.
-        """
+    def groups(self, grouped: bool) -> Groups:
+        """The clinics behind each total, unless a frame says otherwise. A group that has become too small has none."""
         if not grouped:
             return {EVERYONE: self.members}
-        require_clinics(len(self.enrolled), self.colluders, grouped=True)
-        count, present = len(self.enrolled) // self.fewest, set(self.members)
-        groups = (tuple(name for name in self.enrolled[first::count] if name in present) for first in range(count))
-        return {f"group {place}": group for place, group in enumerate(groups, 1) if len(group) >= self.fewest}
+        present, dealt = set(self.members), self.deal(self.enrolled)
+        groups = {name: tuple(one for one in group if one in present) for name, group in dealt.items()}
+        return {name: group for name, group in groups.items() if len(group) >= self.fewest}
 
     def context(self, exchange: int, frame: str) -> str:
         """What the masks of one exchange are drawn from. They cancel only among clinics that agree on all of it."""
@@ -137,6 +140,17 @@ class Frame(Schema):
     counts_rows: StrictBool
     #: The digest of the last reply. Clinics that were given different models get masks that do not cancel.
     after: Digest
+    #: The clinics behind each total, if departures have made them differ from `Roster.groups`.
+    summed: Annotated[dict[StrictStr, tuple[StrictStr, ...]], Field(min_length=1)] | None = None
+
+    def groups(self, roster: Roster) -> Groups:
+        """The clinics behind each total."""
+        if self.summed is None:
+            return roster.groups(self.grouped)
+        named = [name for group in self.summed.values() for name in group]
+        if len(set(named) & set(roster.members)) < len(named) or not all(self.summed.values()):
+            raise AggregationError("frame.summed: must name each clinic at most once, and only those on the roster")
+        return self.summed
 
     @property
     def words(self) -> int:

@@ -16,6 +16,10 @@ from aggregators.payloads.envelope import Payload
 
 P = TypeVar("P", bound=Payload, default=Any)
 Choice = TypeVar("Choice")
+SAME_START = (
+    "let every client start from the same weights: in torch, call torch.manual_seed(0) just before the network is "
+    "made, or load one saved state_dict"
+)
 
 
 @dataclass(eq=False)
@@ -126,6 +130,7 @@ def majority(
     subject: str,
     contrast: Callable[[Choice, Choice], str],
     same: Callable[[Choice, Choice], bool] = operator.eq,
+    fix: str | None = None,
 ) -> Choice:
     """The choice of more than half of the ballots (Boyer and Moore's vote, which needs no hashing)."""
     leader, lead = ballots[0], 0
@@ -137,7 +142,7 @@ def majority(
         example = contrast(rivals[0], leader)
         raise AggregationError(
             f"no majority of the {len(ballots)} payloads agrees on {subject} ({example}); "
-            "give every client the same settings"
+            f"{fix or 'give every client the same settings'}"
         )
     return leader
 

@@ -6,7 +6,7 @@ which one adds and the other subtracts. No key or mask is ever revealed, whoever
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from aggregators.pipeline.summing import Summands
 from aggregators.registry import KINDS, create
 from clients.errors import InputError, RunError
 from clients.messages import Message
+from clients.privacy.cover import Cover
 
 #: Every mask has a key of its own, so its counter may start at zero.
 _FIRST_BLOCK = modes.CTR(bytes(16))
@@ -38,19 +39,34 @@ class Masking:
         client_id: The clinic's id.
         colluders: How many clinics, the coordinator among them, may pool their secrets.
         aggregators: A team's own by name. It is the clinic's copy that says what is masked, never the coordinator.
+        grouped: Whether the run is known to sum by group later on.
+        noisy: Whether every total has fresh noise.
     """
 
-    def __init__(self, client_id: str, colluders: int, aggregators: Mapping[str, Aggregator[Any, Any]]) -> None:
+    #: Whom the run has summed so far. `enrol` sets it.
+    cover: Cover
+
+    def __init__(
+        self,
+        client_id: str,
+        colluders: int,
+        aggregators: Mapping[str, Aggregator[Any, Any]],
+        grouped: bool = False,
+        noisy: bool = False,
+    ) -> None:
+        self._grouped, self._noisy = grouped, noisy
         self._client_id, self._colluders, self._aggregators = client_id, colluders, dict(aggregators)
         self._private_key = X25519PrivateKey.generate()
         self._pair_keys: dict[str, bytes] = {}
         self._roster: Roster | None = None
         self._last_exchange, self._last_reply = 0, _digest({})
-        #: By aggregator: the options of its first round, and the sums of its accepted `running` arrays.
+        #: An aggregator with state keeps the options of its first round. These are they, by aggregator.
         self._first_options: dict[str, dict[str, Any]] = {}
+        #: An aggregator may add up an array over the rounds, as SCAFFOLD does its controls. This is the clinic's part.
         self._running: dict[str, dict[Any, Array]] = {}
-        #: The aggregators that have forgotten those sums, and what was last masked for which.
+        #: When a clinic leaves, an aggregator must forget such sums. These are owed this clinic's whole part again.
         self._owed: set[str] = set()
+        #: The aggregator of the last payload, and what `_running` becomes if that payload is accepted.
         self._pending: tuple[str, dict[Any, Array]] = ("", {})
         #: Whether the last training exchange was summed by group.
         self.trains_in_groups = False
@@ -71,9 +87,15 @@ class Masking:
     def _own_key(self) -> str:
         return self._private_key.public_key().public_bytes_raw().hex()
 
-    def enrol(self, keys: Mapping[str, str], plan: Mapping[str, str]) -> None:
-        """Work out a key with each other clinic, from the public keys in the handshake's reply."""
+    def enrol(self, keys: Mapping[str, str], plan: Mapping[str, str], participants: Collection[str]) -> None:
+        """Work out a key with each other clinic, from the public keys in the handshake's reply.
+
+        The coordinator would know an invented clinic's masks, and under `epsilon` it would count as a source of noise.
+        So only the `participants`, whom the SDK has named, may be on the roster.
+        """
         try:
+            if invented := keys.keys() - set(participants):
+                raise ValueError(f"it lists {len(invented)} clinics that the platform did not name for this run")
             if keys.get(self._client_id) != self._own_key or len(set(keys.values())) < len(keys):
                 raise ValueError("it lacks this clinic's key, or repeats a key")
             if plan.get(COLLUDERS) != str(self._colluders):
@@ -83,6 +105,7 @@ class Masking:
                 pair = json.dumps(sorted((self._client_id, other))).encode()
                 secret = self._private_key.exchange(public_key(keys[other]))
                 self._pair_keys[other] = HKDF(hashes.SHA256(), 32, bytes.fromhex(roster.session), pair).derive(secret)
+            self.cover = Cover(roster, self._grouped, self._noisy)
         except ValueError as error:
             raise RunError(f"this clinic refuses the coordinator's roster, and sends nothing: {error}") from None
         self._roster = roster
@@ -101,15 +124,24 @@ class Masking:
     def masked(self, name: str, payload: Message, number: int, exchange: int) -> Message:
         """What leaves in place of a packed `payload`, for round `number` of `name` and the run's `exchange`th."""
         roster, aggregator = self.roster, self._aggregator(name)
+        if payload.get("abstain"):
+            raise InputError(
+                "abstain: a clinic cannot sit out one exchange of a secure sum, since the totals with and without it "
+                "would show its part. Nothing was sent; send a payload, such as zeros to a sum, or leave for good"
+            )
         try:
             frame, summands, rows = self._read(name, aggregator, payload, number)
-            group = next((g for g in roster.groups(frame["grouped"]).values() if self._client_id in g), ())
+            totals = self.cover.totals(roster, frame["grouped"])
+            if totals != roster.groups(frame["grouped"]):
+                frame["summed"] = totals
+            group = next((group for group in totals.values() if self._client_id in group), ())
             text = json.dumps(sendable(frame, "payload"), sort_keys=True)
             words = _words(summands, frame["pieces"], rows, len(group) or 1)
         except AggregationError as error:
             raise InputError(f"nothing was sent to {name}: {error}") from None
         if exchange <= self._last_exchange:  # two payloads under one mask would show their difference
             raise RunError(f"exchange {exchange} has had its masks, which are never used twice")
+        self.cover.note(totals, roster.fewest)
         self._last_exchange, context = exchange, roster.context(exchange, text)
         if not group:
             return {"frame": text, "context": context, MASKED: ""}

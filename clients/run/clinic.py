@@ -64,7 +64,7 @@ class Clinic:
                 f"the coordinator's reply is invalid ({error}); use one version everywhere, "
                 "and let an aggregator of your own answer under the key that it was sent"
             ) from None
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             exchange.withdraw(error)
             raise
         exchange.finish()
@@ -74,14 +74,14 @@ class Clinic:
         # A clinic that cannot train must still greet the others, to learn where it has to abstain.
         try:
             plan = self.plan()
-        except Exception as error:
+        except BaseException as error:
             with suppress(RunError):
                 exchange.greet({"abstain": str(error) if isinstance(error, InputError) else "it has no plan"})
             raise
         try:
             train, held_out = self.records()
             plan.privacy.require_rows_apart(train.leaks)
-        except (Exception, SystemExit):
+        except BaseException:
             with suppress(RunError):
                 exchange.greet({"plan": plan.terms()})
             raise
@@ -89,7 +89,8 @@ class Clinic:
         privacy, masking = plan.privacy, None
         if privacy.secure:
             known = {plan.aggregator_name: plan.aggregator, ROW_COUNT: RowCountAggregator()}
-            masking = Masking(exchange.client_id, privacy.colluders, known)
+            grouped = plan.aggregator.summing(plan.aggregator.settings_for(plan.wishes)).grouped
+            masking = Masking(exchange.client_id, privacy.colluders, known, grouped, noisy=privacy.epsilon is not None)
         count = {"n_samples": len(train)} if privacy.epsilon is None else {}
         reply = exchange.greet({"plan": plan.terms(), **count, "synthetic": train.synthetic}, masking)
         agreement = exchange.agreement

@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -61,10 +61,12 @@ class _Receipt(Schema):
 class _Line(Schema):
     client_id: Any
     reason: StrictStr | None
+    notes: list[Any] = []
 
 
 class _Report(Schema):
     clients: list[_Line]
+    notes: list[Any] = []
 
 
 class _Envelope(Schema):
@@ -109,7 +111,11 @@ class Exchange:
     `finish` must be called whatever happens.
     """
 
-    def __init__(self, communicator: Any, client_id: str, coordinator_id: str, exchanges: int) -> None:
+    def __init__(
+        self, communicator: Any, client_id: str, coordinator_id: str, exchanges: int, client_ids: Collection[str]
+    ) -> None:
+        #: As the SDK has named them, which the coordinator cannot change.
+        self._participants = {coordinator_id, *client_ids}
         self.communicator, self.client_id, self.coordinator_id = communicator, client_id, coordinator_id
         self.total, self.used = exchanges, 0
         self.agreement: Agreement | None = None
@@ -124,7 +130,9 @@ class Exchange:
     @classmethod
     def of(cls, app: Any, exchanges: int) -> "Exchange":
         """For a `BaseFederatedApp` in a federated run."""
-        return cls(app.communicator, app.federated_client_id, app.federated_aggregator_id, exchanges)
+        return cls(
+            app.communicator, app.federated_client_id, app.federated_aggregator_id, exchanges, app.federated_client_ids
+        )
 
     @property
     def _routed(self) -> bool:
@@ -162,8 +170,8 @@ class Exchange:
                 f"federated_rounds is {theirs} at the coordinator and {self.total} at most clinics; make them equal"
             )
         if masking and reply.accepted:
-            masking.enrol(agreement.public_keys, greeting["plan"])
-            self.record.roster = masking.roster
+            masking.enrol(agreement.public_keys, greeting["plan"], self._participants)
+            self.record.roster, self.record.cover = masking.roster, masking.cover
             logger.info("%s is in the secure session %s", self.client_id, masking.roster.session)
         return reply
 
@@ -195,7 +203,6 @@ class Exchange:
             unexplained = self.roster == roster
         if self._masking:
             self._masking.settle(reply, reply.accepted)
-            self.record.grouped |= self._masking.trains_in_groups
         self._note_done(aggregator, envelope)
         return reply
 
@@ -293,12 +300,14 @@ class Exchange:
         return self._reply(fields, envelope.receipt, envelope.report), envelope
 
     def _reply(self, fields: dict[str, Any], receipt: _Receipt, report: _Report) -> Reply:
+        own = next((line for line in report.clients if line.client_id == self.client_id), None)
+        notes = [*report.notes, *(f"{self.client_id}: {note}" for note in (own.notes if own else ()))]
+        notes = [printable(note, 1000) for note in notes]
         if self.client_id in receipt.weights:
-            return Reply(fields, True, receipt.weights[self.client_id], receipt.options)
-        reasons = [line.reason for line in report.clients if line.client_id == self.client_id]
+            return Reply(fields, True, receipt.weights[self.client_id], receipt.options, notes=notes)
         weight = None if None in receipt.weights.values() else 0.0
         return Reply(
-            fields, False, weight, receipt.options, printable(reasons[0] if reasons else "no reason given", 500)
+            fields, False, weight, receipt.options, printable(own.reason if own else "no reason given", 500), notes
         )
 
     def _round_trip(self, payload: dict[str, Any], name: str, communication_id: str) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aggregators.payloads.masked import Roster
+from clients.privacy.cover import Cover
 from clients.privacy.noise import Ledger
 
 
@@ -13,9 +14,9 @@ class Record:
     #: By aggregator, the exchanges that this clinic has sent a payload in, void ones included.
     exchanges: Counter[str] = field(default_factory=Counter)
     void_exchanges: int = 0
-    #: In a secure run: the roster as of now, and whether any exchange was summed by group.
+    #: In a secure run: the roster as of now, and whom the totals have covered.
     roster: Roster | None = None
-    grouped: bool = False
+    cover: Cover | None = None
     #: Each clinic that has left the roster: `clinic`, `exchange` and `reason`.
     left: list[dict[str, Any]] = field(default_factory=list)
     #: Under `epsilon`: the ledgers of the "training" and the "held-out" patients, and the steps that were taken.
@@ -23,16 +24,15 @@ class Record:
     noisy_steps: int = 0
 
     def secure_sum(self) -> dict[str, Any] | None:
-        if (roster := self.roster) is None:
+        if (roster := self.roster) is None or (cover := self.cover) is None:
             return None
-        groups = roster.groups(self.grouped)
+        whole = {name: list(group) for name, group in (cover.groups or {}).items() if set(group) <= set(roster.members)}
         return {
             "session": roster.session,
             "colluders": roster.colluders,
             "clinics": len(roster.enrolled),
-            "groups": {name: list(group) for name, group in groups.items()} if self.grouped else None,
-            # A group is left out only once it has shrunk, so an earlier total may have been of the fewest allowed.
-            "smallest_sum": roster.fewest if self.grouped and self.left else min(map(len, groups.values())),
+            "groups": whole or None,
+            "smallest_sum": cover.smallest,
             "void_exchanges": self.void_exchanges,
             "left": list(self.left),
         }

@@ -305,8 +305,9 @@ def test_boosting_ends_the_trees_in_progress_when_a_clinic_leaves(clinics, width
 
 
 def test_void_exchanges_beyond_the_spare_ones_shorten_training(dataset):
-    cohorts = us130_app.partition(dataset, 7).clinics
-    faults = {name: leaving(number) for number, name in enumerate(list(cohorts)[:4], 1)}
+    cohorts = us130_app.partition(dataset, 11).clinics
+    # Only two departures may be of fewer clinics than a sum covers.
+    faults = {name: leaving(number) for number, name in zip((1, 2, 3, 3, 3, 4, 4, 4), cohorts, strict=False)}
     result = secure_run(cohorts, "logistic", 10, faults, **{"client.steps": 2})
     assert set(result.failures) == set(faults)
     assert result.notes == [

@@ -80,7 +80,7 @@ def test_the_masks_are_those_that_the_docs_describe():
     """Worked out again with the standard library's HMAC, for the lowest id, which adds both of its masks."""
     clinics, plan = {name: Masking(name, 1, {}) for name in "abc"}, {"secure_against": "1"}
     keys = {name: clinic.greeting({"plan": {}})["public_key"] for name, clinic in clinics.items()}
-    clinics["a"].enrol(keys, plan)
+    clinics["a"].enrol(keys, plan, keys)
     sent = clinics["a"].masked("sum", {"sums": {"x": np.array([7, -1])}}, 1, exchange=2)
     session = hashlib.sha256(json.dumps([keys, plan], sort_keys=True).encode())
     context = hashlib.sha256(json.dumps([session.hexdigest(), 2, list("abc"), sent["frame"]]).encode()).hexdigest()
