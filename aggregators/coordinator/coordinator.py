@@ -1,6 +1,7 @@
 """Aggregators as the SDK must see them: they never raise, and every reply can be sent."""
 
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -65,7 +66,9 @@ class Coordinator:
             reply = described.envelope("ok", name, described.round) | {"report": blank_report()} | reply
             reply = dict(sendable(reply | {"aggregator": described.aggregator or reply["aggregator"]}, name))
             broadcast = reply | {"report": for_broadcast(reply["report"])}
-        except (Exception, SystemExit) as error:  # raising here would leave every clinic waiting for its timeout
+        except BaseException as error:  # raising here would leave every clinic waiting for its timeout
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise  # the user's Ctrl-C
             reply = described.envelope("failed", name, described.round) | _failure(error, name)
             broadcast = reply | {"report": for_broadcast(reply["report"])}
         self._on_reply(reply)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from aggregators.dense.buffers import buffer_notes
+from aggregators.dense.buffers import buffer_notes, factor_notes
 from aggregators.dense.context import Context
 from aggregators.dense.families import Bundle, DensePayload, Key, restore
 from aggregators.dense.global_model import GlobalModel
@@ -195,7 +195,7 @@ class Combination:
                 f"warning: one client holds half of the weight, so {rule.name} may not withstand it; "
                 "a client states its own n_samples, so set max_weight"
             )
-        return notes + self.stack.integer_notes(rule.robust)
+        return notes + self.stack.integer_notes(rule.robust) + factor_notes([key.name for key in self.stack.floats])
 
 
 def _by_name(tensors: dict[Key, Tensor]) -> Bundle:

@@ -14,6 +14,7 @@ from aggregators.errors import AggregationError, PayloadError, defined_at
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array, DeviceArray, to_host
 from aggregators.payloads.codec import Tensor, commonest_form, value_range
+from aggregators.payloads.replies import require_real
 
 
 def check_fit(part: Bundle, field: str, whole: Bundle, whole_field: str) -> None:
@@ -76,6 +77,8 @@ class GlobalModel:
                     "and the change has the update's shape"
                 )
             change, current = stepped
+            for values in (change, *current):
+                require_real(values, f"the step of the optimizer {optimizer.name}")
             flat[span] = device.put(self.flat[span]) + change
             for moment, values in zip(moments, current, strict=True):
                 moment[span] = values

@@ -24,6 +24,14 @@ def is_small(values: Array, bound: float = math.inf) -> bool:
     return bool(np.vdot(values, values) < min(bound / 2, 1e19) ** 2)
 
 
+def require_real(values: Any, what: str) -> None:
+    """numpy would drop a mask or an imaginary part in silence, and go on with numbers that nobody meant."""
+    if np.ma.is_masked(values):
+        raise AggregationError(f"{what} has masked values; give each a number, as with .filled(0)")
+    if isinstance(values, complex) or "complex" in str(getattr(values, "dtype", "")):
+        raise AggregationError(f"{what} is complex; look for the root or the power of a negative number, or take .real")
+
+
 def require_finite(value: Any, what: str) -> None:
     """Raise unless every number in a result or a state is finite."""
     if isinstance(value, Tensor) and value.is_finite:
@@ -37,6 +45,8 @@ def require_finite(value: Any, what: str) -> None:
     if is_dataclass(value) and not isinstance(value, Tensor):
         require_finite(vars(value), what)
         return
+    if not isinstance(value, Tensor) and type(value) not in _PLAIN_TYPES:
+        require_real(value, f"the {what}")
     if isinstance(value, Tensor):
         finite = (value.dtype in ("float32", "float64") and is_small(value.values)) or value.within(
             *value_range(value.dtype)

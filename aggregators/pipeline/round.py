@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from aggregators.errors import AggregationError, printable
 from aggregators.kernels.devices import Array
+from aggregators.payloads.replies import require_real
 from aggregators.pipeline.settings import Settings
 from aggregators.pipeline.voting import Entry, P
 
@@ -99,6 +100,7 @@ class Outcome(Generic[S]):
 
 def checked_weights(weights: Any, clients: int, source: str) -> Array:
     """Weights from a team's code, as shares. They may add up to less than 1, as they do under clipping."""
+    require_real(weights, f"what {source} gave as its weights")
     try:
         values = np.array(weights, dtype=np.float64)
     except (TypeError, ValueError):

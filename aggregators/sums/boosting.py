@@ -69,6 +69,8 @@ class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
             return
         if not state.growing:
             raise PayloadError("round: the model is complete; send round 1 to start a new run")
+        if payload.n_samples > state.rows.get(str(payload.client_id), payload.n_samples):
+            raise PayloadError("n_samples: is more than this client had at the start; keep its rows for the whole run")
         shape: tuple[int, ...] = (sum(state.cells), 3)
         if options.parallel_trees == 1:
             nodes = len(state.stage[0].asked)
@@ -144,6 +146,7 @@ class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
         if growth is None:
             assert first.bins is not None
             growth = Growth(first.bins.copy(), np.asarray(first.categorical) == 1)
+        growth = replace(growth, rows=dict(zip(this.ids, this.sizes.tolist(), strict=True)) | growth.rows)
         outcome = super().combine(replace(this, state=growth))
         if outcome.state and outcome.state.subtracts:
             levels = {

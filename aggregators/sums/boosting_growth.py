@@ -87,6 +87,8 @@ class Growth:
     bins: Array
     categorical: Array
     shrinkage: float = 0.0
+    #: By client, the rows that it had when it first took part.
+    rows: dict[str, float] = field(default_factory=dict)
     #: The trees of the earlier stages.
     finished: int = 0
     stage: tuple[GrowingTree, ...] = ()

@@ -10,6 +10,7 @@ from aggregators.errors import AggregationError, defined_at
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array, DeviceArray
 from aggregators.kernels.mean import weighted_sum
+from aggregators.payloads.replies import require_real
 from aggregators.pipeline.settings import Quorum
 
 
@@ -61,6 +62,7 @@ class Rule(Part):
     def combine_in_blocks(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
         """The same on the round's device, from `columns`, which hands out the matrix a block at a time."""
         result = self.combine(columns.matrix(), weights.copy(), context)
+        require_real(result, f"the result of {self.described()}")
         try:
             values = None if result is None else np.array(result, dtype=columns.dtype)
         except (TypeError, ValueError, RuntimeError):
