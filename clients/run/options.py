@@ -19,7 +19,7 @@ def parse_options(pairs: list[str]) -> dict[str, Any]:
     >>> parse_options(["trim=2", "rule = median", "client.lr=0.1"])
     {'trim': 2, 'rule': 'median', 'client.lr': 0.1}
     """
-    options = {}
+    options: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not key or not equals:
@@ -30,6 +30,9 @@ def parse_options(pairs: list[str]) -> dict[str, Any]:
                 value = number(text)
             except ValueError:
                 break
+        if key in options and options[key] != value:
+            first, second = (printable(one, 40) for one in (options[key], value))
+            raise InputError(f"option {printable(key, 60)}: is given twice, as {first} and as {second}; keep one")
         options[key] = value
     return options
 

@@ -72,7 +72,7 @@ class Session:
             self._aggregators = {name: as_aggregator(own) for name, own in (aggregators or {}).items()}
         except AggregationError as error:
             raise InputError(f"aggregators: {error}") from None
-        self._warned: set[str | None] = set()
+        self._shown: dict[str, object] = {}
         #: This clinic's id in the run.
         self.client_id: str = self._exchange.client_id
         #: How many clinics take part; known inside the `with` block.
@@ -134,10 +134,18 @@ class Session:
                 _check_shapes(message, reply)
         except AggregationError as error:
             raise RunError(f"the reply of {aggregator} is invalid ({error}); check the aggregator") from None
-        if not reply.accepted and reply.rejection not in self._warned:
-            self._warned.add(reply.rejection)
-            logger.warning("%s was set aside by %s: %s", self.client_id, aggregator, reply.rejection)
+        self._show(aggregator, reply)
         return reply
+
+    def _show(self, aggregator: str, reply: Reply) -> None:
+        """Logs what the reply has to say. Most of that is the same in every round, so each line is logged once."""
+        lines = [f"{aggregator}: {note}" for note in reply.notes]
+        if not reply.accepted:
+            lines.append(f"{self.client_id} was set aside by {aggregator}: {reply.rejection}")
+        for line in lines:
+            # In a local run the clinics are threads that share `_shown`, and `setdefault` lets only one of them in.
+            if self._shown.setdefault(line, token := object()) is token:
+                logger.warning("%s", line)
 
 
 def _check_shapes(sent: Mapping[str, Any], received: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ from clients.learners.choice import Named
 from clients.tasks.task import Task
 from clients.tasks.task_file import read_task
 from clients.us130.task import US130
+from us130_app.namesakes import PACKAGES, hiding
 from us130_app.tool.sources import is_library
 
 
@@ -48,6 +49,8 @@ def imported(target: str) -> Any:
     """What `module:attribute` or `folder/file.py:attribute` names. The working directory is searched first."""
     place, _, name = target.rpartition(":")
     folder, module = Path(place).parent.absolute(), module_of(target)
+    if module in PACKAGES and (folder / f"{module}.py").is_file():
+        raise InputError(hiding(Path(f"{module}.py")))
     sys.path.insert(0, str(folder))
     _forget_namesake(folder / f"{module}.py")
     try:

@@ -184,6 +184,17 @@ def compare(
     say(f"Report: {report}")
 
 
+def _require_no_input(out: Path, model: Path, task: str | None) -> None:
+    """Predictions may replace an earlier file, but not the model, the rest of its run, the task or a team's code."""
+    inputs = [
+        model,
+        Path(task or model),
+        *(model / name for name in ("importance.csv", "odds_ratios.csv", "report.html")),
+    ]
+    if out.exists() and (out.suffix == ".py" or any(file.exists() and out.samefile(file) for file in inputs)):
+        raise InputError(f"{printable(out)} is part of the model, its task or your code; choose another --out")
+
+
 def predict(
     folder: Path,
     data: str,
@@ -196,6 +207,7 @@ def predict(
     if out.is_dir():
         raise InputError(f"{printable(out)} is a folder; give --out a file name, such as predictions.csv")
     model = Model.load(folder, chosen_task(task) if task else None, imported(module) if module else None, clinic)
+    _require_no_input(out, folder, task)
     predictions, notes = write_predictions(model, data, out, explain)
     if explain:
         show_explanations(predictions, model.task)

@@ -21,6 +21,11 @@ _UNLIMITED = 10**9
 class _LocalSession(Session):
     _stops_when_idle = True
 
+    def __init__(self, app: SimulatedApp, shown: dict[str, object], **arguments: Any) -> None:
+        """All clinics write to one log, so they share what has been `shown`."""
+        super().__init__(app, **arguments)
+        self._shown = shown
+
 
 def run_local(
     function: Callable[[Session, Any], Any],
@@ -64,7 +69,7 @@ def run_local(
     except AggregationError as error:
         raise InputError(f"aggregators: {error}") from None
     Privacy(secure, colluders).require_clinics(len(clinics))
-    interrupted = threading.Event()
+    interrupted, shown = threading.Event(), dict[str, object]()
 
     def unless_interrupted(message: Message, send: Send) -> Reply:
         if interrupted.is_set():
@@ -73,7 +78,7 @@ def run_local(
 
     def work(data: Any, app: SimulatedApp) -> Any:
         privacy: dict[str, Any] = {"secure": secure, "colluders": colluders, "aggregators": registered}
-        with _LocalSession(app, mods=[unless_interrupted], **privacy) as session:
+        with _LocalSession(app, shown, mods=[unless_interrupted], **privacy) as session:
             return function(session, data)
 
     works = {text: partial(work, clinics[name]) for text, name in names.items()}

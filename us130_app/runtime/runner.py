@@ -58,7 +58,7 @@ class SimulatedApp(ClinicApp[RunConfig, NoInputConfig, AppOutputConfig]):
     def run_train(self, data: NoInputConfig) -> AppOutputConfig:
         try:
             self.outcome = self.work(self)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # this is a clinic's thread, so not even a KeyboardInterrupt is the user's
             self.outcome = Failure(error)
         return AppOutputConfig()
 

@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib import import_module
+from multiprocessing import resource_tracker
 from types import FunctionType
 from typing import Any, Generic, Self, TypeVar
 
@@ -167,6 +168,7 @@ class Workers:
     def _feed(self, process: Any) -> None:
         job = None
         try:
+            _hide_ctrl_c_from_new_processes()
             # A job is handed over only once the imports are done, so that nobody ever waits for them.
             process.submit(_import_the_simulator).result()
             with self._changed:
@@ -195,6 +197,13 @@ class Workers:
             job = self._waiting.popleft()
             self._start_another()
             return job
+
+
+def _hide_ctrl_c_from_new_processes() -> None:
+    """A worker ignores Ctrl-C only once it runs. Until then, it has the signal mask of the thread that began it."""
+    if hasattr(signal, "pthread_sigmask"):
+        resource_tracker.ensure_running()  # starting this helper of Python's would undo the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
 
 def _import_the_simulator() -> None:
