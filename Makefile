@@ -6,8 +6,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # With two workers, BLAS threads would only spin.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
-# The mathematics, bad payloads, privacy, and what the release promised. The slowest tests of those are left out.
-QUICK := tests/aggregation tests/secure tests/epsilon tests/release tests/test_doctests.py \
+# The mathematics, bad payloads, privacy, and what the releases promised. The slowest tests of those are left out.
+QUICK := tests/aggregation tests/secure tests/epsilon tests/release tests/release_fd30137 tests/test_doctests.py \
   tests/clinics/test_models.py tests/clinics/test_reading.py tests/app/test_sdk.py tests/app/test_session.py \
   --ignore tests/release/test_release_folders.py -k 'not test_properties.py or [mean] or [median]'
 

@@ -51,8 +51,8 @@ def test_mode_lock():
 
 @pytest.fixture(autouse=True)
 def _lock_for_the_stored_tool(request):
-    """The release's tests are frozen, so they cannot ask for the lock themselves."""
-    if request.node.name == "test_the_stored_tool_trains_with_its_own_rule":
+    """The releases' tests are frozen, so they cannot ask for the lock themselves."""
+    if request.node.name.startswith("test_the_stored_tool_trains_"):
         request.getfixturevalue("test_mode_lock")
 
 
