@@ -36,8 +36,8 @@ from clients.tasks.task_file import as_task
 from clients.us130.task import US130
 
 #: Format 2 adds `task`, `leaks`, and the kinds of a team's own models. One of our models on the built-in task is
-#: saved as format 1, which every release opens.
-FORMAT_VERSION = 2
+#: saved as format 1, which every release opens. Format 3 is for a task that needs format 2 of the task file.
+FORMAT_VERSION = 3
 MODEL_FILE = "model.json"
 _MAX_BYTES = 1 << 30
 _IMPORTANCE_ROWS = 1000
@@ -208,7 +208,9 @@ class Model:
             "parameters": parameters,
         }
         if kind not in PREDICTORS or (self.task.definition, self.task.row_id) != (US130.definition, US130.row_id):
-            content |= {"format_version": 2, "task": saved_task(self.task), "leaks": list(self.leaks)}
+            task = saved_task(self.task)
+            version = 2 if task["definition"]["format_version"] == 1 else 3
+            content |= {"format_version": version, "task": task, "leaks": list(self.leaks)}
         return json.dumps(content, allow_nan=False)
 
     def save(self, folder: str | Path) -> Path:

@@ -9,7 +9,7 @@ _WHOLE = re.compile(r"\+?([0-9]{1,18})(?:[.,]0*)?")
 _GROUPED = re.compile(r"[0-9]{1,3}([,.' ])[0-9]{3}(\1[0-9]{3})*")
 _SCIENTIFIC = re.compile(r"([0-9])(?:[.,]([0-9]+))?[eE]\+([0-9]{1,2})")
 #: Word processors replace the apostrophes and hyphens that were typed. This table for `str.translate` undoes that.
-AS_TYPED = str.maketrans("\u2018\u2019\u2010\u2013\u2014", "''---")
+AS_TYPED = str.maketrans("\u2018\u2019\u2010\u2013\u2014\u2212", "''----")
 YES, NO = {"1", "yes", "y", "true"}, {"0", "no", "n", "false"}
 
 

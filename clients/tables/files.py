@@ -21,6 +21,7 @@ from clients.errors import InputError
 from clients.storage import restore
 from clients.tables.header import Header
 from clients.tables.notes import Note
+from clients.tables.numbers import unmistakable
 
 #: Each row with its number in the file, as a spreadsheet would show it.
 Rows = Iterator[tuple[int, list[str]]]
@@ -38,6 +39,10 @@ _SHEET_MARGIN = 20
 _SUFFIXES = (".csv", ".tsv", ".xlsx")
 _NOT_WORTH_A_NOTE = ("readme", "license", "thumbs", "desktop")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError, lzma.LZMAError)
+
+
+class CommaSeparated(list[str]):
+    """The header row of a file with commas between its cells. Where decimals have commas, files have semicolons."""
 
 
 @dataclass(frozen=True)
@@ -176,13 +181,13 @@ def _text_rows(data: bytes, name: str, header: Header) -> Rows:
     number = 0
     try:
         for number, row in enumerate(csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True), 1):
-            yield number, row
+            yield number, CommaSeparated(row) if delimiter == "," and number <= HEADER_SEARCH_ROWS else row
     except csv.Error as error:
         raise InputError(f"{name}, row {number + 1}: is not valid CSV ({error}); check its quotes") from None
 
 
 def _texts(row: Iterable[object]) -> list[str]:
-    return ["" if cell is None else str(cell) for cell in row]
+    return ["" if cell is None else unmistakable(cell) for cell in row]
 
 
 def _rows_under(sheet: Any, header: list[str], name: str) -> Rows:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 
 from clients.tables.cells import AS_TYPED, is_no, is_yes, plain_value
 
@@ -12,12 +13,14 @@ _PLAIN = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,3})?")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,'])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)([.,])[0-9]*)?")
 #: 1,234 is a little over one in Germany, and a little over a thousand in England.
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+#: A laboratory writes <0.5 for what it cannot measure, and a registry > 89 for ages that would identify a patient.
+_BOUND = re.compile(r"(?:[<>]=?|[\u2264\u2265])(?=[+-]?[.,]?[0-9])")
 _OTHER_MARK = {".": ",", ",": "."}
 
 
 def _bare(cell: str) -> str:
     text = "".join(unicodedata.normalize("NFKC", cell).split()).casefold()
-    return text.removeprefix("'").replace("\u2212", "-").translate(AS_TYPED)
+    return text.removeprefix("'").translate(AS_TYPED)
 
 
 def _decimal_mark(text: str) -> str | None:
@@ -29,41 +32,116 @@ def _decimal_mark(text: str) -> str | None:
     return next((mark for mark in ".," if mark in text), None) if _PLAIN.fullmatch(text) else None
 
 
-def number_reader(column: Iterable[str]) -> Callable[[str], float]:
+def is_bound(cell: str) -> bool:
+    """Whether a cell gives only a bound for its number, which is then read in the number's place.
+
+    >>> is_bound("> 89"), is_bound("89")
+    (True, False)
+    """
+    return _BOUND.match(_bare(cell)) is not None
+
+
+def _figure(cell: str) -> str:
+    text = _bare(cell)
+    return text[bound.end() :] if (bound := _BOUND.match(text)) else text
+
+
+def decimal_marks(column: Iterable[str]) -> set[str]:
+    """The decimal marks that these cells give away.
+
+    >>> decimal_marks(["2,5", "1.234", "7"])
+    {','}
+    """
+    return {mark for cell in column if (mark := _decimal_mark(_figure(cell)))}
+
+
+def is_number(cell: str) -> bool:
+    return bool(_PLAIN.fullmatch(text := _figure(cell)) or _GROUPED.fullmatch(text))
+
+
+def unmistakable(value: object) -> str:
+    """A value as the text of a cell. A float gets a fourth decimal where three could pass for thousands.
+
+    >>> unmistakable(1.234), unmistakable(1.5), unmistakable("1.234")
+    ('1.2340', '1.5', '1.234')
+    """
+    text = str(value)
+    return f"{text}0" if text[-4:-3] == "." and not isinstance(value, str) and _EITHER.fullmatch(text) else text
+
+
+def _number(cell: str, is_decimal: Callable[[str], bool]) -> float:
+    """`is_decimal` is asked about a text such as 1,234, whose mark could also separate thousands."""
+    text = _figure(cell)
+    if not plain_value(cell):
+        return float("nan")
+    if either := _EITHER.fullmatch(text):
+        text = text if is_decimal(text) else text.replace(either[1], "")
+    elif grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    if not _PLAIN.fullmatch(text):
+        if is_yes(cell) or is_no(cell):
+            return float(is_yes(cell))
+        raise ValueError("is not a number; correct it, empty the cell, or list it under the feature's `missing`")
+    value = float(text.replace(",", "."))
+    if abs(value) > MAX_NUMBER:
+        raise ValueError(f"is beyond {MAX_NUMBER:g}, which is the limit; use a larger unit")
+    return value
+
+
+def number_reader(
+    column: Iterable[str], stated: str | None = None, uses_points: Callable[[], bool] = bool
+) -> Callable[[str], float]:
     """Reads this column's cells. Where 1,234 could mean two things, the other cells decide, or it is refused.
+
+    Args:
+        column: Its cells.
+        stated: The task's decimal mark, if it has one. It decides, unless the column shows only the other.
+        uses_points: Whether the rest of the file has decimal points, as `Table.uses_points` says. It is asked last.
 
     >>> number_reader(["2,5", "1,234"])("1,234"), number_reader(["2.5", "1,234"])("1,234")
     (1.234, 1234.0)
+    >>> number_reader(["140", "139.526"], ".")("139.526"), number_reader(["> 89"])("> 89")
+    (139.526, 89.0)
     """
-    texts = [_bare(cell) for cell in column]
-    marks = {mark for text in texts if (mark := _decimal_mark(text))}
-    # A point is a decimal point, unless whole hundreds beside it suggest that it marks thousands.
-    if not marks and not any(re.fullmatch(r"[+-]?[1-9][0-9]{2}|.*,.*", text) for text in texts):
-        marks = {"."}
+    cells = list(column)
 
-    def read(cell: str) -> float:
-        text = _bare(cell)
-        if not plain_value(cell):
-            return float("nan")
-        if either := _EITHER.fullmatch(text):
-            if len(marks) != 1:
-                raise ValueError(
-                    "may have a decimal mark or a thousands separator; "
-                    "save the column without separators, and with points for decimals"
-                )
-            text = text if either[1] in marks else text.replace(either[1], "")
-        elif grouped := _GROUPED.fullmatch(text):
-            text = text.replace(grouped[1], "")
-        if not _PLAIN.fullmatch(text):
-            if is_yes(cell) or is_no(cell):
-                return float(is_yes(cell))
-            raise ValueError("is not a number; correct it, empty the cell, or list it under the feature's `missing`")
-        value = float(text.replace(",", "."))
-        if abs(value) > MAX_NUMBER:
-            raise ValueError(f"is beyond {MAX_NUMBER:g}, which is the limit; use a larger unit")
-        return value
+    @cache
+    def marks() -> set[str]:
+        shown = decimal_marks(cells)
+        if stated:
+            return shown | {stated} if stated not in shown else {stated}
+        if shown or any("," in cell for cell in cells):
+            return shown
+        # A point is a decimal point, unless whole hundreds beside it suggest that it marks thousands.
+        has_hundreds = any(re.fullmatch(r"[+-]?[1-9][0-9]{2}", _figure(cell)) for cell in cells)
+        return {"."} if not has_hundreds or uses_points() else set()
 
-    return read
+    def is_decimal(text: str) -> bool:
+        if len(marks()) == 1:
+            return text[-4] in marks()
+        fix = 'state the mark in the task, as decimal = "." or decimal = ",", or save'
+        if stated:
+            fix = f'the task has decimal = "{stated}", but other cells here have "{_OTHER_MARK[stated]}", so save'
+        raise ValueError(
+            f"may have a decimal mark or a thousands separator; {fix} the column without separators, and with "
+            "points for decimals"
+        )
+
+    return partial(_number, is_decimal=is_decimal)
+
+
+def lone_number_reader(stated: str | None, centre: float) -> Callable[[str], float]:
+    """Reads each cell by itself. Without a `stated` decimal mark, 1,234 is whichever lies nearer to `centre`.
+
+    >>> lone_number_reader(None, 1)("1,234"), lone_number_reader(None, 900)("1,234")
+    (1.234, 1234.0)
+    """
+
+    def is_decimal(text: str) -> bool:
+        small = float(text.replace(",", "."))
+        return text[-4] == stated if stated else abs(small - centre) <= abs(1000 * small - centre)
+
+    return partial(_number, is_decimal=is_decimal)
 
 
 def spelling(cell: str) -> str:

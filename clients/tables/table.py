@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from operator import itemgetter
 
@@ -13,9 +14,10 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import plain_value
-from clients.tables.files import HEADER_SEARCH_ROWS, Rows, filled_width
-from clients.tables.header import Header, plain_name
+from clients.tables.files import HEADER_SEARCH_ROWS, CommaSeparated, Rows, filled_width
+from clients.tables.header import Header, exact_name, letters, plain_name
 from clients.tables.notes import Note
+from clients.tables.numbers import decimal_marks, is_number, unmistakable
 
 #: As many as a spreadsheet can hold.
 MAX_COLUMNS = 16_384
@@ -44,16 +46,46 @@ class Table:
     #: Each row's number in the file.
     numbers: Array
     notes: list[Note]
+    comma_separated: bool = False
+    #: The decimal mark that the task states, if any.
+    decimal: str | None = None
+    #: Under `epsilon`, no cell may decide how another row is read, nor get the whole table refused.
+    private: bool = False
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def find(self, name: str, *aliases: str) -> Column | None:
-        """The first column of these names that holds a value: the platform's export has empty namesakes."""
-        named = [
-            [column for column in self.columns if plain_name(column.header) == plain_name(alias)]
-            for alias in (name, *aliases)
-        ]
+    @cached_property
+    def _by_name(self) -> dict[str, list[Column]]:
+        columns: dict[str, list[Column]] = {}
+        for column in self.columns:
+            columns.setdefault(plain_name(column.header), []).append(column)
+        return columns
+
+    @cached_property
+    def _shown_marks(self) -> set[str]:
+        recorded = ([value for value in column.values if plain_value(value)] for column in self.columns)
+        return decimal_marks(value for values in recorded if all(map(is_number, values)) for value in values)
+
+    def uses_points(self) -> bool:
+        """Whether the file's separator or its columns of numbers show that its decimal mark is the point."""
+        return "," not in self._shown_marks and (self.comma_separated or "." in self._shown_marks)
+
+    def _named(self, name: str, may_stand_in: Callable[[str], bool]) -> list[Column]:
+        alike = self._by_name.get(plain_name(name), [])
+        exact = [column for column in alike if exact_name(column.header) == exact_name(name)]
+        return exact or [column for column in alike if may_stand_in(column.header)]
+
+    def find(self, name: str, *aliases: str, may_stand_in: Callable[[str], bool] = bool) -> Column | None:
+        """The first column of these names that holds a value: the platform's export has empty namesakes.
+
+        An exact header wins. Without one, a header may differ in case, spacing and separators, if `may_stand_in`.
+        """
+        named = [self._named(alias, may_stand_in) for alias in (name, *aliases)]
+        if self.private:
+            if any(len({exact_name(column.header) for column in group}) > 1 for group in named):
+                raise InputError(f"{self.name}: has two different columns named {name}; remove one")
+            return _first_filled([column for group in named for column in group])
         for group in named:
             filled = [column for column in group if any(map(plain_value, column.values))]
             if any(not np.array_equal(column.cells(), filled[0].cells()) for column in filled[1:]):
@@ -62,6 +94,10 @@ class Table:
                 return filled[0]
         return next((group[0] for group in named if group), None)
 
+    def near(self, name: str) -> str | None:
+        """A header that differs from this name only in its case and punctuation, for a message to suggest."""
+        return next((column.header for column in self.columns if letters(column.header) == letters(name)), None)
+
     def complaint(self, column: Column, code: int, cause: object) -> InputError:
         """An error that points at the first cell with this value."""
         number = self.numbers[(column.codes == code).argmax()]
@@ -69,15 +105,32 @@ class Table:
         return InputError(f"{self.name}, row {number}, column {printable(column.header)}: '{cell}' {cause}")
 
     def parse(self, column: Column, meaning: Callable[[str], object], dtype: type) -> Array:
-        """The meaning of each row's cell, worked out once for each distinct value."""
+        """The meaning of each row's cell, worked out once for each distinct value.
+
+        A cell for which `meaning` raises `ValueError` gets the table refused. In a private one, it counts as empty.
+        """
         meanings = []
         for code, value in enumerate(column.values):
             try:
                 meanings.append(meaning(value))
             except ValueError as cause:
-                raise self.complaint(column, code, cause) from None
+                if not self.private:
+                    raise self.complaint(column, code, cause) from None
+                meanings.append(meaning(""))
         parsed: Array = np.array(meanings, dtype)[column.codes]
         return parsed
+
+
+def _first_filled(columns: list[Column]) -> Column | None:
+    """One column, in which each row has its own first cell with a value among these."""
+    if len(columns) < 2:
+        return columns[0] if columns else None
+    cells = columns[-1].cells()
+    for column in reversed(columns[:-1]):
+        filled = np.array([bool(plain_value(value)) for value in column.values])[column.codes]
+        cells = np.where(filled, column.cells(), cells)
+    codes, values = pd.factorize(cells)
+    return Column(columns[0].header, codes, list(values))
 
 
 def _header(rows: Rows, name: str, wanted: Header) -> list[str]:
@@ -99,9 +152,9 @@ def _known_places(header: list[str], wanted: Header) -> list[int]:
 def _records(rows: Rows, header: list[str], name: str, wanted: Header, skipped: Counter[str]) -> Rows:
     """The rows with data. Each reaches the last known column, and may stop short of the header's end."""
     width, needed = len(header), _known_places(header, wanted)[-1] + 1
-    titles = header[:needed]
+    titles, filler = header[:needed], "?" if wanted.reads_dashes else "-?"
     for number, row in rows:
-        if not any(cell.strip().strip("-?") for cell in filter(None, row)):
+        if not any(cell.strip().strip(filler) for cell in filter(None, row)):
             skipped["empty"] += 1
         elif row[:needed] == titles:
             skipped["repeated header"] += 1
@@ -138,7 +191,8 @@ def _read_table(rows: Rows, name: str, wanted: Header) -> Table:
     codes = np.concatenate(chunks, axis=1)
     columns = [Column(header[at].strip(), row, list(seen)) for at, row, seen in zip(places, codes, known, strict=True)]
     notes = [Note(f"skipped {{count}} {kind} rows", name, count) for kind, count in skipped.items()]
-    return Table(name, [title.strip() for title in filter(None, header)], columns, np.concatenate(numbers), notes)
+    titles = [title.strip() for title in filter(None, header)]
+    return Table(name, titles, columns, np.concatenate(numbers), notes, isinstance(header, CommaSeparated))
 
 
 def whole_rows(rows: Rows, name: str, wanted: Header) -> Iterator[list[str]]:
@@ -163,4 +217,4 @@ def frame_rows(frame: pd.DataFrame) -> Rows:
     yield 1, [str(name) for name in frame.columns]
     records: Iterator[tuple[object, ...]] = frame.itertuples(index=False, name=None)
     for number, record in enumerate(records, 2):
-        yield number, [str(cell) for cell in record]
+        yield number, [cell if isinstance(cell, str) else unmistakable(cell) for cell in record]

@@ -58,7 +58,7 @@ class Cohort:
 
     @classmethod
     def empty(cls, task: Task) -> "Cohort":
-        values, auxiliary = (np.zeros((0, len(part)), np.float32) for part in (task.features, task.auxiliary))
+        values, auxiliary = (np.zeros((0, len(part)), task.dtype) for part in (task.features, task.auxiliary))
         marks, texts = np.zeros(0, np.int8), np.zeros(0, object)
         return cls(task, values, auxiliary, marks, np.zeros(0, int), texts, texts, marks)
 

@@ -58,9 +58,9 @@ def advice(parts: Iterable[Encoded]) -> list[Note]:
 
 
 def _ids(table: Table, task: Task, name: str | None) -> Column | None:
-    """A column of ids, unless it is absent or has no value."""
+    """A column of ids, unless it is absent or has no value. In a private table, the header alone decides."""
     column = task.find(table, name)
-    return column if column and any(map(cells.plain_value, column.values)) else None
+    return column if column and (table.private or any(map(cells.plain_value, column.values))) else None
 
 
 def _require(table: Table, task: Task, also: list[str]) -> None:
@@ -68,6 +68,9 @@ def _require(table: Table, task: Task, also: list[str]) -> None:
     needed = [*also, *(column for column in own if not task.may_lack(column))]
     if missing := [column for column in needed if task.find(table, column) is None]:
         fixes = ["add it, or rename yours to match"]
+        for column in missing[:5]:
+            if near := table.near(column):
+                fixes.insert(-1, f"it has {printable(near, 80)}, which may be another measurement than {column}")
         if missing != [task.outcome]:
             fixes.append("to go on without a feature, add its column with empty cells, which count as not recorded")
         if task.outcome in missing:
@@ -79,18 +82,20 @@ def _feature(table: Table, task: Task, column: Column | None, feature: Feature, 
     if column is None:
         notes.append(Note(f"has no column {feature.column}, so it counts as not recorded", table.name))
         return np.full(len(table), feature.not_recorded, np.float32)
-    recorded = table.parse(column, lambda cell: bool(cells.plain_value(cell)), bool)
-    if not recorded.any() and len(table) >= _MIN_ODD and not task.often_empty(feature.column):
+    recorded = table.parse(column, feature.is_recorded, bool)
+    values, odd, flaw, fate, fix, remarks = feature.read(table, column)
+    may_be_empty = task.often_empty(feature.column) or feature.settings().get("empty")
+    if not recorded.any() and len(table) >= _MIN_ODD and not may_be_empty:
         notes.append(Note(f"column {feature.column} is empty, so it counts as not recorded", table.name))
-    values, odd, flaw, fate, fix = feature.read(table, column)
-    if fix and odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
+    if fix and not table.private and odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
         cause = f"is {flaw}, as are {odd.sum()} of the column's {recorded.sum()} values; {fix}"
         raise table.complaint(column, column.codes[odd.argmax()], cause)
     # A derived number has no wrong unit or missing code, so a long tail is no cause for a note.
     is_tail = isinstance(feature, Number) and feature.column in task.derived and odd.mean() < 0.01
-    if odd.any() and not is_tail:
-        text = f"{fate} (column {feature.column}, first in row {table.numbers[odd.argmax()]})"
-        notes.append(Note.counting(int(odd.sum()), text, table.name))
+    for text, rows in [*remarks, (fate, odd & (not is_tail))]:
+        if rows.any():
+            first = int(table.numbers[rows.argmax()])
+            notes.append(Note.counting(int(rows.sum()), text, table.name, feature.column, first))
     if doubt := task.doubt(feature, column.cells()[recorded]):
         notes.append(Note(f"column {feature.column} {doubt}", table.name))
     return values
@@ -125,18 +130,18 @@ def _sites(table: Table, task: Task) -> Array:
 
 
 def _unlabelled(table: Table, task: Task) -> Encoded:
-    notes = list(table.notes)
+    table, notes = replace(table, decimal=task.decimal), list(table.notes)
     known = {
         plain_name(name) for column in (*task.columns_read, *task.other_columns()) for name in task.names_of(column)
     }
     unused = [title for title in table.titles if not is_unnamed(title) and plain_name(title) not in known]
     sites = _sites(table, task)
     derived, leaks, unused = derive_columns(table, task, sites, list(dict.fromkeys(unused)), notes)
-    values = np.zeros((len(table), len(task.features)), np.float32)
+    values = np.zeros((len(table), len(task.features)), task.dtype)
     for place, feature in enumerate(task.features):
         column = derived.get(feature.column) or task.find(table, feature.column)
         values[:, place] = _feature(table, task, column, feature, notes)
-    auxiliary = np.zeros((len(table), len(task.auxiliary)), np.float32)
+    auxiliary = np.zeros((len(table), len(task.auxiliary)), task.dtype)
     for place, feature in enumerate(task.auxiliary):
         column = task.find(table, feature.column) or derived.get(feature.column)
         auxiliary[:, place] = _auxiliary(table, task, column, feature, notes)
@@ -187,15 +192,20 @@ def every_row(table: Table, task: Task) -> Encoded:
     return replace(encoded, cohort=cohort, notes=notes, has_patient_ids=bool(ids))
 
 
-def for_training(table: Table, task: Task) -> Encoded:
-    """The rows that can be trained on or evaluated."""
+def for_training(table: Table, task: Task, private: bool = False) -> Encoded:
+    """The rows that can be trained on or evaluated.
+
+    With `private`, as under `epsilon`, what becomes of a patient's rows follows from them, the header and the task
+    alone. A cell that cannot be read then counts as empty, and the notes are incomplete.
+    """
+    table = replace(table, private=private)
     whole = every_row(table, task)
     cohort, notes = whole.cohort, whole.notes
     kept, left_out = np.ones(len(table), bool), {}
     causes = task.excluded(table) | {"no label": cohort.labels < 0, "no patient id": cohort.patients < 0}
-    if (cohort.sites != "").any():
+    if not private and (cohort.sites != "").any():
         causes["no site"] = cohort.sites == ""
-    if (cohort.tested >= 0).any():
+    if _ids(table, task, task.split):
         causes[f"an empty {task.split}"] = cohort.tested < 0
     for cause, rows in causes.items():
         if count := int((rows & kept).sum()):

@@ -15,8 +15,8 @@ from aggregators.kernels.boosting import MAX_BINS
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import NO, YES, plain_value
-from clients.tables.header import plain_name
-from clients.tables.numbers import MAX_NUMBER, number_reader, spelling
+from clients.tables.header import letters
+from clients.tables.numbers import MAX_NUMBER, is_bound, lone_number_reader, number_reader, spelling
 from clients.tables.table import Column, Table
 
 MISSING, OTHER = "not recorded", "other"
@@ -28,6 +28,8 @@ MAX_NAME = 80
 _CUTS = np.sinh(np.arange(-32, 33) / 8).round(3)
 #: A value so many units from the centre is more likely a wrong unit, or a code for "not recorded".
 _FAR = 20
+#: With its centre so many units from 0, float32 would round a number by about a thousandth of a unit.
+_OFF_CENTRE = 2**14
 
 
 class Reading(NamedTuple):
@@ -40,6 +42,8 @@ class Reading(NamedTuple):
     fate: str
     #: What to do if most rows are odd, which is then refused. None if that too is only worth a note.
     fix: str | None
+    #: What else is worth a note, each with the rows that it is about.
+    remarks: Sequence[tuple[str, Array]] = ()
 
 
 def checked_name(name: object, what: str) -> str:
@@ -50,7 +54,7 @@ def checked_name(name: object, what: str) -> str:
 
 def checked_column(name: object, what: str) -> str:
     column = checked_name(name, what)
-    if not plain_name(column):
+    if not letters(column):
         raise InputError(f"{what}: '{column}' has no letter or digit; rename the column")
     return column
 
@@ -93,6 +97,7 @@ class Number:
         log: Use log2(1 + x) in place of a centre and a unit, for counts with a long tail.
         missing: Codes that stand for "not recorded", besides an empty cell, NA and the like.
         group_cuts: Where its groups begin, if the task reports fairness by it. By default, at the centre.
+        limits: The lowest and the highest value that can be true. One outside them counts as not recorded.
 
     >>> pressure = Number("sbp", "systolic pressure", centre=130, unit=20, missing=[0])
     >>> pressure.names
@@ -109,19 +114,24 @@ class Number:
     log: bool = False
     missing: Sequence[str | float] = ()
     group_cuts: Sequence[float] = ()
+    limits: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         column = checked_column(self.column, "a feature's column")
-        for name, values in (("centre", [self.centre]), ("unit", [self.unit]), ("group_cuts", self.group_cuts)):
+        lists = {"group_cuts": self.group_cuts, "limits": () if self.limits is None else self.limits}
+        for name, values in ({"centre": [self.centre], "unit": [self.unit]} | lists).items():
             if not isinstance(values, Iterable) or not all(
                 isinstance(value, Real) and abs(float(value)) <= MAX_NUMBER for value in values
             ):
-                kind = "a list of numbers" if name == "group_cuts" else "a number"
+                kind = "a list of numbers" if name in lists else "a number"
                 raise InputError(f"feature {column}: {name} must be {kind}, at most {MAX_NUMBER:g} in size")
         if self.unit < 1 / MAX_NUMBER:
             raise InputError(f"feature {column}: unit must be above 0; give about the spread of its values")
         if self.log and (self.centre, self.unit) != (0, 1):
             raise InputError(f"feature {column}: log takes the place of centre and unit; leave those out")
+        limits = None if self.limits is None else tuple(map(float, self.limits))
+        if limits is not None and (len(limits) != 2 or limits[0] >= limits[1]):
+            raise InputError(f"feature {column}: limits must be two numbers, the lower first, such as [0, 120]")
         set_fields(
             self,
             column=column,
@@ -130,6 +140,7 @@ class Number:
             unit=float(self.unit),
             missing=as_texts(self.missing, f"feature {column}: missing"),
             group_cuts=tuple(sorted(set(map(float, self.group_cuts)))),
+            limits=limits,
         )
 
     @property
@@ -141,20 +152,41 @@ class Number:
     def not_recorded(self) -> float:
         return np.nan
 
+    @property
+    def dtype(self) -> type:
+        """Values are centred after they are stored, and float32 cannot tell the date 20240101 from the next day."""
+        return np.float64 if abs(self.centre) > _OFF_CENTRE * self.unit else np.float32
+
+    def is_recorded(self, cell: str) -> bool:
+        return bool(plain_value(cell))
+
     def read(self, table: Table, column: Column) -> Reading:
         codes = {spelling(str(code)) for code in self.missing}
-        number = number_reader(cell for cell in column.values if spelling(cell) not in codes)
+        coded = {cell for cell in column.values if spelling(cell) in codes} if codes else set()
+        if table.private:
+            number = lone_number_reader(table.decimal, self.centre)
+        else:
+            others = (cell for cell in column.values if cell not in coded)
+            number = number_reader(others, table.decimal, table.uses_points)
+        low, high = self.limits or (-np.inf, np.inf)
 
         def meaning(cell: str) -> float:
-            value = np.nan if spelling(cell) in codes else number(cell)
-            if self.log and value < 0:
+            value = np.nan if cell in coded else number(cell)
+            if self.log and low <= value < 0:
                 raise ValueError("is negative, but the feature has `log`; correct it, or list it under `missing`")
             return value
 
-        values = table.parse(column, meaning, np.float32)
+        values = table.parse(column, meaning, np.float64)
+        outside = (values < low) | (values > high)
+        values = np.where(outside, np.nan, values).astype(self.dtype)
+        bounds = table.parse(column, is_bound, bool) & ~np.isnan(values)
+        remarks = [
+            (f"values are outside the limits {low:.15g} to {high:.15g}, so they count as not recorded", outside),
+            ("values have < or > before their number, and are read as that number", bounds),
+        ]
         flaw = f"over {_FAR} units of {self.unit:g} from the centre {self.centre:g}"
         fate = f"values are {flaw}; they are kept, so check their unit, and the feature's centre, unit and missing"
-        return Reading(values, (np.abs(self.scaled(values)) > _FAR) & (not self.log), flaw, fate, None)
+        return Reading(values, (np.abs(self.scaled(values)) > _FAR) & (not self.log), flaw, fate, None, remarks)
 
     def scaled(self, values: Array) -> Array:
         scaled = np.log2(1.0 + values.astype(float)) if self.log else (values - self.centre) / self.unit
@@ -188,11 +220,14 @@ class Number:
         """Made-up cells, and how far each lies from what is typical."""
         drawn = random.normal(size=rows)
         if self.log:
-            return random.poisson(np.exp(drawn)), drawn
+            return self._within(random.poisson(np.exp(drawn))), drawn
         values = self.centre + self.unit * drawn
         decimals = max(1 - int(np.floor(np.log10(self.unit))), 0)
         # A centre of 0 or more suggests a quantity that cannot be negative.
-        return (np.abs(values) if self.centre >= 0 else values).round(decimals), drawn
+        return self._within((np.abs(values) if self.centre >= 0 else values).round(decimals)), drawn
+
+    def _within(self, values: Array) -> Array:
+        return values.clip(*self.limits) if self.limits else values
 
     def settings(self) -> dict[str, Any]:
         """Its arguments, as a task file holds them."""
@@ -201,6 +236,8 @@ class Number:
         found["missing"] = list(self.missing)
         if self.group_cuts:
             found["group_cuts"] = [_short(cut) for cut in self.group_cuts]
+        if self.limits:
+            found["limits"] = [_short(limit) for limit in self.limits]
         return found
 
 
@@ -221,6 +258,7 @@ class Category:
         missing: Codes that stand for "not recorded", besides an empty cell, NA and the like.
         spellings: By level, the other ways in which the table writes it.
         ordered: Whether trees should keep the levels in their order.
+        empty: The level of an empty cell. For a checkbox that is exported as its label or as nothing, it is "no".
 
     >>> smoker = Category("smoker", ["never", "current"], spellings={"never": [0], "current": [1, 2]})
     >>> smoker.levels
@@ -236,6 +274,7 @@ class Category:
     missing: Sequence[str | float] = ()
     spellings: Mapping[str, Sequence[str | float]] = field(default_factory=dict, hash=False)
     ordered: bool = False
+    empty: str = MISSING
 
     def __post_init__(self) -> None:
         column = checked_column(self.column, "a feature's column")
@@ -246,6 +285,9 @@ class Category:
         spellings = {str(k): as_texts(v, f"feature {column}: spellings") for k, v in self.spellings.items()}
         if strangers := [level for level in spellings if level not in levels]:
             raise InputError(f"feature {column}: spellings names '{printable(strangers[0], 40)}'; add it to the levels")
+        empty = as_texts([self.empty], f"feature {column}: empty")[0]
+        if empty not in (*levels, MISSING):
+            raise InputError(f"feature {column}: empty names '{printable(empty, 40)}'; add it to the levels")
         set_fields(
             self,
             column=column,
@@ -253,6 +295,7 @@ class Category:
             levels=levels + added,
             missing=as_texts(self.missing, f"feature {column}: missing"),
             spellings=spellings,
+            empty=empty,
         )
         self.code("")  # finds a value that is listed twice
 
@@ -271,11 +314,15 @@ class Category:
             if codes.setdefault(spelling(value), code) != code:
                 raise InputError(f"feature {self.column}: '{value}' has two meanings, whatever its case; keep one")
         own = {value: code for value, code in codes.items() if code not in (self._place(MISSING), self._place(OTHER))}
-        return with_synonyms(own) | codes | {"": self._place(MISSING)}
+        return with_synonyms(own) | codes | {"": self._place(self.empty)}
 
     def code(self, cell: str) -> int:
         """The index of a cell's level; -1 if the value is not listed."""
         return self._codes.get(spelling(cell), -1 if plain_value(cell) else self._codes[""])
+
+    def is_recorded(self, cell: str) -> bool:
+        """None and - usually stand for a missing value, but not where they are listed as levels."""
+        return bool(plain_value(cell)) or self.code(cell) not in (self.code(""), self.not_recorded)
 
     @property
     def reference(self) -> int:
@@ -289,7 +336,7 @@ class Category:
 
     @property
     def not_recorded(self) -> float:
-        return self.code("")
+        return self._place(MISSING)
 
     def read(self, table: Table, column: Column) -> Reading:
         codes = table.parse(column, self.code, np.float32)
@@ -342,6 +389,8 @@ class Category:
         found: dict[str, Any] = {"title": self.title, "levels": list(levels), "missing": list(self.missing)}
         if self.ordered:
             found["ordered"] = True
+        if self.empty != MISSING:
+            found["empty"] = self.empty
         if self.spellings:
             found["spellings"] = {level: list(values) for level, values in self.spellings.items()}
         return found

@@ -20,6 +20,8 @@ def read_outcome(table: Table, column: Column, positive: Sequence[Any], negative
     meanings = with_synonyms(listed)
     if not negative and listed.keys() <= cells.YES:
         meanings = dict.fromkeys(cells.YES, 1)
+    if not negative and "+" in listed:
+        meanings.setdefault("-", 0)  # elsewhere, a dash that is not listed stands for an unknown outcome
 
     def label(cell: str) -> int:
         if spelling(cell) in meanings or not cells.plain_value(cell):

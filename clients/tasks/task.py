@@ -12,8 +12,9 @@ import pandas as pd
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.tables.header import Header, plain_name
+from clients.tables.header import Header, exact_name, plain_name
 from clients.tables.notes import Note
+from clients.tables.numbers import spelling
 from clients.tables.table import Column, Table
 from clients.tasks.definitions import digest
 from clients.tasks.derivation import Derivation, Derive
@@ -64,6 +65,7 @@ class Task:
         groups: The features by which the report looks at fairness.
         auxiliary: Columns that the model does not see, but that `groups` or a `derive` function need.
         ignore: Columns that are left out on purpose, so that no note names them.
+        decimal: The table's decimal mark, "." or ",". It settles whether 1,234 is about one or about a thousand.
 
     >>> task = Task([Number("age", centre=55, unit=10), Category("sex", ["f", "m"])], "disease", groups=["sex"])
     >>> task.column_names
@@ -83,6 +85,7 @@ class Task:
     groups: Sequence[str] = ()
     auxiliary: Sequence[Feature] = ()
     ignore: Sequence[str] = ()
+    decimal: str | None = None
     #: Set by `adding`.
     derivations: tuple[Derivation, ...] = field(default=())
 
@@ -195,6 +198,12 @@ class Task:
         return np.array([isinstance(feature, Category) and not feature.ordered for feature in self.features])
 
     @property
+    def dtype(self) -> type:
+        """Of a cohort's values: float32, unless a number needs more digits."""
+        numbers = (one for one in (*self.features, *self.auxiliary) if isinstance(one, Number))
+        return np.float64 if any(number.dtype is np.float64 for number in numbers) else np.float32
+
+    @property
     def derived(self) -> set[str]:
         return {column for derivation in self.derivations for column in derivation.columns}
 
@@ -288,7 +297,24 @@ class Task:
         return (column,)
 
     def find(self, table: Table, column: str | None) -> Column | None:
-        return None if column is None else table.find(*self.names_of(column))
+        if column is None:
+            return None
+        # The task may know two columns with like names, such as BL.AA and BL..AA. Neither stands in for the other.
+        has_twin = len(self.alike.get(plain_name(column), ())) > 1
+
+        def may_stand_in(header: str) -> bool:
+            return not has_twin and exact_name(header) not in map(exact_name, self.ignore)
+
+        return table.find(*self.names_of(column), may_stand_in=may_stand_in)
+
+    @cached_property
+    def alike(self) -> dict[str, set[str]]:
+        """The columns that are read, by their plain names. The site may be a feature too, and so is no twin of one."""
+        columns: dict[str, set[str]] = {}
+        for column in self.columns_read:
+            if column != self.site:
+                columns.setdefault(plain_name(column), set()).add(column)
+        return columns
 
     @property
     def columns_read(self) -> list[str]:
@@ -298,7 +324,7 @@ class Task:
 
     @cached_property
     def header(self) -> Header:
-        known = frozenset(plain_name(name) for column in self.columns_read for name in self.names_of(column))
+        known = frozenset(name for column in self.columns_read for name in self.names_of(column))
         own = [feature.column for feature in self.features if feature.column not in self.derived]
         return Header(
             known,
@@ -307,6 +333,7 @@ class Task:
             wanted=f"the task's columns ({', '.join((own or self.columns_read)[:3])}, ...)",
             fix="check that the table and the task belong together",
             keeps_all=bool(self.derivations),
+            reads_dashes="+" in self.positive or "-" in map(spelling, (*self.positive, *self.negative)),
         )
 
     def may_lack(self, column: str) -> bool:

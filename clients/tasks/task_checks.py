@@ -6,7 +6,7 @@ import numpy as np
 
 from aggregators.errors import printable
 from clients.errors import InputError
-from clients.tables.header import plain_name
+from clients.tables.header import exact_name, plain_name
 from clients.tables.numbers import spelling
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ def check_task(task: "Task") -> None:
     _check_outcome(task)
     _check_features(task)
     _check_groups(task)
+    if task.decimal not in (None, ".", ","):
+        raise InputError(f'decimal: must be "." or ",", not {printable(task.decimal, 40)}')
 
 
 def _check_outcome(task: "Task") -> None:
@@ -37,15 +39,22 @@ def _check_features(task: "Task") -> None:
     if not task.features:
         raise InputError("a task needs at least one feature")
     uses = [(column, f"the {role}") for role, column in task.roles.items() if role != "site"]
+    # Two features may have names that are nearly alike, as T and t, or BL.AA and BL..AA. But a column with other names
+    # takes every spelling of them, and "Died" beside the outcome "died" is a slip.
+    several = [names for names in map(task.names_of, task.columns_read) if len(names) > 1]
+    aliases, roles = {plain_name(name) for names in several for name in names}, {name.casefold() for name, _ in uses}
+
+    def key(name: str) -> str:
+        if plain_name(name) in aliases:
+            return plain_name(name)
+        return name.casefold() if name.casefold() in roles else exact_name(name)
+
     for features in (task.features, task.auxiliary):
         taken: dict[str, str] = {}
         for column, use in uses + [(feature.column, "a feature") for feature in features]:
-            names = {plain_name(name) for name in task.names_of(column)}
+            names = set(map(key, task.names_of(column)))
             if clash := names & taken.keys():
-                raise InputError(
-                    f"column {column} is both {taken[clash.pop()]} and {use}; a column can have one use, "
-                    "and names count as equal whatever their case and punctuation"
-                )
+                raise InputError(f"column {column} is both {taken[clash.pop()]} and {use}; a column can have one use")
             taken |= dict.fromkeys(names, use)
     if task.site and plain_name(task.site) in map(plain_name, task.names_of(task.outcome)):
         raise InputError(f"column {task.site} is both the outcome and the site; a column can have one use")

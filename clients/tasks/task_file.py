@@ -14,12 +14,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, StrictS
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.tables.files import ENCODINGS
+from clients.tables.header import letters
 from clients.tasks.derivation import Derivation
 from clients.tasks.features import Category, Feature, Number
 from clients.tasks.task import Task
 from clients.us130.task import US130, Readmission
 
-FORMAT_VERSION = 1
+#: Format 2 adds `decimal`, `limits` and `empty`, and columns whose names differ only in case or punctuation. A task
+#: without any of these is written as format 1, which every release with task files opens.
+FORMAT_VERSION = 2
 MAX_BYTES = 10 << 20
 _BUILT_IN = {feature.column: feature for feature in US130.features}
 
@@ -53,7 +56,9 @@ class _Feature(_Section):
     unit: float = 1
     log: StrictBool = False
     group_cuts: Annotated[list[float], BeforeValidator(_as_list)] = []
+    limits: list[float] | None = None
     levels: list[Any] | None = None
+    empty: Any = None
     spellings: dict[str, Values] = {}
     ordered: StrictBool = False
     #: The built-in task's feature of this name.
@@ -66,10 +71,10 @@ class _Feature(_Section):
             return _BUILT_IN[column]
         given = self.model_dump(exclude_unset=True, exclude_none=True)
         if self.levels is None:
-            if strangers := sorted(given.keys() & {"spellings", "ordered"}):
+            if strangers := sorted(given.keys() & {"spellings", "ordered", "empty"}):
                 raise InputError(f"feature {printable(column, 60)}: {strangers[0]} is for categories; add its levels")
             return Number(column, **given)
-        if strangers := sorted(given.keys() & {"centre", "unit", "log", "group_cuts"}):
+        if strangers := sorted(given.keys() & {"centre", "unit", "log", "group_cuts", "limits"}):
             raise InputError(
                 f"feature {printable(column, 60)}: has levels, as a category does, and {strangers[0]}, "
                 "as a number does; keep one of the two"
@@ -87,6 +92,7 @@ class _File(_Section):
     row_id: StrictStr | None = None
     groups: Names | None = None
     ignore: Names = []
+    decimal: StrictStr | None = None
     outcome: _Outcome | None = None
     features: dict[str, _Feature] = {}
     auxiliary: dict[str, _Feature] = {}
@@ -95,7 +101,8 @@ class _File(_Section):
         features, auxiliary = (
             [one.build(name) for name, one in part.items()] for part in (self.features, self.auxiliary)
         )
-        given = self.model_dump(include={"patient", "site", "split", "row_id", "groups", "ignore"}, exclude_none=True)
+        keys = {"patient", "site", "split", "row_id", "groups", "ignore", "decimal"}
+        given = self.model_dump(include=keys, exclude_none=True)
         given = {key: value for key, value in given.items() if value != ""}
         if self.extends:
             if self.outcome:
@@ -137,9 +144,17 @@ def task_from(content: Any, derived: tuple[str, ...] = ()) -> Task:
     return replace(task, derivations=(Derivation(derived, None),)) if derived else task
 
 
+def _format_version(task: Task) -> int:
+    """The oldest format that can hold the task."""
+    features = (*task.features, *task.auxiliary)
+    names = {feature.column for feature in features} | {name for name in task.roles.values() if name != task.site}
+    has_new_keys = task.decimal or any(feature.settings().keys() & {"limits", "empty"} for feature in features)
+    return 2 if has_new_keys or len(set(map(letters, names))) < len(names) else 1
+
+
 def task_content(task: Task) -> dict[str, Any]:
     """What `task_from` reads back."""
-    content: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    content: dict[str, Any] = {"format_version": _format_version(task)}
     features, auxiliary = list(task.features), list(task.auxiliary)
     if isinstance(task, Readmission):
         without = []
@@ -152,6 +167,8 @@ def task_content(task: Task) -> dict[str, Any]:
         content |= {"extends": "us130", "without": without}
     content |= {role: column for role, column in task.roles.items() if role != "outcome" and column != Task.row_id}
     content |= {"groups": list(task.groups), "ignore": list(task.ignore)}
+    if task.decimal:
+        content["decimal"] = task.decimal
     if not isinstance(task, Readmission):
         values = {"positive": list(task.positive), "negative": list(task.negative)}
         content["outcome"] = {"column": task.outcome, "title": task.title} | values

@@ -10,7 +10,7 @@ import numpy as np
 from aggregators.kernels.devices import Array
 from clients.tables.cells import plain_value
 from clients.tables.table import Column, Table
-from clients.tasks.features import MISSING, OTHER, Category, Number, Reading, set_fields
+from clients.tasks.features import OTHER, Category, Number, Reading, set_fields
 from clients.us130.cells import count
 
 
@@ -53,8 +53,6 @@ class Coded(Category):
 
     levels: Any
     _: KW_ONLY
-    #: The level of an empty cell.
-    empty: str = MISSING
     #: Valid values that are too rare for a level of their own.
     rare: str = ""
     #: What a cell comes down to, before it is looked up.
@@ -76,6 +74,13 @@ class Coded(Category):
 
     def code(self, cell: str) -> int:
         return self._codes.get(self.key(cell), -1)
+
+    @property
+    def not_recorded(self) -> float:
+        return self.code("")
+
+    def is_recorded(self, cell: str) -> bool:
+        return bool(plain_value(cell))
 
     @property
     def reference(self) -> int:

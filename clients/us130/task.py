@@ -84,7 +84,7 @@ class Readmission(Task):
     def labels(self, table: Table, column: Column, notes: list[Note]) -> Array:
         timed = any(plain_value(value) in ("<30", ">30") for value in column.values)
         for code, value in enumerate(column.values):
-            if timed and is_yes(value):
+            if timed and is_yes(value) and not table.private:
                 raise table.complaint(column, code, "is ambiguous beside <30 and >30; use one way of writing labels")
         labels = table.parse(column, label, np.int8)
         known = labels[labels >= 0]

@@ -169,7 +169,7 @@ def cell(column, value):
         (text(lambda t: t.assign(num_procedures=t["num_lab_procedures"])), "check that it holds num_procedures"),
         (text(lambda t: t.drop(columns=["age", "insulin"])), "a.csv: has no column age, insulin.* with empty cells"),
         (text(lambda t: t.drop(columns="readmitted")), "has no column readmitted.* training needs the outcome"),
-        (text(lambda t: t.assign(AGE="5")), "two different columns named age"),
+        (text(lambda t: t.assign(**{"age ": "5"})), "two different columns named age"),
         (text(lambda t: t.assign(readmitted="")), "every row was left out"),
         (text(header=False), "has no header row"),
         (text(lambda t: t[:0]), "no rows"),
@@ -300,7 +300,7 @@ def test_a_note_can_be_given_without_its_count_whatever_the_file_is_called(clean
     assert [note.count for note in notes] == [7, 7, 7]
     for note in notes:
         assert note.without_count().startswith(name)
-        assert note.without_count() == str(note).replace("7", "some")
+        assert note.without_count() == str(note).replace("7", "some").replace(", first in row 2", "")
 
 
 def encode(table):

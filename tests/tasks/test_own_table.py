@@ -85,7 +85,7 @@ def test_the_column_settles_what_a_comma_means_or_it_is_refused(cells, expected)
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda t: t.assign(lactate=["<0.5", *t["lactate"][1:]]), "row 2, column lactate: '<0.5' is not a number"),
+        (lambda t: t.assign(lactate=["high", *t["lactate"][1:]]), "row 2, column lactate: 'high' is not a number"),
         (lambda t: t.assign(sepsis=["maybe", *t["sepsis"][1:]]), "row 2, column sepsis: 'maybe' is neither positive"),
         (lambda t: t.assign(sex=t["ward"]), "column sex: .* is unknown, as are 640 of"),
         (lambda t: t.drop(columns="ward"), "has no column ward"),
@@ -200,7 +200,7 @@ def test_a_task_file_that_was_pasted_with_its_code_fence_is_read(tmp_path):
         (MINIMAL + "[features.Y]", "is both the outcome and a feature"),
         (MINIMAL + 'derive = "os:system"', "no such setting"),
         ('groups = ["sex"]\n' + MINIMAL, "groups: sex is not a feature"),
-        ("format_version = 2\n" + MINIMAL, "newer version"),
+        ("format_version = 3\n" + MINIMAL, "newer version"),
         ("", r"no \[outcome\]"),
     ],
 )
