@@ -15,6 +15,7 @@ from us130_app.tool.scaffold import write_tool
 
 ROOT = Path(__file__).parents[1]
 MAKE = shutil.which("make")
+DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
 def make_venv(folder, versions):
@@ -49,10 +50,18 @@ def test_make_finds_a_python_that_fits_or_says_which_to_install(default, tmp_pat
     ],
 )
 def test_torch_is_asked_for_only_where_it_has_a_wheel(system, machine, needed, pinned):
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    lines = [*dependencies, *(ROOT / "constraints.txt").read_text().splitlines()]
+    lines = [*DEPENDENCIES, *(ROOT / "constraints.txt").read_text().splitlines()]
     laptop = {"sys_platform": system, "platform_machine": machine}
     assert [Requirement(line).marker.evaluate(laptop) for line in lines if line.startswith("torch")] == [needed, pinned]
+
+
+@pytest.mark.parametrize(("machine", "takes_the_newest"), [("x86_64", False), ("arm64", True)])
+def test_an_intel_mac_gets_a_cryptography_that_has_a_wheel(machine, takes_the_newest):
+    laptop = {"sys_platform": "darwin", "platform_machine": machine}
+    asked = [Requirement(line) for line in DEPENDENCIES if line.startswith("cryptography")]
+    bounds = [one.specifier for one in asked if not one.marker or one.marker.evaluate(laptop)]
+    assert all("48.0.0" in bound for bound in bounds)
+    assert all("49.0.0" in bound for bound in bounds) == takes_the_newest
 
 
 def test_without_torch_a_tool_is_written_and_a_network_says_what_it_needs(clinics, tmp_path, monkeypatch):

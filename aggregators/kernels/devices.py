@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+#: From numpy 2.5 on, `NDArray` is an alias that the SDK's pydantic warns about, so its meaning is spelled out.
+Array = np.ndarray[Any, np.dtype[Any]]
 #: An ndarray or a torch tensor, whichever the device works with.
 DeviceArray = Any
 
