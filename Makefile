@@ -3,13 +3,10 @@ PYTHON ?= python3 python3.13 python3.12 python3.11 python
 # Debian's Python lacks ensurepip until python3-venv is installed, and would leave half a .venv.
 USABLE := import ensurepip, sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# A laptop may have no compiler, so an older wheel is better than a newer version that must be built.
+INSTALL := $(BIN)/python -m pip install --quiet --prefer-binary --constraint constraints.txt --editable
 # With two workers, BLAS threads would only spin.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
-# The mathematics, bad payloads, privacy, and what the releases promised. The slowest tests of those are left out.
-QUICK := tests/aggregation tests/secure tests/epsilon tests/release tests/release_fd30137 tests/test_doctests.py \
-  tests/clinics/test_models.py tests/clinics/test_reading.py tests/app/test_sdk.py tests/app/test_session.py \
-  --ignore tests/release/test_release_folders.py -k 'not test_properties.py or [mean] or [median]'
 
 .PHONY: demo test quick lint notebooks bench gpu
 
@@ -19,8 +16,10 @@ demo: .venv/.has-core
 test: .venv/.has-dev
 	$(PYTEST) $(ARGS)
 
+# The mathematics, bad payloads, privacy, and what the releases promised, without the slowest tests of those.
+# Windows has no make, so the list is in a file that pytest reads by itself, one argument a line.
 quick: .venv/.has-dev
-	$(PYTEST) $(QUICK) $(ARGS)
+	$(PYTEST) @tests/quick.txt $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
