@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import yaml
 from fd30137_support import COMPARE, HOSPITALS, NEW_TOOL, ON_THE_WARD, RUN, STORED, WARD
-from release.release_support import assert_holds, read_json
+from release_support import assert_holds, read_json
 
 import us130_app
 from clients import Model

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fd30137_support import ENCOUNTERS, HOSPITALS, SIMULATIONS, STORED, WARD, rows_for, train
-from release.release_support import read_json
+from release_support import read_json
 
 import us130_app
 from clients import US130, Category, Cohort, InputError, Model, Number, Task, register_learner

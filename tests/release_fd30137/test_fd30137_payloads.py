@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from fd30137_support import STORED, Prevalence, with_words, words_of
-from release.release_support import FLNetMessageMetaDTO, assert_holds, read_json, registered, replies_of
+from release_support import FLNetMessageMetaDTO, assert_holds, read_json, registered, replies_of
 
 import aggregators
 

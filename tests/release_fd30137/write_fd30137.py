@@ -31,7 +31,7 @@ from fd30137_support import (
     with_words,
     words_of,
 )
-from release.release_support import replies_of
+from release_support import replies_of
 from scipy.special import expit
 
 import aggregators
