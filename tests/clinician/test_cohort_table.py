@@ -55,7 +55,8 @@ def test_it_equals_pandas_on_the_pooled_rows(describe, rows, secure):
         own = table.loc[name]
         assert set(own["rows"]) == {len(part)}
         for column in ("age", "cells", "stays"):
-            expected = part[column].agg(["count", "mean", "std"]).tolist()
+            decimals = 2 - int(np.floor(np.log10(train[column].std())))
+            expected = [part[column].count(), *part[column].agg(["mean", "std"]).round(decimals)]
             assert own.loc[(column, "recorded"), ["count", "mean", "sd"]].tolist() == pytest.approx(expected, rel=1e-9)
         assert own["count"]["age", "not recorded"] == part["age"].isna().sum()
         assert own["share"]["ill", "yes"] == pytest.approx(part["ill"].mean())
@@ -85,8 +86,9 @@ def test_it_names_the_difference_that_is_there_and_none_among_alike_clinics(rows
     cohort = cohort_table(partition(data))
     notable = {one["column"]: one["difference"] for one in cohort["variables"] if one["difference"]["notable"]}
     gap = (train["age"][train["site"] == "south"].mean() - train["age"].mean()) / train["age"].std()
-    assert notable == {"age": {"value": pytest.approx(gap), "clinic": "south", "level": "mean", "notable": True}}
-    assert f"age (mean: {gap:+.2f} at south)" in cohort["summary"]
+    shown = pytest.approx(gap, abs=0.01)  # it is worked out from the rounded means
+    assert notable == {"age": {"value": shown, "clinic": "south", "level": "mean", "notable": True}}
+    assert f"age (mean: {notable['age']['value']:+.2f} at south)" in cohort["summary"]
     alike = cohort_table(partition(data, 12, "round-robin"))
     assert max(abs(one["difference"]["value"]) for one in alike["variables"] if one["difference"]) > 0.2
     assert alike["summary"].startswith("No clinic")
@@ -137,6 +139,43 @@ def test_means_give_back_neither_a_few_patients_nor_a_hidden_count(rows):
     assert [mean is None for mean in age["means"]] == [False, False, True, True]
     assert cells["levels"][0]["counts"][:2] == [None, None]
     assert cells["means"][0] == round(few["cells"][100:].mean(), -3)
+
+
+@pytest.mark.parametrize(
+    ("odd", "shown"),
+    [
+        ({"west": [7]}, [False, True, True, False]),
+        ({"west": [1, 1, 1]}, [False, True, True, False]),
+        ({"west": [1] * 10}, [True, True, True, True]),
+        # The overall mean less north's and south's would be west's.
+        ({"north": [1] * 50, "south": [2] * 30, "west": [7]}, [True, True, False, False]),
+        ({"north": [1] * 50, "west": [7]}, [True, False, True, False]),
+        ({"south": [1] * 5, "west": [1] * 5}, [True, True, False, False]),
+    ],
+)
+def test_means_do_not_give_back_the_few_rows_that_differ_from_all_others(rows, odd, shown):
+    table = rows.assign(stays=0)
+    for site, values in odd.items():
+        own = table.index[(table["site"] == site) & (table["part"] == "train")]
+        table.loc[own[: len(values)], "stays"] = values
+    clinics = partition(load(table, task=TASK))
+    for secure in (False, True):
+        stays = cohort_table(clinics, secure)["variables"][3]
+        for figure in ("means", "deviations"):
+            assert [value is not None for value in stays[figure]] == (shown[:1] if secure else shown)
+
+
+def test_a_site_named_overall_is_told_from_the_overall_column(describe, rows):
+    assert describe(table=rows.replace({"site": {"south": "overall", "west": "overall (clinic)"}}))[0] == 0
+    table, train = pd.read_csv("out/cohort.csv"), rows[rows["part"] == "train"]
+    assert not table.duplicated(["feature", "level", "clinic"]).any()
+    sizes = train["site"].value_counts()
+    assert table.groupby("clinic")["rows"].first().to_dict() == {
+        "overall": len(train),
+        "north": sizes["north"],
+        "overall (clinic) (clinic)": sizes["south"],
+        "overall (clinic)": sizes["west"],
+    }
 
 
 def test_what_cannot_be_done_is_refused_with_the_reason(describe, rows):

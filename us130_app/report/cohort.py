@@ -1,6 +1,6 @@
 """The cohort table: from the clinics' sums to what may be shown, and how far the clinics differ."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,18 +27,19 @@ def _levels(names: list[str], counts: Array) -> list[Json]:
     return [{"level": name, "counts": line} for name, line in zip(names, shown, strict=True) if line[0] != 0]
 
 
-def _moments(feature: Number, recorded: Array, moments: Array, exact: bool) -> Json:
+def _moments(feature: Number, recorded: Array, unusual: Array, moments: Array, hides_a_count: bool) -> Json:
     totals, squares = moments.T
     scaled = totals / np.maximum(recorded, 1)
     means = feature.centre + feature.unit * scaled
     deviations = feature.unit * np.sqrt((squares - totals * scaled).clip(0) / np.maximum(recorded - 1, 1))
-    hidden = hidden_means(recorded)
+    hidden = hidden_means(recorded, unusual)
     spread = feature.unit if hidden[0] or deviations[0] < 1e-6 * feature.unit else deviations[0]
-    decimals = 1 - int(np.floor(np.log10(spread)))
-    if not exact:
-        # A mean is a total over a count, so all of its digits would give back a count that is hidden.
-        means, deviations = means.round(decimals), deviations.round(decimals)
-    means, deviations = (np.where(hidden, np.array(None), values.astype(object)) for values in (means, deviations))
+    # A mean is a total over a count, and its digits could give back both. So a hidden count costs one more digit.
+    decimals = (1 if hides_a_count else 2) - int(np.floor(np.log10(spread)))
+    means, deviations = (
+        np.where(hidden, np.array(None), (values.round(decimals) + 0.0).astype(object))  # adding 0 turns -0 into 0
+        for values in (means, deviations)
+    )
     return {"means": means.tolist(), "deviations": deviations.tolist(), "decimals": max(decimals, 0)}
 
 
@@ -99,15 +100,26 @@ def _summary(variables: list[Json]) -> str:
     )
 
 
+def _columns(clinics: Collection[str]) -> list[str]:
+    """A clinic may itself be called "overall", and two columns must not have one name."""
+    renamed = OVERALL
+    while renamed in clinics:
+        renamed += " (clinic)"
+    return [OVERALL, *(renamed if name == OVERALL else name for name in clinics)]
+
+
 def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mapping[str, Array]]) -> Json:
     """Each list in the result has one item for each of its `columns`: the overall one, and then the clinics.
 
-    `total` and each of `clinics` hold `patients`, `counts` and `moments`. The counts are of the outcome's no and yes,
-    and then feature by feature of a category's levels, or of a number's recorded and missing values. The moments are
-    for each feature the sum of (x - centre) / unit, and of its square. `patients` is their number, and the sum of
-    the squares of their numbers of rows.
+    `total` and each of `clinics` hold these sums:
+
+    - `counts`: of the outcome's no and yes, and then feature by feature of a category's levels, or of a number's
+      recorded and missing values.
+    - `moments`: for each feature, the sum of (x - centre) / unit, and of its square.
+    - `unusual`: for each feature, how many values differ from the clinic's commonest, counted up to `SMALL`.
+    - `patients`: their number, and the sum of the squares of their numbers of rows.
     """
-    sums, columns = [total, *clinics.values()], [OVERALL, *clinics]
+    sums, columns = [total, *clinics.values()], _columns(clinics)
     counts = np.column_stack([one["counts"] for one in sums])
     rows, start = counts[:2].sum(axis=0).tolist(), 2
     variables = [{"title": task.words.question, "column": task.outcome, "levels": _levels(["no", "yes"], counts[:2])}]
@@ -116,8 +128,9 @@ def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mappi
         own, start = counts[start : start + len(names)], start + len(names)
         variable: Json = {"title": feature.title, "column": feature.column, "levels": _levels(names, own)}
         if isinstance(feature, Number):
-            exact = all(None not in line["counts"] for line in variable["levels"])
-            variable |= _moments(feature, own[0], np.array([one["moments"][place] for one in sums]), exact)
+            hides_a_count = any(None in line["counts"] for line in variable["levels"])
+            unusual, moments = (np.array([one[name][place] for one in sums]) for name in ("unusual", "moments"))
+            variable |= _moments(feature, own[0], unusual, moments, hides_a_count)
         variables.append(variable)
     patients, squares = np.column_stack([one["patients"] for one in sums])
     # If each patient's rows were all alike, the variance of a mean would grow by this factor.

@@ -57,16 +57,23 @@ def hidden_cells(counts: Array) -> Array:
     return hidden
 
 
-def hidden_means(recorded: Array) -> Array:
-    """Which means to hide, given the number of values behind each: first the overall one, and then the clinics'.
+def hidden_means(recorded: Array, unusual: Array) -> Array:
+    """Which means to hide, with their standard deviations: first the overall one, and then the clinics'.
 
-    The overall mean less the shown ones gives the mean of the rest, so the rest must not be small either.
+    `recorded` counts the values behind each mean. `unusual` counts those that differ from their own clinic's commonest
+    value. If all values but a few are the same, a mean and a standard deviation give back those few.
 
-    >>> hidden_means(np.array([93, 3, 50, 40])).tolist()
+    >>> hidden_means(np.array([93, 3, 50, 40]), np.array([52, 2, 30, 20])).tolist()
     [False, True, False, True]
     """
-    hidden: Array = recorded < SMALL
+    hidden: Array = (recorded < SMALL) | ((unusual > 0) & (unusual < SMALL))
+
+    def rest_is_exposed() -> bool:
+        """The overall figures less the shown ones describe all other rows together, as if those were one clinic."""
+        values, unusual_values = (counts[0] - counts[1:][~hidden[1:]].sum() for counts in (recorded, unusual))
+        return bool(values > 0 and unusual_values < SMALL)
+
     for clinic in 1 + recorded[1:].argsort(kind="stable"):
-        if 0 < recorded[1:][hidden[1:]].sum() < SMALL:
-            hidden[clinic] = True
+        hidden[clinic] |= unusual[clinic] >= SMALL and rest_is_exposed()
+    hidden[0] |= rest_is_exposed()
     return hidden

@@ -12,6 +12,7 @@ from clients.tasks.cohort import Cohort
 from clients.tasks.features import Category
 from us130_app.data.partitions import Federation
 from us130_app.report.cohort import tabulate
+from us130_app.report.suppression import SMALL
 from us130_app.runtime.local import run_local
 
 #: A secure sum has far more room below 1 than above it. A power of two moves the squares there without rounding.
@@ -21,6 +22,7 @@ _SHRINK = 2.0**-30
 def _sums(rows: Cohort) -> dict[str, Array]:
     """What `tabulate` takes, for one clinic."""
     counts, moments = [np.bincount(rows.labels, minlength=2)], np.zeros((len(rows.task.features), 2))
+    unusual = np.zeros(len(moments), int)
     for place, (feature, values) in enumerate(zip(rows.task.features, rows.values.T, strict=True)):
         if isinstance(feature, Category):
             counts.append(np.bincount(values.astype(int), minlength=len(feature.levels)))
@@ -28,9 +30,11 @@ def _sums(rows: Cohort) -> dict[str, Array]:
             scaled = (values[~np.isnan(values)].astype(float) - feature.centre) / feature.unit
             counts.append(np.array([len(scaled), len(values) - len(scaled)]))
             moments[place] = scaled.sum(), scaled @ scaled
+            commonest = np.unique(scaled, return_counts=True)[1].max(initial=0)
+            unusual[place] = min(len(scaled) - commonest, SMALL)
     repeats = np.unique(rows.patients, return_counts=True)[1]
     patients = np.array([len(repeats), repeats @ repeats])
-    return {"patients": patients, "counts": np.concatenate(counts), "moments": moments}
+    return {"patients": patients, "counts": np.concatenate(counts), "moments": moments, "unusual": unusual}
 
 
 def cohort_table(federation: Federation, secure: bool = False) -> dict[str, Any]:
