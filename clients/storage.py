@@ -17,7 +17,8 @@ import filelock
 import pandas as pd
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?[0-9.,]*")
+#: A number stays a number, and a grade such as ++ stays that grade. Neither can run anything.
+_NUMBER = re.compile(r" *[+-]?[0-9.,]*(?:(?<=[0-9.,])[eE][+-]?[0-9]+)? *|-[iI]nf|\++|-+")
 #: Both exist in a folder only while its files are replaced, or after the process that did so was killed.
 _LOCK, _WORK = ".us130-lock", ".us130-saving"
 #: Among the files that were moved aside, this one lists the new files that have begun to take their place.
@@ -68,13 +69,23 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _placed(file: Path) -> list[str]:
+    """Without this list, new files cannot be told from old ones, and a guess might remove a file for good."""
+    with suppress(ValueError, RecursionError):
+        names = json.loads(file.read_bytes())
+        if isinstance(names, list) and all(isinstance(name, str) and "\0" not in name for name in names):
+            return names
+    cause = f"is damaged, so an interrupted save cannot be undone; take back the files beside it, and remove {_WORK}"
+    raise OSError(errno.EINVAL, cause, str(file))
+
+
 def _undo(folder: Path) -> None:
     """Puts back the files of a replacement that did not finish. It may itself be cut short and repeated."""
     work = folder / _WORK
     old = work / "old"
     if old.is_dir() and not (work.is_symlink() or old.is_symlink()):
         if (old / _PLACED).exists():
-            for name in json.loads((old / _PLACED).read_bytes()):
+            for name in _placed(old / _PLACED):
                 (folder / Path(name).name).unlink(missing_ok=True)
             (old / _PLACED).unlink()
         for file in list(old.iterdir()):

@@ -62,6 +62,11 @@ def identifier(cell: str) -> str:
     return "" if text.casefold() in _MISSING else text
 
 
+def site_key(name: str) -> str:
+    """What all spellings of one site's name have in common."""
+    return name.casefold().translate(AS_TYPED)
+
+
 def patient_key(cell: str) -> int:
     """A patient's number, or a stable stand-in for an id that is text; -1 if missing."""
     text = identifier(cell)

@@ -15,9 +15,10 @@ from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import plain_value
 from clients.tables.files import HEADER_SEARCH_ROWS, CommaSeparated, Rows, filled_width
+from clients.tables.formats import text_rows
 from clients.tables.header import Header, exact_name, letters, plain_name
 from clients.tables.notes import Note
-from clients.tables.numbers import decimal_marks, is_number, unmistakable
+from clients.tables.numbers import decimal_marks, is_number
 
 #: As many as a spreadsheet can hold.
 MAX_COLUMNS = 16_384
@@ -30,6 +31,11 @@ class Column:
     #: For each row, an index into `values`.
     codes: Array
     values: list[str]
+
+    @classmethod
+    def of(cls, header: str, cells: Array | pd.Series) -> "Column":
+        codes, values = pd.factorize(cells)
+        return cls(header, codes, list(values))
 
     def cells(self) -> Array:
         cells: Array = np.array(self.values, dtype=object)[self.codes]
@@ -129,8 +135,7 @@ def _first_filled(columns: list[Column]) -> Column | None:
     for column in reversed(columns[:-1]):
         filled = np.array([bool(plain_value(value)) for value in column.values])[column.codes]
         cells = np.where(filled, column.cells(), cells)
-    codes, values = pd.factorize(cells)
-    return Column(columns[0].header, codes, list(values))
+    return Column.of(columns[0].header, cells)
 
 
 def _header(rows: Rows, name: str, wanted: Header) -> list[str]:
@@ -214,7 +219,4 @@ def frame_rows(frame: pd.DataFrame) -> Rows:
     """A DataFrame's rows, as a file would have given them. An index counts as columns if it has names."""
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
-    yield 1, [str(name) for name in frame.columns]
-    records: Iterator[tuple[object, ...]] = frame.itertuples(index=False, name=None)
-    for number, record in enumerate(records, 2):
-        yield number, [cell if isinstance(cell, str) else unmistakable(cell) for cell in record]
+    yield from enumerate(text_rows(frame), 1)

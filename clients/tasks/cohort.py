@@ -9,9 +9,9 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tasks.features import Feature
+from clients.tasks.made_up import SYNTHETIC
 from clients.tasks.task import Task
 
-SYNTHETIC = "synthetic-"
 _BY_ROW = ("values", "auxiliary", "labels", "patients", "encounters", "sites", "tested")
 
 
@@ -122,9 +122,14 @@ class Cohort:
         return {name: rows for name, rows in found.items() if rows.any() or not occurring}
 
 
-def held_out(patients: Array, share: float) -> Array:
-    """About `share` of the patients, by a hash of their ids, which are far from random themselves."""
+def lots(patients: Array) -> Array:
+    """A number from 0 to under 1 for each patient, by a hash of their ids, which are far from random themselves."""
     mixed = (patients.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
-    chosen: Array = (mixed >> np.uint64(11)) < share * 2**53
-    return chosen
+    drawn: Array = (mixed >> np.uint64(11)) / 2**53
+    return drawn
+
+
+def held_out(patients: Array, share: float) -> Array:
+    """About `share` of the patients. No patient's side depends on another patient."""
+    return lots(patients) < share

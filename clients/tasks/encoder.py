@@ -4,19 +4,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables import cells
-from clients.tables.header import is_unnamed, plain_name
+from clients.tables.header import exact_name, is_unnamed, plain_name
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
-from clients.tasks.derived_columns import derive_columns
+from clients.tasks.derived_columns import derive_by_patient, derive_columns, derive_inputs
 from clients.tasks.features import Feature, Number
+from clients.tasks.patients import named_patients, own_patients
 from clients.tasks.task import Task
 
 #: Fewer odd values than this cannot show that a column is mapped wrongly.
@@ -78,6 +78,14 @@ def _require(table: Table, task: Task, also: list[str]) -> None:
         raise InputError(f"{table.name}: has no column {', '.join(missing)}; {'; '.join(fixes)}")
 
 
+def _require_inputs(table: Table, task: Task) -> None:
+    """In a private table a failing `derive` stops nothing, so what it needs is looked for in the header."""
+    if task.probe and (lacking := task.probe.inputs.keys() - derive_inputs(table, task).columns):
+        raise InputError(
+            f"{table.name}: has no column {printable(', '.join(sorted(lacking)))}, which derive reads; add it"
+        )
+
+
 def _feature(table: Table, task: Task, column: Column | None, feature: Feature, notes: list[Note]) -> Array:
     if column is None:
         notes.append(Note(f"has no column {feature.column}, so it counts as not recorded", table.name))
@@ -124,19 +132,30 @@ def _sites(table: Table, task: Task) -> Array:
 
     def site(cell: str) -> str:
         name = " ".join(printable(cells.identifier(cell), 100).split())
-        return first_spelling.setdefault(name.casefold().translate(cells.AS_TYPED), name)
+        return first_spelling.setdefault(cells.site_key(name), name)
 
     return table.parse(column, site, object)
 
 
-def _unlabelled(table: Table, task: Task) -> Encoded:
+def _unused(table: Table, task: Task) -> list[str]:
+    """The table's columns that the task neither reads nor knows of."""
+    names = [name for column in (*task.columns_read, *task.other_columns()) for name in task.names_of(column)]
+    titles, known = set(map(exact_name, table.titles)), set(map(exact_name, names))
+    # A name that the table has exactly leaves any column with a like name unused.
+    alike = {plain_name(name) for name in known - titles}
+    spare = (title for title in table.titles if exact_name(title) not in known and plain_name(title) not in alike)
+    return list(dict.fromkeys(title for title in spare if not is_unnamed(title)))
+
+
+def _unlabelled(table: Table, task: Task, patients: Array | None = None) -> Encoded:
+    """Only a private table needs its `patients`. Without them, each row is one."""
     table, notes = replace(table, decimal=task.decimal), list(table.notes)
-    known = {
-        plain_name(name) for column in (*task.columns_read, *task.other_columns()) for name in task.names_of(column)
-    }
-    unused = [title for title in table.titles if not is_unnamed(title) and plain_name(title) not in known]
-    sites = _sites(table, task)
-    derived, leaks, unused = derive_columns(table, task, sites, list(dict.fromkeys(unused)), notes)
+    sites, unused, leaks = _sites(table, task), _unused(table, task), tuple[str, ...]()
+    if table.private:
+        _require_inputs(table, task)
+        derived = derive_by_patient(table, task, np.arange(len(table)) if patients is None else patients, notes)
+    else:
+        derived, leaks, unused = derive_columns(table, task, sites, unused, notes)
     values = np.zeros((len(table), len(task.features)), task.dtype)
     for place, feature in enumerate(task.features):
         column = derived.get(feature.column) or task.find(table, feature.column)
@@ -156,39 +175,19 @@ def _unlabelled(table: Table, task: Task) -> Encoded:
     return Encoded(cohort, {}, notes, bool(ids), False, tuple(unused))
 
 
-def _keys(rows: pd.DataFrame) -> Array:
-    keys: Array = (pd.util.hash_pandas_object(rows, index=False).to_numpy() >> np.uint64(1)).astype(np.int64)
-    return keys
-
-
-def _own_patients(table: Table, cohort: Cohort, labels: Array, notes: list[Note]) -> Array:
-    """A key for each row, as a patient of its own. Row numbers would make one patient of every file's first row."""
-    if cohort.task.patient is None:
-        # From the file's outcomes, and not its features: tasks that differ in features then hold out the same rows.
-        return _keys(pd.DataFrame({"row": range(len(labels)), "file": cells.patient_key(f"#{labels.tobytes().hex()}")}))
-    warning = (
-        f"has no {cohort.task.patient}, so each row counts as a patient of its own; a patient may be on both sides of "
-        "the split into training and test rows, which can flatter the figures"
-    )
-    notes.append(Note(warning, table.name))
-    # A hash of the row's values differs between files, and still finds a row that was copied from the training data
-    # into the test data.
-    hashes = pd.util.hash_pandas_object(pd.DataFrame(cohort.values), index=False)
-    return _keys(pd.DataFrame({"hash": hashes, "copy": hashes.groupby(hashes).cumcount()}))
-
-
 def every_row(table: Table, task: Task) -> Encoded:
     """With labels and patients, each -1 where it is missing."""
     _require(table, task, [task.outcome])
     outcome, notes = task.find(table, task.outcome), list[Note]()
     assert outcome is not None
     labels = task.labels(table, outcome, notes)
-    encoded = _unlabelled(table, task)
-    cohort, notes = encoded.cohort, encoded.notes + notes
     ids, split = _ids(table, task, task.patient), _ids(table, task, task.split)
-    patients = table.parse(ids, cells.patient_key, np.int64) if ids else _own_patients(table, cohort, labels, notes)
+    named = named_patients(table, task, ids) if ids else None
+    encoded = _unlabelled(table, task, named)
+    cohort, notes = encoded.cohort, encoded.notes + notes
     tested = table.parse(split, cells.is_test, np.int8) if split else cohort.tested
-    cohort = replace(cohort, labels=labels, patients=patients, tested=tested)
+    cohort = replace(cohort, labels=labels, tested=tested)
+    cohort = replace(cohort, patients=own_patients(table, cohort, notes) if named is None else named)
     return replace(encoded, cohort=cohort, notes=notes, has_patient_ids=bool(ids))
 
 
@@ -196,7 +195,7 @@ def for_training(table: Table, task: Task, private: bool = False) -> Encoded:
     """The rows that can be trained on or evaluated.
 
     With `private`, as under `epsilon`, what becomes of a patient's rows follows from them, the header and the task
-    alone. A cell that cannot be read then counts as empty, and the notes are incomplete.
+    alone. A cell that cannot be read then counts as empty, and `derive` sees one patient at a time.
     """
     table = replace(table, private=private)
     whole = every_row(table, task)

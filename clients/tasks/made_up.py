@@ -1,6 +1,7 @@
 """Made-up rows for any task: test data without a real patient, and a probe of what `derive` computes."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -11,18 +12,21 @@ from scipy.special import expit
 
 from clients.errors import InputError
 from clients.tables.table import frame_rows, read_table
-from clients.tasks.cohort import SYNTHETIC
 from clients.tasks.definitions import digest
 from clients.tasks.derivation import MissingColumn, same
 from clients.tasks.derived_columns import derive_columns, derive_inputs
 from clients.tasks.features import Number
-from clients.tasks.task import Task
+from clients.tasks.layout import Layout
 
+#: Made-up rows have ids that start with this.
+SYNTHETIC = "synthetic-"
+#: From a number of rows and a seed to made-up rows with the outcome, as `Task.base_table`.
+BaseTable = Callable[[int, int], pd.DataFrame]
 _SITES, PROBE_ROWS = 3, 200
 _MOST_GUESSES = 100
 
 
-def plain_table(task: Task, rows: int, seed: int) -> pd.DataFrame:
+def plain_table(task: Layout, rows: int, seed: int) -> pd.DataFrame:
     """Independent features, and an outcome that depends on all of them."""
     random = np.random.default_rng(seed)
     table: dict[str, Any] = {task.row_id: [f"{SYNTHETIC}{number}" for number in range(1, rows + 1)]}
@@ -43,14 +47,14 @@ def plain_table(task: Task, rows: int, seed: int) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def _inputs(task: Task, table: pd.DataFrame) -> pd.DataFrame:
+def _inputs(task: Layout, table: pd.DataFrame) -> pd.DataFrame:
     return derive_inputs(read_table(frame_rows(table), "the made-up table", task.header), task)
 
 
-def made_up_table(task: Task, rows: int, seed: int) -> pd.DataFrame:
+def made_up_table(task: Layout, base_table: BaseTable, rows: int, seed: int) -> pd.DataFrame:
     if not isinstance(rows, Integral) or not isinstance(seed, Integral) or rows < 1 or seed < 0:
         raise InputError("made_up: rows must be a whole number from 1, and seed one from 0")
-    table, random = task.base_table(rows, seed), np.random.default_rng([seed, 1])
+    table, random = base_table(rows, seed), np.random.default_rng([seed, 1])
     for feature in (*(one for one in task.features if one.column not in task.derived), *task.auxiliary):
         if feature.column not in table:
             table[feature.column] = feature.made_up(rows, random)[0]
@@ -88,7 +92,7 @@ class Probe:
         }
         return digest(json.dumps(rounded))
 
-    def mismatches(self, task: Task) -> list[str]:
+    def mismatches(self, task: Layout) -> list[str]:
         """The features for which this task's functions give other values."""
         inputs = pd.DataFrame({name: _series(values) for name, values in self.inputs.items()}, range(PROBE_ROWS))
         try:
@@ -113,7 +117,7 @@ def _listed(values: pd.Series) -> list[Any]:
     return [None if pd.isna(value) else str(value) for value in values]
 
 
-def _outputs(task: Task, inputs: pd.DataFrame) -> dict[str, list[Any]]:
+def _outputs(task: Layout, inputs: pd.DataFrame) -> dict[str, list[Any]]:
     outputs: dict[str, list[Any]] = {}
     for derivation in task.derivations:
         derived = derivation.of(inputs)
@@ -122,20 +126,18 @@ def _outputs(task: Task, inputs: pd.DataFrame) -> dict[str, list[Any]]:
     return outputs
 
 
-def made_up_leaks(task: Task) -> tuple[str, ...]:
+def made_up_leaks(task: Layout, made_up: pd.DataFrame) -> tuple[str, ...]:
     """The derived features that depend on other rows even in a made-up table."""
-    if task.probe is None:
-        return ()
-    table = read_table(frame_rows(made_up_table(task, PROBE_ROWS, 0)), "the made-up table", task.header)
+    table = read_table(frame_rows(made_up), "the made-up table", task.header)
     return derive_columns(table, task, np.zeros(len(table)), [], [])[1]
 
 
-def make_probe(task: Task) -> Probe | None:
+def make_probe(task: Layout, base_table: BaseTable) -> Probe | None:
     """None if the functions cannot run on made-up rows, or are random. Then only the features' names are compared."""
     if any(derivation.function is None for derivation in task.derivations):
         return None
     try:
-        inputs = _inputs(task, made_up_table(task, PROBE_ROWS, 0))
+        inputs = _inputs(task, made_up_table(task, base_table, PROBE_ROWS, 0))
         outputs = _outputs(task, inputs)
     except InputError:
         return None

@@ -1,10 +1,10 @@
 """A task: which columns are features, which is the outcome, and what the others mean."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,19 +12,14 @@ import pandas as pd
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.tables.header import Header, exact_name, plain_name
-from clients.tables.notes import Note
-from clients.tables.numbers import spelling
-from clients.tables.table import Column, Table
+from clients.tables.cells import is_yes
+from clients.tables.header import plain_name
 from clients.tasks.definitions import digest
 from clients.tasks.derivation import Derivation, Derive
 from clients.tasks.features import Category, Feature, Number, as_texts, checked_column, checked_name, set_fields
-from clients.tasks.outcome import read_outcome
+from clients.tasks.layout import Layout
+from clients.tasks.made_up import PROBE_ROWS, Probe, made_up_leaks, made_up_table, make_probe, plain_table
 from clients.tasks.task_checks import check_task
-
-if TYPE_CHECKING:
-    from clients.tasks.cohort import Cohort
-    from clients.tasks.made_up import Probe
 
 #: Any change to how a task's cells become numbers changes what saved models mean. It needs a new version, with the
 #: old one kept for them.
@@ -49,7 +44,7 @@ class Words:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Task:
+class Task(Layout):
     """What is predicted, and from what. All clinics must have the same task; nothing in it is learned from rows.
 
     Args:
@@ -71,23 +66,6 @@ class Task:
     >>> task.column_names
     ['age (per 10)', 'sex: m (vs f)', 'sex: not recorded (vs f)', 'sex: other (vs f)']
     """
-
-    features: Sequence[Feature]
-    outcome: str
-    _: KW_ONLY
-    positive: Sequence[Any] = ()
-    negative: Sequence[Any] = ()
-    title: str = ""
-    patient: str | None = None
-    site: str | None = None
-    split: str | None = None
-    row_id: str = "row_id"
-    groups: Sequence[str] = ()
-    auxiliary: Sequence[Feature] = ()
-    ignore: Sequence[str] = ()
-    decimal: str | None = None
-    #: Set by `adding`.
-    derivations: tuple[Derivation, ...] = field(default=())
 
     def __post_init__(self) -> None:
         for name in ("features", "auxiliary"):
@@ -176,16 +154,9 @@ class Task:
         >>> Task([Number("age", centre=55, unit=10)], "disease").made_up(200).columns.tolist()
         ['row_id', 'age', 'disease']
         """
-        from clients.tasks.made_up import made_up_table
-
-        return made_up_table(self, rows, seed)
+        return made_up_table(self, self.base_table, rows, seed)
 
     # What models see
-
-    @cached_property
-    def column_names(self) -> list[str]:
-        """The names of the design matrix's columns."""
-        return [name for feature in self.features for name in feature.names]
 
     @property
     def bins(self) -> Array:
@@ -202,10 +173,6 @@ class Task:
         """Of a cohort's values: float32, unless a number needs more digits."""
         numbers = (one for one in (*self.features, *self.auxiliary) if isinstance(one, Number))
         return np.float64 if any(number.dtype is np.float64 for number in numbers) else np.float32
-
-    @property
-    def derived(self) -> set[str]:
-        return {column for derivation in self.derivations for column in derivation.columns}
 
     # What is known to work
 
@@ -238,18 +205,14 @@ class Task:
     # What clinics and saved models must agree on
 
     @cached_property
-    def probe(self) -> "Probe | None":
+    def probe(self) -> Probe | None:
         """What the `derive` functions make of some made-up rows. It tells them apart without naming code."""
-        from clients.tasks.made_up import make_probe
-
-        return make_probe(self) if self.derivations else None
+        return make_probe(self, self.base_table) if self.derivations else None
 
     @cached_property
     def known_leaks(self) -> tuple[str, ...]:
         """The leaks that show without any real row, so that a coordinator that has none still marks its model."""
-        from clients.tasks.made_up import made_up_leaks
-
-        return made_up_leaks(self)
+        return made_up_leaks(self, self.made_up(PROBE_ROWS)) if self.probe else ()
 
     @cached_property
     def definition(self) -> dict[str, str]:
@@ -270,6 +233,13 @@ class Task:
         """Equal for tasks that give the same design matrix and outcome."""
         return digest(json.dumps([self.definition, self.probe and self.probe.digest]))
 
+    @property
+    def words(self) -> Words:
+        if self.title or all(map(is_yes, self.positive)):
+            return Words(self.title or printable(self.outcome))
+        values = " or ".join(f"'{value}'" for value in self.positive)
+        return Words(printable(f"whether {self.outcome} is {values}"))
+
     def describe(self) -> dict[str, Any]:
         """For reports and a run's files."""
         titles = {feature.column: feature.title for feature in (*self.features, *self.auxiliary)}
@@ -279,100 +249,20 @@ class Task:
             "groups": [titles[column] for column in self.groups],
         }
 
-    # How a table is read. A task with a vocabulary of its own overrides these.
-
-    @property
-    def words(self) -> Words:
-        value = f" = {' or '.join(self.positive)}" if self.positive else ""
-        return Words(self.title or printable(self.outcome + value))
-
-    @property
-    def roles(self) -> dict[str, str]:
-        """The columns that are no features, by what they are for."""
-        named = {role: getattr(self, role) for role in ("outcome", "patient", "site", "split", "row_id")}
-        return {role: column for role, column in named.items() if column is not None}
-
-    def names_of(self, column: str) -> tuple[str, ...]:
-        """The names under which a table may hold a column. The first that has any value is read."""
-        return (column,)
-
-    def find(self, table: Table, column: str | None) -> Column | None:
-        if column is None:
-            return None
-        # The task may know two columns with like names, such as BL.AA and BL..AA. Neither stands in for the other.
-        has_twin = len(self.alike.get(plain_name(column), ())) > 1
-
-        def may_stand_in(header: str) -> bool:
-            return not has_twin and exact_name(header) not in map(exact_name, self.ignore)
-
-        return table.find(*self.names_of(column), may_stand_in=may_stand_in)
-
-    @cached_property
-    def alike(self) -> dict[str, set[str]]:
-        """The columns that are read, by their plain names. The site may be a feature too, and so is no twin of one."""
-        columns: dict[str, set[str]] = {}
-        for column in self.columns_read:
-            if column != self.site:
-                columns.setdefault(plain_name(column), set()).add(column)
-        return columns
-
-    @property
-    def columns_read(self) -> list[str]:
-        """Every column that is looked for in a table."""
-        own = [feature.column for feature in self.features if feature.column not in self.derived]
-        return list(dict.fromkeys([*own, *(feature.column for feature in self.auxiliary), *self.roles.values()]))
-
-    @cached_property
-    def header(self) -> Header:
-        known = frozenset(name for column in self.columns_read for name in self.names_of(column))
-        own = [feature.column for feature in self.features if feature.column not in self.derived]
-        return Header(
-            known,
-            # Half of the features, so that a table that lacks some is told which.
-            needed=int(np.clip(len(own) // 2, min(max(len(own), 1), 2), 5)),
-            wanted=f"the task's columns ({', '.join((own or self.columns_read)[:3])}, ...)",
-            fix="check that the table and the task belong together",
-            keeps_all=bool(self.derivations),
-            reads_dashes="+" in self.positive or "-" in map(spelling, (*self.positive, *self.negative)),
-        )
-
-    def may_lack(self, column: str) -> bool:
-        """Whether a table without this feature's column is read all the same."""
-        return False
-
-    def often_empty(self, column: str) -> bool:
-        """Whether a column without any value is no cause for a note."""
-        return False
-
-    def other_columns(self) -> list[str]:
-        """Columns that a table is expected to have, though they are not read."""
-        return list(self.ignore)
-
-    def doubt(self, feature: Feature, recorded: Array) -> str | None:
-        """Why a column's cells may be misread though each is valid, if so."""
-        return None
-
-    def labels(self, table: Table, column: Column, notes: list[Note]) -> Array:
-        """Each row's outcome as 1 or 0, and -1 if it is unknown."""
-        return read_outcome(table, column, self.positive, self.negative)
-
-    def excluded(self, table: Table) -> dict[str, Array]:
-        """By cause, the rows whose outcome means nothing."""
-        return {}
-
     # How rows are made up, dealt out and shown
 
     def base_table(self, rows: int, seed: int) -> pd.DataFrame:
         """Made-up rows with the outcome. `made_up` adds any column that they lack."""
-        from clients.tasks.made_up import plain_table
-
         return plain_table(self, rows, seed)
 
-    def ordering(self, cohort: "Cohort", partition: str) -> Array | None:
-        """What the partition `age` or `specialty` sorts the rows by, NaN if unknown. None if the task lacks it."""
-        named = [one for one in (*self.auxiliary, *self.features) if plain_name(one.column) == partition]
-        return cohort.feature(named[0].column) if named else None
+    def ordering(self, values_of: Callable[[str], Array], partition: str) -> Array | None:
+        """What the partition `age` or `specialty` sorts the rows by, NaN if unknown. None if the task lacks it.
 
-    def case_mix(self, cohort: "Cohort") -> dict[str, float]:
+        `values_of` is a cohort's `feature`.
+        """
+        named = [one for one in (*self.auxiliary, *self.features) if plain_name(one.column) == partition]
+        return values_of(named[0].column) if named else None
+
+    def case_mix(self, values_of: Callable[[str], Array]) -> dict[str, float]:
         """Figures for the table of clinics, besides their sizes and rates."""
         return {}

@@ -1,16 +1,12 @@
 """What a task must satisfy. Each check raises `InputError` with the cause and the fix."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.tables.header import exact_name, plain_name
 from clients.tables.numbers import spelling
-
-if TYPE_CHECKING:
-    from clients.tasks.task import Task
+from clients.tasks.layout import Layout
 
 #: Exact logistic regression sends a square matrix of this size.
 MAX_DESIGN_COLUMNS = 4000
@@ -18,7 +14,7 @@ MAX_DESIGN_COLUMNS = 4000
 MAX_GROUPS = 63
 
 
-def check_task(task: "Task") -> None:
+def check_task(task: Layout) -> None:
     _check_outcome(task)
     _check_features(task)
     _check_groups(task)
@@ -26,7 +22,7 @@ def check_task(task: "Task") -> None:
         raise InputError(f'decimal: must be "." or ",", not {printable(task.decimal, 40)}')
 
 
-def _check_outcome(task: "Task") -> None:
+def _check_outcome(task: Layout) -> None:
     if task.outcome is None or task.row_id is None:
         raise InputError("outcome and row_id: each must name a column")
     if task.negative and not task.positive:
@@ -35,7 +31,7 @@ def _check_outcome(task: "Task") -> None:
         raise InputError(f"the outcome's value '{both[0]}' is both positive and negative; keep one")
 
 
-def _check_features(task: "Task") -> None:
+def _check_features(task: Layout) -> None:
     if not task.features:
         raise InputError("a task needs at least one feature")
     uses = [(column, f"the {role}") for role, column in task.roles.items() if role != "site"]
@@ -68,7 +64,7 @@ def _check_features(task: "Task") -> None:
         )
 
 
-def _check_groups(task: "Task") -> None:
+def _check_groups(task: Layout) -> None:
     known = {feature.column: feature for feature in (*task.features, *task.auxiliary)}
     if strangers := [column for column in task.groups if column not in known]:
         raise InputError(f"groups: {strangers[0]} is not a feature; choose from {printable(', '.join(known), 500)}")

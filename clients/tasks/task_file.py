@@ -13,18 +13,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, StrictS
 
 from aggregators.errors import printable
 from clients.errors import InputError
-from clients.tables.files import ENCODINGS
 from clients.tables.header import letters
 from clients.tasks.derivation import Derivation
 from clients.tasks.features import Category, Feature, Number
 from clients.tasks.task import Task
-from clients.us130.task import US130, Readmission
 
 #: Format 2 adds `decimal`, `limits` and `empty`, and columns whose names differ only in case or punctuation. A task
 #: without any of these is written as format 1, which every release with task files opens.
 FORMAT_VERSION = 2
 MAX_BYTES = 10 << 20
-_BUILT_IN = {feature.column: feature for feature in US130.features}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+#: The tasks that a file can extend, by name. US-130 builds on this package, so it enters itself here.
+BUILT_IN: dict[str, Task] = {}
 
 
 def _as_list(value: Any) -> Any:
@@ -66,9 +66,10 @@ class _Feature(_Section):
 
     def build(self, column: str) -> Feature:
         if self.reader:
-            if column not in _BUILT_IN:
+            built_in = {feature.column: feature for feature in BUILT_IN["us130"].features}
+            if column not in built_in:
                 raise InputError(f"feature {printable(column, 60)}: US-130 has none of this name; leave out `reader`")
-            return _BUILT_IN[column]
+            return built_in[column]
         given = self.model_dump(exclude_unset=True, exclude_none=True)
         if self.levels is None:
             if strangers := sorted(given.keys() & {"spellings", "ordered", "empty"}):
@@ -107,9 +108,10 @@ class _File(_Section):
         if self.extends:
             if self.outcome:
                 raise InputError("outcome: a task that extends us130 has its outcome; leave out one of the two")
-            base = US130.without(*self.without) if set(self.without) != _BUILT_IN.keys() else None
-            kept, spare = (base.features, base.auxiliary) if base else ((), US130.features)
-            return replace(US130, features=[*kept, *features], auxiliary=[*spare, *auxiliary], **given)
+            whole = BUILT_IN[self.extends]
+            base = whole.without(*self.without) if set(self.without) != {one.column for one in whole.features} else None
+            kept, spare = (base.features, base.auxiliary) if base else ((), whole.features)
+            return replace(whole, features=[*kept, *features], auxiliary=[*spare, *auxiliary], **given)
         if self.without:
             raise InputError('without: is for a task with extends = "us130"; delete the feature\'s section instead')
         if self.outcome is None:
@@ -156,20 +158,21 @@ def task_content(task: Task) -> dict[str, Any]:
     """What `task_from` reads back."""
     content: dict[str, Any] = {"format_version": _format_version(task)}
     features, auxiliary = list(task.features), list(task.auxiliary)
-    if isinstance(task, Readmission):
+    extends = next((name for name, whole in BUILT_IN.items() if isinstance(task, type(whole))), None)
+    if extends:
         without = []
-        for feature in US130.features:
+        for feature in BUILT_IN[extends].features:
             if features[:1] == [feature]:
                 del features[0]
             else:
                 without.append(feature.column)
         auxiliary = [feature for feature in auxiliary if feature.column not in without]
-        content |= {"extends": "us130", "without": without}
+        content |= {"extends": extends, "without": without}
     content |= {role: column for role, column in task.roles.items() if role != "outcome" and column != Task.row_id}
     content |= {"groups": list(task.groups), "ignore": list(task.ignore)}
     if task.decimal:
         content["decimal"] = task.decimal
-    if not isinstance(task, Readmission):
+    if not extends:
         values = {"positive": list(task.positive), "negative": list(task.negative)}
         content["outcome"] = {"column": task.outcome, "title": task.title} | values
     content["features"] = {feature.column: feature.settings() for feature in features}
@@ -183,7 +186,7 @@ def read_task(path: Path) -> Task:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"is over {MAX_BYTES >> 20} MB, which is the limit; give the task file, not the table")
-        text = charset_normalizer.from_bytes(path.read_bytes(), threshold=1, cp_isolation=ENCODINGS).best()
+        text = charset_normalizer.from_bytes(path.read_bytes(), threshold=1, cp_isolation=_ENCODINGS).best()
         # Text that was pasted from a document or a chat has no-break spaces, which TOML refuses.
         lines = str(text or "").removeprefix("\ufeff").replace("\u00a0", " ").splitlines()
         # It may also still have its code fence. Those lines are emptied, so that errors give the right line.
@@ -206,4 +209,4 @@ def as_task(task: Task | str | Path | None) -> Task:
         return read_task(Path(task))
     if not isinstance(task, Task | None):
         raise InputError('task: give a Task, such as US130.without("race"), or the path of a task file')
-    return US130 if task is None else task
+    return BUILT_IN["us130"] if task is None else task

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.special import expit
 
 from aggregators.kernels.devices import Array
-from clients.tasks.cohort import SYNTHETIC
+from clients.tasks.made_up import SYNTHETIC
 
 _ALL_DRUGS = """metformin repaglinide nateglinide chlorpropamide glimepiride acetohexamide glipizide glyburide
 tolbutamide pioglitazone rosiglitazone acarbose miglitol troglitazone tolazamide examide citoglipton insulin

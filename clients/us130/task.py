@@ -1,5 +1,6 @@
 """The built-in task: readmission within 30 days, on US-130."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,9 @@ from clients.tables.cells import is_yes, plain_value
 from clients.tables.header import Header
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.tasks.cohort import Cohort
 from clients.tasks.features import Feature
 from clients.tasks.task import OptionTable, Task, Words
+from clients.tasks.task_file import BUILT_IN
 from clients.us130.cells import label
 from clients.us130.columns import ALIASES, DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT, UNUSED
 from clients.us130.defaults import AGGREGATOR_OPTIONS, LEARNER_SETTINGS, PRIVATE_SCALES
@@ -108,20 +109,21 @@ class Readmission(Task):
     def base_table(self, rows: int, seed: int) -> pd.DataFrame:
         return synthetic_table(rows, seed)
 
-    def ordering(self, cohort: Cohort, partition: str) -> Array:
+    def ordering(self, values_of: Callable[[str], Array], partition: str) -> Array:
         if partition == "specialty":
-            return cohort.feature("medical_specialty")
-        decades = cohort.feature("age")
+            return values_of("medical_specialty")
+        decades = values_of("age")
         return np.where(decades < _DECADES, decades, np.nan)
 
-    def case_mix(self, cohort: Cohort) -> dict[str, float]:
+    def case_mix(self, values_of: Callable[[str], Array]) -> dict[str, float]:
         """The mean age is of the rows that have one, each at the middle of its decade."""
-        decades = cohort.feature("age")
+        decades = values_of("age")
         known = decades[decades < _DECADES]
         return {"mean age": round(float(10 * known.mean() + 5)) if len(known) else np.nan}
 
 
 #: Readmission within 30 days, from 31 features of UCI's "Diabetes 130-US Hospitals".
 US130: Task = Readmission(FEATURES, LABEL, patient=PATIENT, row_id=ENCOUNTER, groups=("gender", "race", "age"))
+BUILT_IN["us130"] = US130
 #: The names of the built-in task's design columns.
 COLUMN_NAMES = US130.column_names

@@ -122,7 +122,7 @@ def test_the_download_happens_once_and_only_when_asked_for(server, monkeypatch, 
     assert (len(load("uci").cohort) > 400, server.requests) == (True, 2)
     frame.to_csv(tmp_path / "mine.csv")
     monkeypatch.setenv("US130_DATA", str(tmp_path / "mine.csv"))
-    assert load().source == str(tmp_path / "mine.csv")
+    assert load().source == "mine.csv"
 
 
 @pytest.mark.parametrize(

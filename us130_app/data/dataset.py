@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,12 +13,14 @@ import pandas as pd
 
 from aggregators.errors import printable
 from clients.errors import InputError
+from clients.tables.cells import patient_key
 from clients.tables.files import Rows, sources
 from clients.tables.header import Header
 from clients.tables.notes import Note
 from clients.tables.table import Table, frame_rows, read_table
 from clients.tasks.cohort import Cohort
 from clients.tasks.encoder import Encoded, advice, for_training
+from clients.tasks.features import set_fields
 from clients.tasks.task import Task
 from clients.tasks.task_file import as_task
 from clients.us130.task import US130, Readmission
@@ -43,6 +45,11 @@ def _default_source(task: Task) -> str:
     return "uci" if uci.cached() else "synthetic"
 
 
+def _shown(data: str | Path) -> str:
+    """Reports are passed on, and a whole path would tell of its user and their folders."""
+    return printable(Path(data).name or Path(data).resolve().name or data, 200)
+
+
 def find_rows(
     data: Data, header: Header, task: Task = US130, rows: int | None = None
 ) -> tuple[str, dict[str, Callable[[], Rows]], list[Note]]:
@@ -55,7 +62,7 @@ def find_rows(
     if data == "synthetic":
         return data, {data: lambda: frame_rows(task.made_up(rows or 20_000))}, []
     found, notes = sources(uci.fetch() if data == "uci" else Path(data), header)
-    return printable(data, 1000), {source.name: source.rows for source in found}, notes
+    return _shown(data), {source.name: source.rows for source in found}, notes
 
 
 def tables(data: Data, task: Task, rows: int | None = None) -> Tables:
@@ -64,6 +71,26 @@ def tables(data: Data, task: Task, rows: int | None = None) -> Tables:
 
     source, producers, notes = find_rows(data, task.header, task, rows)
     return Tables(source, {name: reader(name, produce) for name, produce in producers.items()}, notes)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The tables as text. A run under `epsilon` encodes them anew, and `load` cannot know whether one will follow."""
+
+    source: str
+    task: Task
+    #: By file: its table, or why it is none.
+    tables: dict[str, Table | InputError]
+    notes: list[Note]
+
+    def has_column(self, name: str | None) -> bool:
+        """Whether every table's header has it."""
+        return all(self.task.find(table, name) for table in self.tables.values() if isinstance(table, Table))
+
+    @cached_property
+    def read_privately(self) -> "Dataset":
+        """The rows as `for_training(private=True)` reads them."""
+        return _encoded(self, None, private=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +103,10 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     #: The files in which each row stands for a patient of its own.
     without_patient_ids: list[str] = field(default_factory=list)
+    #: The files of which `load(rows=)` took only the first rows.
+    cut_short: list[str] = field(default_factory=list)
+    #: What `load` read. A copy that `dataclasses.replace` makes has none, since its rows may be others.
+    origin: "Origin | None" = field(default=None, init=False)
 
     @property
     def cohort(self) -> Cohort:
@@ -134,7 +165,8 @@ def load(data: Data = None, *, rows: int | None = None, task: Task | str | Path 
     Args:
         data: A file, a folder with one file a clinic, a DataFrame, "uci" (downloaded once) or "synthetic". For US-130,
             the default is the path in US130_DATA, else an earlier download, else the synthetic cohort.
-        rows: The size of the synthetic cohort, and a cap on the rows taken from each real file.
+        rows: The size of the synthetic cohort, and a cap on the rows taken from each real file. A run under
+            `epsilon` refuses a cap that cuts a file short.
         task: A `Task`, or the path of a task file. By default, `clients.US130`.
 
     >>> load("synthetic", rows=100, task=US130.without("race")).cohort.values.shape[1]
@@ -144,26 +176,49 @@ def load(data: Data = None, *, rows: int | None = None, task: Task | str | Path 
     if rows is not None and rows < 1:
         raise InputError("rows: must be at least 1")
     source, readers, notes = tables(data, task, rows)
-    dataset = Dataset(source, task, {}, notes=[str(note) for note in notes])
-    first_seen: dict[int, str] = {}
-    read_files: dict[str, Encoded] = {}
+    origin = Origin(source, task, {}, notes)
     for name, read in readers.items():
         try:
-            encoded = for_training(read(), task)
-            if len(readers) > 1:
-                dataset.notes.extend(_repeats(name, encoded, first_seen))
+            origin.tables[name] = read()
         except InputError as error:
             if len(readers) == 1:
                 raise
-            dataset.files[name] = InputError(str(error))  # without the traceback, which holds the table
+            origin.tables[name] = InputError(str(error))  # without the traceback, which holds the file's bytes
+    dataset = _encoded(origin, rows, private=False)
+    set_fields(dataset, origin=origin)
+    return dataset
+
+
+def _encoded(origin: Origin, rows: int | None, private: bool) -> Dataset:
+    source, several = origin.source, len(origin.tables) > 1
+    dataset = Dataset(source, origin.task, {}, notes=[str(note) for note in origin.notes])
+    first_seen: dict[int, str] = {}
+    read_files: dict[str, Encoded] = {}
+    for name, table in origin.tables.items():
+        if isinstance(table, InputError):
+            dataset.files[name] = table
             continue
-        dataset.files[name] = encoded.cohort.take(slice(rows))
-        read_files[name] = encoded
+        try:
+            encoded = for_training(table, origin.task, private)
+            if several:
+                dataset.notes.extend(_repeats(name, encoded, first_seen))
+        except InputError as error:
+            if not several:
+                raise
+            dataset.files[name] = InputError(str(error))
+            continue
+        cohort = encoded.cohort.take(slice(rows))
+        if private and several and not encoded.has_patient_ids:
+            # Its keys come from the rows' content, and equal rows of two files are two patients.
+            cohort = replace(cohort, patients=cohort.patients ^ patient_key(f"file {name}"))
+        dataset.files[name], read_files[name] = cohort, encoded
         dataset.left_out.update(encoded.left_out)
         dataset.notes.extend(map(str, encoded.notes))
         if not encoded.has_patient_ids:
             dataset.without_patient_ids.append(name)
-    if len(dataset.unreadable) == len(readers):
+        if len(cohort) < len(encoded.cohort):
+            dataset.cut_short.append(name)
+    if not read_files:
         raise InputError(f"no file in {source} can be read. The first: {next(iter(dataset.unreadable.values()))}")
     dataset.notes.extend(map(str, advice(read_files.values())))
     # A leak that shows in one clinic's rows is a fault of the model that all of them train.

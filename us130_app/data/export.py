@@ -19,8 +19,9 @@ from clients.tasks.encoder import advice, every_row, for_prediction
 from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.data.dataset import Data, find_rows, tables
+from us130_app.data.dealing import SITES, assign
 from us130_app.data.holdout import holdout_rows, require_free
-from us130_app.data.partitions import SITES, assign, clinic_name, sites_to_keep
+from us130_app.data.partitions import clinic_name, sites_to_keep
 
 
 def _require_no_clinics(out: Path) -> list[str]:
@@ -99,7 +100,8 @@ def write_clinics(
 def write_predictions(model: Model, data: str, out: Path, explain: bool = False) -> tuple[pd.DataFrame, list[str]]:
     if out.suffix.lower() in (".xlsx", ".xls", ".json", ".parquet", ".zip", ".gz"):
         raise InputError(f"{printable(out)}: predictions are written as CSV; give --out a name that ends in .csv")
-    if out.exists() and Path(data).exists() and (out.samefile(data) or out.resolve().parent.samefile(data)):
+    inputs = Path(data).iterdir() if Path(data).is_dir() else [Path(data)]
+    if out.resolve().exists() and any(file.exists() and out.resolve().samefile(file) for file in inputs):
         raise InputError("--out is a file of --data; choose another, or the data would be lost")
     _, readers, notes = tables(data, model.task)
     encoded = {name: for_prediction(read(), model.task) for name, read in readers.items()}

@@ -1,9 +1,12 @@
 """Test rows, and clinics: those that a site column or a folder's files name, or made-up ones."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,74 +15,15 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tasks.cohort import Cohort, held_out
-from us130_app.choices import PARTITIONS
-from us130_app.data.dataset import Dataset, are_distinctive
+from clients.tasks.features import set_fields
+from us130_app.data.dataset import Dataset, Origin, are_distinctive
+from us130_app.data.dealing import SITES, assign, assign_by_lot, homes_of_test_rows
 
-#: The largest clinic of `size-skew` over the smallest; the same for the events of `label-skew`.
-_SIZE_RANGE, _LABEL_RANGE = 14, 6
-#: The partition in which a site column makes the clinics.
-SITES = "site"
 _MAX_SITES, _FEW_ROWS = 1000, 10
 
 
 def clinic_name(index: int) -> str:
     return f"clinic_{index + 1:03}"
-
-
-def _deal(order: Array, sizes: Array) -> Array:
-    """For each item in `order`, its clinic: consecutive runs in proportion to `sizes`."""
-    clinics = np.empty(len(order), int)
-    clinics[order] = np.searchsorted(sizes.cumsum() / sizes.sum(), (np.arange(len(order)) + 0.5) / max(len(order), 1))
-    return clinics
-
-
-def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
-    """Each row's clinic. Only `round-robin` may send one patient to several."""
-    if scheme == SITES:
-        raise InputError("the partition site needs a task with a site column, and takes no number of clinics")
-    if scheme not in PARTITIONS:
-        raise InputError(f"there is no partition '{printable(scheme, 60)}'; choose from {', '.join(PARTITIONS)}")
-    if not 1 <= clinics <= 10_000 or seed < 0:
-        raise InputError("clinics must be from 1 to 10000, and seed at least 0")
-    if scheme == "round-robin":
-        return np.arange(len(cohort)) % clinics
-    _, first_rows, patient = np.unique(cohort.patients, return_index=True, return_inverse=True)
-    order, equal = np.random.default_rng(seed).permutation(len(first_rows)), np.ones(clinics)
-    if scheme in ("age", "specialty"):
-        if (ordering := cohort.task.ordering(cohort, scheme)) is None:
-            raise InputError(f"the partition {scheme} needs a feature named {scheme}; choose another, such as iid")
-        trait = ordering[first_rows]
-        if (known := ~np.isnan(trait)).any():
-            # Patients of unknown age would sort as the oldest, so they are spread like the others.
-            trait[~known] = np.random.default_rng(seed).choice(trait[known], (~known).sum())
-        order = order[trait[order].argsort(kind="stable")]
-    chosen = _deal(order, np.geomspace(_SIZE_RANGE, 1, clinics) if scheme == "size-skew" else equal)
-    if scheme == "label-skew":
-        with_event = order[np.bincount(patient, cohort.labels > 0)[order] > 0]
-        chosen[with_event] = _deal(np.arange(len(with_event)), np.geomspace(_LABEL_RANGE, 1, clinics))
-    rows: Array = chosen[patient]
-    return rows
-
-
-def _test_homes(train: Cohort, homes: Array, test: Cohort, clinics: int, scheme: str, seed: int) -> Array:
-    """Each test row's clinic, given each training row's.
-
-    Most partitions deal by chance, and deal the test patients likewise. Under `age` and `specialty` the training rows
-    have fixed who goes where, so a test patient goes to the clinic of a random training patient of the same kind.
-    """
-    if scheme not in ("age", "specialty"):
-        return assign(test, clinics, scheme, seed)
-    trained, tested = (np.asarray(rows.task.ordering(rows, scheme)) for rows in (train, test))
-    peers = np.unique(train.patients, return_index=True)[1]
-    peers = peers[trained[peers].argsort(kind="stable")]
-    _, first_rows, patient = np.unique(test.patients, return_index=True, return_inverse=True)
-    known, trait = int((~np.isnan(trained[peers])).sum()), tested[first_rows]
-    start, end = (trained[peers].searchsorted(trait, side) for side in ("left", "right"))
-    # A patient without a peer joins the next known one, or anyone if the trait is unknown.
-    start = np.where(np.isnan(trait), 0, np.minimum(start, max(known - 1, 0)))
-    end = np.where(np.isnan(trait), len(peers), np.maximum(end, start + 1))
-    rows: Array = homes[peers[np.random.default_rng(seed).integers(start, end)]][patient]
-    return rows
 
 
 def _file_names(dataset: Dataset) -> list[str]:
@@ -123,6 +67,15 @@ def _test_rows(cohort: Cohort) -> tuple[Array, str]:
     return held_out(cohort.patients, 0.2) if fifth is None else fifth, "held out"
 
 
+class _Request(NamedTuple):
+    """What `partition` was asked for."""
+
+    clinics: int | None
+    scheme: str | None
+    seed: int
+    test: Dataset | None
+
+
 @dataclass(frozen=True, repr=False)
 class Federation:
     """Clinics with their training rows, and the test rows that none of them has seen."""
@@ -137,6 +90,18 @@ class Federation:
     test_notes: list[str]
     #: False if some rows have no patient id, so that a patient may be among both training and test rows.
     patients_apart: bool = True
+    #: What `partition` was asked for, and the clinics that it gave. A copy that `dataclasses.replace` makes has none.
+    made: tuple[_Request, dict[str, Cohort | InputError]] | None = field(default=None, init=False)
+
+    @cached_property
+    def _made_privately(self) -> "Federation":
+        assert self.made
+        assert self.dataset.origin
+        return _partition_privately(self.dataset.origin, self.made[0])
+
+    def made_privately(self) -> "Federation | None":
+        """The same request, met so that no patient's fate depends on another. None if this was changed by hand."""
+        return self._made_privately if self.made and self.dataset.origin and self.made[1] == self.clinics else None
 
     @property
     def readable(self) -> dict[str, Cohort]:
@@ -149,7 +114,7 @@ class Federation:
                 "rows": len(part),
                 "patients": len(np.unique(part.patients)),
                 part.task.words.rate: round(float(part.labels.mean()), 3),
-                **part.task.case_mix(part),
+                **part.task.case_mix(part.feature),
             }
             for name, part in self.readable.items()
         }
@@ -232,8 +197,45 @@ def partition(
         raise InputError("partition takes loaded data; wrap the table or path in us130_app.load(...)")
     if not isinstance(clinics, Integral | None) or not isinstance(seed, Integral):
         raise InputError('clinics and seed must be whole numbers, as in partition(data, 5, "age", seed=1)')
-    everything = dataset.cohort
-    tested, test_source = _test_rows(everything) if test is None else (np.zeros(len(everything), bool), test.source)
+    request, everything = _Request(clinics, scheme, seed, test), dataset.cohort
+    sites = [] if (everything.sites == "").any() else sites_to_keep(everything, clinics, scheme)
+    federation = _federation(dataset, request, sites, _test_rows(everything), assign)
+    set_fields(federation, made=(request, dict(federation.clinics)))
+    return federation
+
+
+def _partition_privately(origin: Origin, request: _Request) -> Federation:
+    """Where `partition` looks at the rows to choose how to split them, this looks at the header."""
+    dataset, task = origin.read_privately, origin.task
+    sites = sites_to_keep(dataset.cohort, request.clinics, request.scheme) if origin.has_column(task.site) else []
+    if sites:
+        readable = {name: part for name, part in dataset.files.items() if isinstance(part, Cohort)}
+        unplaced = Counter({"no site": int((dataset.cohort.sites == "").sum())})
+        placed = {name: part.take(part.sites != "") for name, part in readable.items()}
+        dataset = replace(dataset, files=dataset.files | placed, left_out=dataset.left_out + unplaced)
+    elif origin.has_column(task.site) and request.clinics is None and request.scheme is None:
+        raise InputError(f"column {task.site} names no site; fill it in, or choose a partition, such as iid")
+    rows = dataset.cohort
+    if origin.has_column(task.split):
+        tested, source, fix = rows.tested == 1, f"column {task.split}", f"mark some rows as test in {task.split}"
+    else:
+        tested, source = (rows.patients % 5 == 0) | (rows.tested == 1), "held out"
+        fix = "number the patients 1, 2, 3 and so on, since those whose id divides by 5 are held out"
+    if request.test is None and (tested.all() or not tested.any()):
+        raise InputError(f"{'every' if tested.any() else 'no'} row would be a test row; {fix}, or give --test-data")
+    return _federation(dataset, request, sites, (tested, source), assign_by_lot)
+
+
+def _federation(
+    dataset: Dataset,
+    request: _Request,
+    sites: list[str],
+    split: tuple[Array, str],
+    deal: Callable[[Cohort, int, str, int], Array],
+) -> Federation:
+    """`sites` are to be the clinics, if there are any. `split` has the test rows, unless the request brings its own."""
+    (clinics, scheme, seed, test), everything = request, dataset.cohort
+    tested, test_source = split if test is None else (np.zeros(len(everything), bool), test.source)
     train = everything.take(~tested)
     offered = everything.take(tested) if test is None else test.cohort
     if test is not None:
@@ -246,7 +248,7 @@ def partition(
     parts: dict[str, Cohort | InputError] = {}
     if (unplaced := everything.sites == "").any() and everything.task.site and scheme in (None, SITES):
         notes.append(f"{unplaced.sum()} rows have no column {everything.task.site}, so the clinics are not its sites")
-    if not unplaced.any() and (sites := sites_to_keep(everything, clinics, scheme)):
+    if sites:
         scheme, test_homes = SITES, test_rows.sites
         parts = {site: train.take(train.sites == site) for site in sites}
         if tiny := [site for site in sites if (everything.sites == site).sum() < _FEW_ROWS]:
@@ -261,11 +263,11 @@ def partition(
         test_homes = np.where(np.isin(test_files, names), test_files, "")[kept]
     else:
         scheme, clinics = scheme or "iid", 5 if clinics is None else clinics
-        homes = assign(train, clinics, scheme, seed)
+        homes = deal(train, clinics, scheme, seed)
         parts = {clinic_name(index): train.take(homes == index) for index in range(clinics)}
         test_homes = np.full(len(test_rows), "")
         if len(train):
-            test_homes = np.array(list(parts))[_test_homes(train, homes, test_rows, clinics, scheme, seed)]
+            test_homes = np.array(list(parts))[homes_of_test_rows(train, homes, test_rows, clinics, scheme, seed)]
     for name, part in parts.items():
         if isinstance(part, Cohort) and not len(part):
             if scheme not in ("files", SITES):

@@ -1,5 +1,6 @@
 """What only a simulation can know of a run under `epsilon`, since it sees all clinics' rows."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,14 @@ from us130_app.data.partitions import Federation
 
 #: The faults that a clinic can have under `epsilon`. The others forge fields that such a run does not send.
 _POSSIBLE_ATTACKS = ("label-flip", "noisy-labels", "missed-events", "miscalibrated", "nan", "wrong-shape")
+_BY_HAND = (
+    "These clinics were changed after `partition`, so they are taken as they are. The guarantee covers their rows, "
+    "but not how those were read, held out and dealt."
+)
+_OTHER_TEST_ROWS = (
+    "Under epsilon no row may decide whether another is held out, so this run has other test rows than one without "
+    "epsilon. Judge its model by its own figures, since it has trained on some of those other rows."
+)
 
 
 def _clinics_by_patient(federation: Federation) -> Array:
@@ -19,10 +28,14 @@ def _clinics_by_patient(federation: Federation) -> Array:
     return np.unique(patients, return_counts=True)[1]
 
 
-def require_a_guarantee(federation: Federation, plan: Plan, attack: str | None) -> None:
-    """Refuses what would make the guarantee false, or cannot be simulated under it."""
+def require_a_guarantee(federation: Federation, plan: Plan, attack: str | None) -> Federation:
+    """The federation to train on. Refuses what would make the guarantee false, or cannot be simulated under it.
+
+    `load` and `partition` let one row decide about others: it may show a column's decimal mark, or shift all later
+    patients to another clinic. So under `epsilon` their work is done again, in a way that lets no row do that.
+    """
     if plan.privacy.epsilon is None:
-        return
+        return federation
     plan.privacy.require_patient_ids(plan.task.patient, federation.dataset.without_patient_ids)
     for cohort in federation.readable.values():
         plan.privacy.require_rows_apart(cohort.leaks)
@@ -31,6 +44,22 @@ def require_a_guarantee(federation: Federation, plan: Plan, attack: str | None) 
             f"under epsilon, clinics send no model, row count or exact histogram to forge; "
             f"choose the attack from {', '.join(_POSSIBLE_ATTACKS)}"
         )
+    if cut_short := federation.dataset.cut_short:
+        raise InputError(
+            f"epsilon: rows= took only the first rows of {cut_short[0]}, so one more patient would push others out; "
+            "leave rows= out, or save those rows as a file of their own"
+        )
+    try:
+        private = federation.made_privately()
+    except InputError as error:
+        raise InputError(f"under epsilon, {error}") from None
+    if private is None:
+        return replace(federation, test_notes=[*federation.test_notes, _BY_HAND])
+    plan.privacy.require_patient_ids(plan.task.patient, private.dataset.without_patient_ids)
+    plan.require_clinics(len(private.readable), len(private.clinics))
+    if np.array_equal(private.test.encounters, federation.test.encounters):
+        return private
+    return replace(private, test_notes=[*private.test_notes, _OTHER_TEST_ROWS])
 
 
 def warnings_before_training(federation: Federation, plan: Plan) -> list[str]:

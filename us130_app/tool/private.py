@@ -21,6 +21,15 @@ from us130_app.tool.outputs import Place, written
 #: The SDK refuses a missing or empty output.
 _NO_ROWS = "A run under epsilon uploads nothing about single rows. To score rows, run a prediction with the model."
 _NO_IMPORTANCE = "A network's importances are measured on rows, so a run under epsilon uploads none."
+_OUTSIDE = (
+    "Each cell was read by itself, and one that could not be read counted as empty. To see how the file reads, run "
+    "`us130 run --data FILE` in the clinic.",
+    "The guarantee does not cover: the file's header and layout (its separator, quotes and row names), and a refusal "
+    "for those or for having no usable row; whether a row's id marks the table as made up; how long the clinic took; "
+    "and a task or settings that were chosen by looking at these patients. Rows count as one patient's only if they "
+    "have one id.",
+)
+_DERIVE = "`derive` saw one patient at a time. The guarantee needs it to keep nothing from one call to the next."
 
 
 def split(encoded: Encoded, plan: Plan, share: float) -> tuple[Cohort, Cohort]:
@@ -29,7 +38,7 @@ def split(encoded: Encoded, plan: Plan, share: float) -> tuple[Cohort, Cohort]:
     plan.privacy.require_patient_ids(cohort.task.patient, [] if encoded.has_patient_ids else ["this clinic's table"])
     if encoded.has_patient_ids:
         kept = held_out(cohort.patients, share)
-    else:  # the ids that stand in are made from the whole file, so one row would reshuffle all the others
+    else:  # each row is a patient, and is drawn by itself
         kept = np.random.default_rng(secrets.randbits(128)).random(len(cohort)) < share
     return cohort.take(~kept), cohort.take(kept)
 
@@ -44,6 +53,8 @@ def after_training(place: Place, trained: Trained, plan: Plan) -> ToolOutput:
         if auroc is None
         else f"Across all clinics: AUROC {auroc}, with noise, and with less weight on patients who have many rows.",
         "This clinic's own figures, its local model and the notes on its file are withheld, since they have no noise.",
+        *_OUTSIDE,
+        *([_DERIVE] if model.task.derivations else []),
         *trained.notes,
     ]
     if (lacking := plan.learner.default_rounds - plan.rounds) > 0:

@@ -1,0 +1,122 @@
+"""The part of a task that says which columns a table has, and how they are found and read."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from aggregators.kernels.devices import Array
+from clients.tables.header import Header, exact_name, plain_name
+from clients.tables.notes import Note
+from clients.tables.numbers import spelling
+from clients.tables.table import Column, Table
+from clients.tasks.derivation import Derivation
+from clients.tasks.features import Feature
+from clients.tasks.outcome import read_outcome
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Layout:
+    """`Task` builds on it, and describes its fields. A task with a vocabulary of its own overrides these methods."""
+
+    features: Sequence[Feature]
+    outcome: str
+    _: KW_ONLY
+    positive: Sequence[Any] = ()
+    negative: Sequence[Any] = ()
+    title: str = ""
+    patient: str | None = None
+    site: str | None = None
+    split: str | None = None
+    row_id: str = "row_id"
+    groups: Sequence[str] = ()
+    auxiliary: Sequence[Feature] = ()
+    ignore: Sequence[str] = ()
+    decimal: str | None = None
+    #: Set by `adding`.
+    derivations: tuple[Derivation, ...] = field(default=())
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """The names of the design matrix's columns."""
+        return [name for feature in self.features for name in feature.names]
+
+    @property
+    def derived(self) -> set[str]:
+        return {column for derivation in self.derivations for column in derivation.columns}
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns that are no features, by what they are for."""
+        named = {role: getattr(self, role) for role in ("outcome", "patient", "site", "split", "row_id")}
+        return {role: column for role, column in named.items() if column is not None}
+
+    def names_of(self, column: str) -> tuple[str, ...]:
+        """The names under which a table may hold a column. The first that has any value is read."""
+        return (column,)
+
+    def find(self, table: Table, column: str | None) -> Column | None:
+        if column is None:
+            return None
+        # The task may know two columns with like names, such as BL.AA and BL..AA. Neither stands in for the other.
+        has_twin = len(self.alike.get(plain_name(column), ())) > 1
+
+        def may_stand_in(header: str) -> bool:
+            return not has_twin and exact_name(header) not in map(exact_name, self.ignore)
+
+        return table.find(*self.names_of(column), may_stand_in=may_stand_in)
+
+    @cached_property
+    def alike(self) -> dict[str, set[str]]:
+        """The columns that are read, by their plain names. The site may be a feature too, and so is no twin of one."""
+        columns: dict[str, set[str]] = {}
+        for column in self.columns_read:
+            if column != self.site:
+                columns.setdefault(plain_name(column), set()).add(column)
+        return columns
+
+    @property
+    def columns_read(self) -> list[str]:
+        """Every column that is looked for in a table."""
+        own = [feature.column for feature in self.features if feature.column not in self.derived]
+        return list(dict.fromkeys([*own, *(feature.column for feature in self.auxiliary), *self.roles.values()]))
+
+    @cached_property
+    def header(self) -> Header:
+        known = frozenset(name for column in self.columns_read for name in self.names_of(column))
+        own = [feature.column for feature in self.features if feature.column not in self.derived]
+        return Header(
+            known,
+            # Half of the features, so that a table that lacks some is told which.
+            needed=int(np.clip(len(own) // 2, min(max(len(own), 1), 2), 5)),
+            wanted=f"the task's columns ({', '.join((own or self.columns_read)[:3])}, ...)",
+            fix="check that the table and the task belong together",
+            keeps_all=bool(self.derivations),
+            reads_dashes="+" in self.positive or "-" in map(spelling, (*self.positive, *self.negative)),
+        )
+
+    def may_lack(self, column: str) -> bool:
+        """Whether a table without this feature's column is read all the same."""
+        return False
+
+    def often_empty(self, column: str) -> bool:
+        """Whether a column without any value is no cause for a note."""
+        return False
+
+    def other_columns(self) -> list[str]:
+        """Columns that a table is expected to have, though they are not read."""
+        return list(self.ignore)
+
+    def doubt(self, feature: Feature, recorded: Array) -> str | None:
+        """Why a column's cells may be misread though each is valid, if so."""
+        return None
+
+    def labels(self, table: Table, column: Column, notes: list[Note]) -> Array:
+        """Each row's outcome as 1 or 0, and -1 if it is unknown."""
+        return read_outcome(table, column, self.positive, self.negative)
+
+    def excluded(self, table: Table) -> dict[str, Array]:
+        """By cause, the rows whose outcome means nothing."""
+        return {}
