@@ -1,5 +1,7 @@
 """Evaluation without pooling: global figures from the clinics' score histograms."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -8,7 +10,7 @@ from scipy.special import expit
 
 from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
-from aggregators.payloads.envelope import Bounded, Payload, Samples, named
+from aggregators.payloads.envelope import Bounded, Payload, Samples, Schema, named
 from aggregators.payloads.fields import Count
 from aggregators.pipeline.summing import Summands
 from aggregators.sdk import secure_count
@@ -35,15 +37,29 @@ class Group(ScoreHistograms):
         return self
 
 
+class Confusion(Schema):
+    """A group's rows by outcome and flag: true and false positives, false and true negatives."""
+
+    tp: Count
+    fp: Count
+    fn: Count
+    tn: Count
+
+
 class MetricsPayload(Payload):
     n_samples: Samples
     groups: Annotated[dict[str, Group], named("histograms", most=64)]
+    #: Further groups, which have no histograms. Fine bins would show which groups share a row.
+    confusion: Annotated[dict[str, Confusion], named("confusion tables", most=64)] = {}
 
     @model_validator(mode="after")
     def _add_up(self) -> Self:
         rows = {name: group.rows for name, group in self.groups.items()}
         if not rows.get(EVERYONE) == max(rows.values()) == self.n_samples:
             raise ValueError(f"groups: must hold '{EVERYONE}' with n_samples rows, and no larger group")
+        for name, table in self.confusion.items():
+            if name in rows or sum(dict(table).values()) > self.n_samples:
+                raise ValueError("confusion: must hold no group of `groups`, and none with over n_samples rows")
         return self
 
 
@@ -63,29 +79,46 @@ def _calibration_curve(positives: Array, negatives: Array) -> list[dict[str, flo
     ]
 
 
-def _figures(total: dict[str, Any]) -> dict[str, Any]:
-    positives, negatives = total["positives"].astype(float), total["negatives"].astype(float)
-    events, others = int(positives.sum()), int(negatives.sum())
-    rows, caught, false_alarms = events + others, total["true_positives"], total["false_positives"]
+def _fields(total: Mapping[Any, Array], kind: type[Schema]) -> dict[str, dict[str, Any]]:
+    """By group, its fields in a total; for the groups that were sent as this `kind`."""
+    names = sorted({name for name, field in total if field in kind.model_fields})
+    return {name: {field: total[name, field] for field in kind.model_fields} for name in names}
+
+
+def _figures(group: dict[str, Any] | None, table: dict[str, Any] | None) -> dict[str, Any]:
+    """From a group's histograms, its confusion table, or both. Only histograms of all its rows can give an AUROC."""
+    confusion: Counter[str] = Counter()
+    if group:
+        caught, false_alarms = int(group["true_positives"]), int(group["false_positives"])
+        events, others = int(group["positives"].sum()), int(group["negatives"].sum())
+        confusion.update(tp=caught, fp=false_alarms, fn=events - caught, tn=others - false_alarms)
+    confusion.update({cell: int(count) for cell, count in (table or {}).items()})
+    caught, false_alarms = confusion["tp"], confusion["fp"]
+    rows, events = confusion.total(), caught + confusion["fn"]
     if not is_publishable(rows, events):
         return {"suppressed": True}
     rates = {
-        "auroc": scores.auroc(positives, negatives),
-        "auprc": scores.auprc(positives, negatives),
-        "brier": total["squared_error"] / rows,
         "event_rate": events / rows,
-        "mean_probability": total["probability_sum"] / rows,
         "recall": caught / events,
-        "false_positive_rate": false_alarms / others,
+        "false_positive_rate": false_alarms / (rows - events),
         "precision": caught / max(caught + false_alarms, 1),
     }
-    confusion = {"tp": caught, "fp": false_alarms, "fn": events - caught, "tn": others - false_alarms}
+    curve = []
+    if group and not table:
+        positives, negatives = group["positives"].astype(float), group["negatives"].astype(float)
+        curve = _calibration_curve(positives, negatives)
+        rates |= {
+            "auroc": scores.auroc(positives, negatives),
+            "auprc": scores.auprc(positives, negatives),
+            "brier": group["squared_error"] / rows,
+            "mean_probability": group["probability_sum"] / rows,
+        }
     return {
         "suppressed": False,
         "n_samples": secure_count(rows),
         **{name: round(value, 4) for name, value in rates.items()},
         "confusion": {name: secure_count(count) for name, count in confusion.items()},
-        "calibration": _calibration_curve(positives, negatives),
+        "calibration": curve,
     }
 
 
@@ -97,15 +130,21 @@ class MetricsAggregator(SumAggregator[MetricsPayload, None]):
     trains = False
 
     def sums(self, payload: MetricsPayload, state: None) -> dict[tuple[str, str], Array]:
-        return {(name, field): value for name, group in payload.groups.items() for field, value in group}
+        groups = [*payload.groups.items(), *payload.confusion.items()]
+        return {(name, field): value for name, group in groups for field, value in group}
 
     def from_total(self, total: Summands) -> dict[str, Any]:
         """In a secure sum every clinic sends every group, so some may have no rows at all."""
-        names = {name for name, _ in total.arrays}
-        groups = {name: {field: total.arrays[name, field] for field in Group.model_fields} for name in sorted(names)}
-        return {"groups": {name: g for name, g in groups.items() if g["positives"].any() or g["negatives"].any()}}
+        groups, tables = _fields(total.arrays, Group), _fields(total.arrays, Confusion)
+        payload = {
+            "groups": {
+                name: group for name, group in groups.items() if group["positives"].any() or group["negatives"].any()
+            },
+            "confusion": {name: table for name, table in tables.items() if any(table.values())},
+        }
+        return {field: named_groups for field, named_groups in payload.items() if named_groups}
 
     def finalize(self, total: Total, state: None) -> dict[str, Any]:
-        names = sorted({name for name, _ in total})
-        figures = {name: _figures({field: total[name, field] for field in Group.model_fields}) for name in names}
+        groups, tables = _fields(total, Group), _fields(total, Confusion)
+        figures = {name: _figures(groups.get(name), tables.get(name)) for name in sorted({*groups, *tables})}
         return {"overall": figures.pop(EVERYONE), "groups": figures}
