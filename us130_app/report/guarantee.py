@@ -28,7 +28,7 @@ def sentences(privacy: Findings, row: str, simulated: bool) -> dict[str, str]:
         "What is guaranteed?": _promise(privacy, row),
         "What could the coordinator learn?": _coordinator(privacy),
         "What could the other clinics learn?": (
-            "The same noisy totals over all clinics, the model that follows from them, and who took part or left."
+            "The same noisy totals over all clinics, the model that they give, and which clinics took part or left."
         ),
         "What is not covered?": " ".join(_limits(privacy, simulated)),
     }
@@ -64,24 +64,28 @@ def _promise(privacy: Findings, row: str) -> str:
         f"{line['name']} {100 * line['share']:.3g}%" for line in privacy["releases"] if line["patients"] == "training"
     )
     text = (
-        f"Differential privacy, with {_budget(privacy)}. Whether {whose} took part changes the chance of any outcome "
+        f"Differential privacy, with {_budget(privacy)}. Adding or removing {whose} changes the chance of any result "
         f"of this run by a factor of at most {math.exp(min(privacy['epsilon'], 700)):.3g}, plus delta. That covers "
         "every total that the clinics sent, and all that follows from those: the model, its calibration and its "
         f"threshold. The budget went to {shares}."
     )
     if any(line["patients"] == "held-out" for line in privacy["releases"]):
         text += " The held-out patients are others, and the AUROC across clinics spent a whole budget of theirs."
-    return text
+    return " ".join([text, *_weaker(privacy)])
 
 
 def _coordinator(privacy: Findings) -> str:
     totals = "the number of patients, their mean row, their gradients, and their outcomes by risk score"
     if not (summed := privacy["secure_sum"]):
-        return f"Who took part, and from each clinic {totals}. Each clinic added the whole noise itself."
+        return f"Which clinics took part, and from each, with noise: {totals}. Each added the whole noise itself."
+    allies = summed["colluders"] - 1
+    assumed = "no clinic helps the coordinator"
+    if allies:
+        assumed = f"at most {allies} {'clinic helps' if allies == 1 else 'clinics help'} the coordinator"
     return (
-        f"Who took part, and noisy totals over at least {summed['smallest_sum']} clinics: {totals}. Each clinic added "
-        f"a share of the noise, and the shares are enough while at most {summed['colluders']} of the clinics, the "
-        "coordinator among them, pool their secrets or leave out their noise."
+        f"Which clinics took part, and noisy totals over at least {summed['smallest_sum']} of them: {totals}. Each "
+        f"clinic added a share of the noise. The shares are enough even without the coordinator's own, as long as "
+        f"{assumed} by revealing secrets or leaving out noise."
     )
 
 
@@ -104,7 +108,6 @@ def _limits(privacy: Findings, simulated: bool) -> list[str]:
     lines = [
         "The guarantee is for this run alone: every further run on the same patients adds to their epsilon, and so "
         "does every further clinic that holds the same patient. It does not hide what is true of patients in general.",
-        *_weaker(privacy),
         "Outside it are whether a clinic could read its file and stayed in the run, how long it took, whether its rows "
         "were made up, and any choice of task or settings that was made by looking at these patients.",
     ]

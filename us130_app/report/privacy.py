@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from aggregators.sums.metrics import MetricsAggregator
+from clients.privacy.cover import MAX_EXPOSURES
 from clients.run.plan import Plan
 from clients.run.record import Record
 from us130_app.report import guarantee
@@ -21,8 +23,10 @@ _STATISTICS = {
     ),
     "trees": ("trees, with each node's event rate", "A leaf of few {row}s gives away their outcomes."),
     "other": ("the statistics that the model asks for", "They may give away single {row}s."),
-    "dense": ("the model's parameters or their change", "Those of a rare level show that somebody has it."),
+    "dense": ("the model's parameters or their change", "A rare level's parameter shows that somebody has it."),
 }
+_GROUPS_LEAVE_WHOLE = "A group that loses a clinic is left out of every later total. "
+_WHO_COORDINATES = "The coordinator is a clinic that the platform draws, or the platform itself."
 
 
 def account(plan: Plan, record: Record) -> dict[str, Any]:
@@ -43,18 +47,17 @@ def account(plan: Plan, record: Record) -> dict[str, Any]:
 
 def sentences(run: Findings, task: Mapping[str, Any]) -> dict[str, str]:
     """By question, its answer for one run. `task` has the task's words."""
-    privacy, row = run["privacy"], task["row"]
-    statistics, consequence = (text.format(row=row) for text in _STATISTICS[privacy["payloads"]])
-    summed = privacy["secure_sum"]
-    answers = {
-        "What could the coordinator learn?": (
-            _sums_only(summed, statistics, consequence) if summed else _everything(statistics, consequence)
-        ),
-        "What could the other clinics learn?": _other_clinics(privacy),
-        "What is not covered?": _not_covered(summed, simulated="partition" in run["data"]),
-    }
+    privacy, row, simulated = run["privacy"], task["row"], "partition" in run["data"]
     if privacy["epsilon"]:
-        answers = guarantee.sentences(privacy, row, simulated="partition" in run["data"])
+        answers = guarantee.sentences(privacy, row, simulated)
+    else:
+        answers = {
+            "What could the coordinator learn?": _coordinator(privacy, row, bool(task.get("groups"))),
+            "What could the other clinics learn?": _other_clinics(privacy),
+            "What is not covered?": _not_covered(privacy["secure_sum"], row, simulated),
+        }
+    if not simulated:
+        answers["What could the coordinator learn?"] += f" {_WHO_COORDINATES}"
     if privacy["cost"]:
         answers["What did it cost?"] = _cost(privacy)
     return answers
@@ -76,11 +79,34 @@ def remarks(privacy: Findings, simulated: bool = True) -> list[str]:
     return lines
 
 
-def _everything(statistics: str, consequence: str) -> str:
-    return (
-        f"All that each clinic sent: its exact number of rows, {statistics}, and its outcomes by risk score. "
-        f"{consequence} With secure sums (--secure), it would see only totals over the clinics."
-    )
+def _evaluated(privacy: Findings) -> bool:
+    """Whether the run ended with figures on all clinics' held-out rows, as the tool's does."""
+    return any(release["name"] == MetricsAggregator.name for release in privacy["releases"])
+
+
+def _coordinator(privacy: Findings, row: str, has_groups: bool) -> str:
+    statistics, consequence = (text.format(row=row) for text in _STATISTICS[privacy["payloads"]])
+    summed = privacy["secure_sum"]
+    if summed:
+        lines = [_sums_only(summed, statistics), consequence]
+    else:
+        everything = f"its exact number of rows, {statistics}, and its outcomes by risk score"
+        lines = [f"All that each clinic sent: {everything}.", consequence]
+    lines.append(f"Scores are counted so finely that whoever knows one {row}'s features can often read its outcome.")
+    if _evaluated(privacy):
+        lines.append(f"For the evaluation, it saw the held-out {row}s' outcomes by risk score too.")
+        if has_groups and summed:
+            lines.append(
+                "Of each group it saw only four totals, by outcome and by flag. Those tie a risk to a group only "
+                f"where the {row}s with that outcome and flag are all in that group, as a single one is."
+            )
+        elif has_groups:
+            lines.append(f"It saw those for each group as well, which can list each {row}'s groups, risk and outcome.")
+    if not summed:
+        lines.append("With secure sums (--secure), it would see only totals over the clinics.")
+    elif summed["left"]:
+        lines.append(_leavers(summed))
+    return " ".join(lines)
 
 
 def _behind(summed: Findings) -> str:
@@ -89,15 +115,15 @@ def _behind(summed: Findings) -> str:
     return f"{'at least ' if summed['left'] else ''}{summed['smallest_sum']} clinics"
 
 
-def _sums_only(summed: Findings, statistics: str, consequence: str) -> str:
+def _sums_only(summed: Findings, statistics: str) -> str:
     others = summed["colluders"] - 1
-    allies = f", even with the secrets of {others} more {'clinic' if others == 1 else 'clinics'}" if others else ""
-    text = (
-        f"Who took part, and totals over {_behind(summed)}: the number of rows, {statistics}, and the outcomes by "
-        f"risk score. It could subtract its own part, but could not read another clinic's payload{allies}. "
-        f"The totals are exact, so what is rare in a whole total still shows. {consequence}"
+    allies = f", even with the help of {others} more {'clinic' if others == 1 else 'clinics'}" if others else ""
+    return (
+        f"Which clinics took part, and totals over {_behind(summed)}: the number of rows, {statistics}, and the "
+        f"outcomes by risk score. It could subtract its own part, but could not read another clinic's payload{allies}. "
+        f"{_GROUPS_LEAVE_WHOLE if summed['groups'] else ''}"
+        "The totals are exact, so what is rare in a whole total still shows."
     )
-    return f"{text} {_leavers(summed)}" if summed["left"] else text
 
 
 def _leavers(summed: Findings) -> str:
@@ -108,26 +134,47 @@ def _leavers(summed: Findings) -> str:
 
 def _other_clinics(privacy: Findings) -> str:
     if privacy["secure"]:
-        return "The global model after every round, who took part and who left, and the rounded total of all rows."
-    shared = "every other clinic's trees" if privacy["payloads"] == "trees" else "the global model after every round"
-    return f"They saw {shared}, each clinic's rounded weight, and why any payload was set aside."
+        lines = ["The global model after every round, which clinics took part or left, and the total of all rows."]
+    else:
+        shared = "Every clinic's trees" if privacy["payloads"] == "trees" else "The global model after every round"
+        lines = [f"{shared}, each clinic's rounded weight, why any payload was set aside, and the total of all rows."]
+    if privacy["payloads"] == "histograms":
+        lines.append("That total is rounded, but boosting's starting score gives it exactly, and the total of events.")
+    else:
+        lines.append("That total is sent rounded.")
+    if _evaluated(privacy):
+        lines.append(
+            "They also got the figures across all clinics, whose rates are exact enough to give back the counts "
+            "behind them."
+        )
+    return " ".join(lines)
 
 
-def _not_covered(summed: Findings | None, simulated: bool) -> str:
+def _not_covered(summed: Findings | None, row: str, simulated: bool) -> str:
     lines = ["Nothing here has noise, so no patient has a guarantee: the model itself can show whose rows it saw."]
     if summed:
-        lines.append(
+        lines += [
             "Secure sums assume a coordinator that follows the protocol, and passes on the clinics' true keys; every "
-            f"clinic's report must show the session {summed['session'][:16]}. A clinic that lies within a total cannot "
-            "be traced. No cryptographer has reviewed this design."
-        )
+            f"clinic's report must show the session {summed['session'][:16]}.",
+            "A clinic refuses a roster with ids that the platform did not name. Totals from before and after a "
+            f"departure can show what the leaver sent, so a run stops after more than {MAX_EXPOSURES} such departures.",
+            "A clinic that lies within a total cannot be traced. No cryptographer has reviewed this design.",
+        ]
     if simulated:
         lines.append(
             "This is a simulation. Its local and pooled models, its test figures and the clinics' sizes on this page "
             "were worked out from the rows themselves, outside any protection."
         )
+    elif summed:
+        lines.append(
+            "The platform stores this clinic's metrics, log and outputs. They hold its own sizes and figures, rounded "
+            f"and withheld for few rows, and name no {row}. It also gets the figures across all clinics."
+        )
     else:
-        lines.append("This clinic's own figures and log go to the platform, outside any protection.")
+        lines.append(
+            f"This clinic's own figures and log, and the id and risk of each held-out {row}, go to the platform, "
+            "outside any protection."
+        )
     return " ".join(lines)
 
 
