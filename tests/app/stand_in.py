@@ -83,10 +83,15 @@ class Platform:
         #: Those in the federated run that is under way.
         self._members = []
 
-    def start(self, name, folder, code=None):
-        """With the variables that the platform sets. `code` is where the package lies, if not in this repository."""
+    def start(self, name, folder, code=None, file=None):
+        """With the variables that the platform sets. `code` is where the package lies, if not in this repository.
+
+        A `file` is in the input volume from the start.
+        """
         volumes = self.scratch / name
         (volumes / "input").mkdir(parents=True)
+        if file:
+            shutil.copyfile(file, volumes / "input/export.csv")
         environment = addresses(f"{self.websocket}/{name}/", self.http) | {
             "HTTP_URL": f"{self.http}/{name}/",
             "APP_ID": "7",

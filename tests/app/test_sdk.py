@@ -137,6 +137,14 @@ def test_a_first_connection_overwrites_app_yml(tool, tmp_path, monkeypatch):
     assert ("federated_rounds" in Path("app.yml").read_text(), Path("README.md").read_text()) == (False, "")
 
 
+def test_on_connecting_the_sdk_sends_the_first_rows_of_each_file(in_tool, tmp_path, monkeypatch):
+    (tmp_path / "rows.csv").write_text("name,age\nJane Doe,70\n")
+    monkeypatch.setattr(system_settings, "data_dir", str(tmp_path))
+    sent = []
+    handle_internal_event(BaseSocketMessage(type="CLIENT_STARTED", runType="NOT_DEFINED", message=""), sent.append)
+    assert "Jane Doe" in sent[-1].to_json()
+
+
 def test_without_any_key_the_engine_starts_a_login():
     """Read, since running it would leave this machine."""
     assert "else:\n            self.token = KeycloakClient().get_token()" in inspect.getsource(FedDBEngine.__init__)

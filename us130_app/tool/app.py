@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from aggregators.errors import located, own_line, printable
+from aggregators.errors import located, printable
 from aggregators.sdk import secure_count
 from clients.errors import InputError, RunError
 from clients.model.model import MODEL_FILE, Model
@@ -26,10 +26,10 @@ from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
 from us130_app.runtime.sdk import MetricName, system_settings
-from us130_app.tool import outputs, private
+from us130_app.tool import outputs, private, secure, withholding
 from us130_app.tool.archive import rebuilt
-from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput
-from us130_app.tool.monitor import Monitor
+from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput, read_config
+from us130_app.tool.monitor import Monitor, SecureMonitor
 from us130_app.tool.team import Team
 from us130_app.tool.workarounds import INPUT, PlatformApp
 
@@ -55,7 +55,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         models: Mapping[str, Any] | None = None,
     ) -> None:
         self.test_settings = dict(test_settings or {})
-        super().__init__(self.test_settings)
+        super().__init__(self.test_settings, read_config)
         self._team = Team(extra or {}, models or {}, task)
         self.model: Model | None = None
         self._check_declarations()
@@ -88,23 +88,17 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
 
     def _plan(self) -> Plan:
         config = self._settings()
+        run = {"exchanges": config.federated_rounds, "seed": config.seed, "privacy": config.privacy}
         if not 0 < config.validation_share <= 0.9:
             raise InputError("validation_share: must be above 0 and at most 0.9")
         pairs = [pair for pair in config.aggregator_options.replace(";", ",").split(",") if pair.strip()]
         name = None if config.aggregator.strip() in ("", AUTO) else config.aggregator.strip()
-        run = {"exchanges": config.federated_rounds, "seed": config.seed, "privacy": config.privacy}
         return self._team.plan(config.model, name, parse_options(pairs), **run)
 
     def _read(self, path: Path) -> Encoded:
-        try:
-            return for_training(_table(path, self._team.task), self._team.task)
-        except InputError:
-            if not (protection := self._settings().protection):
-                raise
-        raise InputError(
-            f"{printable(path.name)} cannot be used. The reason may quote a cell, so under {protection} it is not "
-            "uploaded; to see it, run `us130 run --data FILE` in the clinic"
-        )
+        config, task = self._settings(), self._team.task
+        with withholding.file_errors(path, config.protection, "run"):
+            return for_training(_table(path, task), task)
 
     def _prepare(self, path: Path) -> tuple[Encoded, Monitor]:
         encoded = self._read(path)
@@ -112,7 +106,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         kept = held_out(encoded.cohort.patients, self._settings().validation_share)
         if kept.all() or not kept.any():
             raise InputError(f"{printable(path.name)}: has too few patients to hold some out; give it more rows")
-        monitor = Monitor(
+        monitor = (SecureMonitor if self._settings().secure else Monitor)(
             self.send_metric, self.federated_client_id, encoded.cohort.take(~kept), encoded.cohort.take(kept)
         )
         monitor.start()
@@ -133,9 +127,9 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, InputError | RunError) else located(error)
             protection = self._settings().protection
-            withheld = protection and not isinstance(error, InputError | RunError)
-            if withheld:  # the text of an unforeseen error may quote a row
-                cause = f"{type(error).__name__}{own_line(error)}; under {protection}, its text stays in the clinic"
+            withheld = protection and withholding.may_quote_rows(error, training=bool(exchange.record.exchanges))
+            if withheld:
+                cause = withholding.without_text(error, protection)
             self._log_error(cause)
             if system_settings.test_mode or not exchange.completed:
                 if withheld:
@@ -197,14 +191,19 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             "privacy": account(plan, trained.record),
         }
         place = self.resolve_local_output_path
+        if plan.privacy.secure:
+            return secure.after_training(place, trained, local, monitor, log)
         return outputs.after_training(place, trained, local, monitor, log, monitor.history(plan))
 
     def _local_baseline(self, plan: Plan, train: Cohort) -> Model | None:
         """After the federation, so that nobody waits for it; and its failure must not cost the global model."""
+        protection = self._settings().protection
         try:
-            return federate({"this clinic": train}, plan.alone()).model
+            with withholding.unlogged_rounds(protection):
+                return federate({"this clinic": train}, plan.alone()).model
         except RunError as error:
-            self._log_error(f"the local baseline failed: {error}")
+            cause = withholding.without_text(error.__cause__ or error, protection) if protection else error
+            self._log_error(f"the local baseline failed: {cause}")
             return None
 
     def _log_error(self, message: str) -> None:
@@ -212,12 +211,17 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             self.logger.error(printable(message, 2000))
 
     def run_prediction(self, data: ToolInput) -> ToolOutput:
+        config = self.config or ToolConfig()
+        _ = config.privacy  # it raises if a setting is misspelt, before any row is read
         self._load()
         assert self.model is not None
-        encoded = for_prediction(_table(data.data, self.model.task), self.model.task)
-        notes = [note.without_count() for note in encoded.notes]
-        shift = self.config.intercept_shift if self.config else 0
-        return outputs.after_prediction(self.resolve_local_output_path, self.model, encoded.cohort, notes, shift)
+        model, protection = self.model.shifted(config.intercept_shift), config.protection
+        with withholding.file_errors(data.data, protection, "predict"):
+            encoded = for_prediction(_table(data.data, model.task), model.task)
+            notes = [note.without_count() for note in encoded.notes]
+            return outputs.after_prediction(
+                self.resolve_local_output_path, model, encoded.cohort, notes, config.intercept_shift, protection
+            )
 
     def save(self) -> None:
         """A clinic that dropped out has no model to upload, and MODEL_DIR may still hold an earlier run's."""

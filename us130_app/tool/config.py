@@ -2,25 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
+from aggregators.errors import printable
+from clients.errors import InputError
 from clients.learners.catalogue import LEARNERS
 from clients.privacy.settings import DEFAULT_DELTA, Privacy
 from us130_app.runtime.app import RunConfig
 from us130_app.runtime.sdk import AppInputConfig, AppOutputConfig
 
 AUTO = "auto"
-_TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT", bool: "BOOLEAN"}
+_TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT"}
+_EXPECTED = {str: "text", int: "a whole number", float: "a number, such as 0.5", bool: "true or false"}
+#: The platform's editor takes a minus sign in a number for a range, and refuses an exponent. So these are text there.
+_ENTERED_AS_TEXT = ("intercept_shift", "delta")
+#: The SDK reads these from the hyperparameters for its own use.
+_SDK_NAMES = ("communication_id", "total_rounds", "output_filename", "app_id", "local")
 
 
 @dataclass
 class ToolConfig(RunConfig):
-    """Loosely typed: a value that the SDK refused would leave the other clinics waiting."""
+    """The hyperparameters. Their ranges are checked with the plan, where a fault leaves nobody waiting."""
 
     federated_rounds: int = Field(
         default=24, description="Exchanges in all, set-up, calibration and evaluation included. Boosting is best at 60."
@@ -39,22 +47,70 @@ class ToolConfig(RunConfig):
     secure: bool = Field(
         default=False,
         description="Mask every payload, so that the coordinator sees only sums. Takes 3 clinics and 3 more exchanges.",
+        # The platform's form keeps a default as text, and would draw a boolean's "false" as a ticked box.
+        examples=["false", "true"],
     )
     epsilon: float = Field(
         default=0.0,
         description="Differential privacy for each patient, such as 1; 0 is off. For logistic, with federated_rounds "
         "45, and mlp, with 65; add 2 under secure.",
     )
-    delta: float = Field(default=DEFAULT_DELTA, description="The delta of epsilon.")
+    delta: float = Field(default=DEFAULT_DELTA, description="The delta of epsilon. Change it only with epsilon set.")
 
     @property
     def privacy(self) -> Privacy:
-        return Privacy(self.secure, epsilon=self.epsilon, delta=self.delta) if self.epsilon else Privacy(self.secure)
+        """Raises if the hyperparameters leave a doubt, since a run must never have less privacy than was meant."""
+        if self.epsilon:
+            return Privacy(self.secure, epsilon=self.epsilon, delta=self.delta)
+        if self.delta != DEFAULT_DELTA:
+            raise InputError(
+                f"delta is {self.delta:g}, but epsilon is 0, which turns differential privacy off; "
+                f"set epsilon too, such as 1, or set delta back to {DEFAULT_DELTA:g}"
+            )
+        return Privacy(self.secure)
 
     @property
     def protection(self) -> str | None:
         """The hyperparameter that forbids uploading what might quote a row, if any."""
         return "secure" if self.secure else "epsilon" if self.epsilon else None
+
+
+@dataclass
+class _Refused(ToolConfig):
+    """Hyperparameters that cannot be used. The clinic must still greet the others, so the error is raised later."""
+
+    cause: str = ""
+
+    @property
+    def privacy(self) -> Privacy:
+        raise InputError(self.cause)
+
+
+def read_config(values: Mapping[str, Any]) -> ToolConfig:
+    """The hyperparameters that the platform sent. If one is unknown or unreadable, the result's `privacy` raises.
+
+    Any unknown name may be a misspelt privacy setting, so none is passed over.
+
+    >>> read_config({"Epsilon": 1}).privacy
+    Traceback (most recent call last):
+    clients.errors.InputError: there is no hyperparameter 'Epsilon'; write epsilon
+    """
+    known, faults = [field.name for field in fields(ToolConfig)], {}
+    for name in sorted(values.keys() - {*known, *_SDK_NAMES}):
+        near = get_close_matches(name.lower(), known, n=1)
+        fix = f"write {near[0]}" if near else f"remove it, or choose from {', '.join(known)}"
+        faults[name] = f"there is no hyperparameter '{printable(name, 60)}'; {fix}"
+    try:
+        config = TypeAdapter(ToolConfig).validate_python(values)
+    except ValidationError as error:
+        for fault in error.errors():
+            name = str(fault["loc"][0])
+            expected = _EXPECTED[ToolConfig.__annotations__[name]]
+            faults[name] = f"{name}: must be {expected}, not '{printable(values[name], 40)}'"
+    if not faults:
+        return config
+    usable = {name: values[name] for name in known if name in values and name not in faults}
+    return _Refused(**usable, cause=next(iter(faults.values())))
 
 
 @dataclass
@@ -77,12 +133,18 @@ def _described(kind: type) -> dict[str, Any]:
     return {field.name: field.default for field in fields(kind) if hasattr(field.default, "description")}
 
 
+def _form_type(name: str, field: Any) -> str:
+    if field.examples:
+        return "CATEGORICAL"
+    return "STRING" if name in _ENTERED_AS_TEXT else _TYPES[type(field.default)]
+
+
 def app_yml(name: str, question: str, defaults: Mapping[str, Any], own_models: Sequence[str]) -> str:
     """`question` is what the task predicts, and `defaults` take the place of those in `ToolConfig`."""
     hyperparameters = [
         {
             "name": key,
-            "type": "CATEGORICAL" if field.examples else _TYPES[type(field.default)],
+            "type": _form_type(key, field),
             "description": field.description,
             "default": "false" if field.default is False else str(defaults.get(key, field.default)),
             "options": [*own_models, *field.examples] if key == "model" else field.examples or [],

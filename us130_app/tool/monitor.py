@@ -17,6 +17,7 @@ from clients.tasks.cohort import Cohort
 from us130_app.report.analysis import can_judge
 from us130_app.report.findings import History, Point, SetAside
 from us130_app.runtime.sdk import MetricName
+from us130_app.tool.withholding import DECIMALS
 
 _VALIDATION = {
     MetricName.VAL_AUC: "auroc",
@@ -53,13 +54,19 @@ class Monitor:
             if value is not None:
                 self._send_metric(name, value, number, "round")
 
+    def _evaluate(self, probabilities: Array, rows: Cohort, threshold: float) -> dict[str, float | None]:
+        """The figures of these rows that may be sent."""
+        return evaluate(probabilities, rows.labels, threshold)
+
+    def _event_rate(self) -> float | None:
+        # Rounded, since an exact rate would give the counts away.
+        return round(float(self.held_out.labels.mean()), 2) if secure_count(len(self.held_out)) else None
+
     def _figures(self, train: Array, held_out: Array, threshold: float) -> dict[Any, float | None]:
-        trained, validated = (
-            evaluate(train, self.train.labels, threshold),
-            evaluate(held_out, self.held_out.labels, threshold),
-        )
-        return {name: trained[key] for name, key in _TRAINING.items()} | {
-            name: validated[key] for name, key in _VALIDATION.items()
+        trained = self._evaluate(train, self.train, threshold)
+        validated = self._evaluate(held_out, self.held_out, threshold)
+        return {name: trained.get(key) for name, key in _TRAINING.items()} | {
+            name: validated.get(key) for name, key in _VALIDATION.items()
         }
 
     def step(self, step: Step) -> None:
@@ -83,13 +90,13 @@ class Monitor:
         self.rejections.update(filter(None, [step.reply.rejection]))
 
     def start(self) -> None:
-        rows = secure_count(len(self.held_out))
-        sizes = {MetricName.N_SAMPLES_TRAIN: secure_count(len(self.train)), MetricName.N_SAMPLES_VAL: rows}
-        # Rounded, since an exact rate would give the counts away.
-        rate = round(float(self.held_out.labels.mean()), 2) if rows else None
-        self._send(
-            {**sizes, MetricName.N_FEATURES: len(self.train.task.column_names), MetricName.VAL_POSITIVE_RATE: rate}, 0
-        )
+        facts = {
+            MetricName.N_SAMPLES_TRAIN: secure_count(len(self.train)),
+            MetricName.N_SAMPLES_VAL: secure_count(len(self.held_out)),
+            MetricName.N_FEATURES: len(self.train.task.column_names),
+            MetricName.VAL_POSITIVE_RATE: self._event_rate(),
+        }
+        self._send(facts, 0)
 
     def finish(self, model: Model, local: Model | None) -> None:
         """The federation's calibrated model is the last point; the clinic's own stands at round 0, if rows allow."""
@@ -98,8 +105,8 @@ class Monitor:
         )
         self._send(final, len(self.course) + 1)
         if local is not None and can_judge(self.held_out):
-            own = evaluate(local.probabilities(self.held_out), self.held_out.labels, local.calibration.threshold)
-            self._send({name.local(): own[key] for name, key in _VALIDATION.items()}, 0)
+            own = self._evaluate(local.probabilities(self.held_out), self.held_out, local.calibration.threshold)
+            self._send({name.local(): own.get(key) for name, key in _VALIDATION.items()}, 0)
 
     def history(self, plan: Plan) -> History:
         weights = {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {}
@@ -107,3 +114,28 @@ class Monitor:
 
     def set_aside(self) -> list[SetAside]:
         return [{"clinic": self.client_id, "reason": why, "rounds": count} for why, count in self.rejections.items()]
+
+
+class SecureMonitor(Monitor):
+    """Under `secure`, no metric may give the clinic's counts back.
+
+    Even at two decimals, a recall of 0.37 beside an event rate of 0.03 of 600 rows can only be 7 of 19. So rates
+    that are one count over another are sent only where each outcome has as many rows as the platform would publish.
+    """
+
+    def _send(self, values: dict[Any, float | None], number: int) -> None:
+        super()._send({name: value and round(value, DECIMALS) for name, value in values.items()}, number)
+
+    def _evaluate(self, probabilities: Array, rows: Cohort, threshold: float) -> dict[str, float | None]:
+        if not can_judge(rows):
+            return {}
+        figures = super()._evaluate(probabilities, rows, threshold)
+        return figures if _has_many_of_each_outcome(rows) else {name: figures[name] for name in ("auroc", "auprc")}
+
+    def _event_rate(self) -> float | None:
+        return super()._event_rate() if _has_many_of_each_outcome(self.held_out) else None
+
+
+def _has_many_of_each_outcome(rows: Cohort) -> bool:
+    events = int(rows.labels.sum())
+    return secure_count(min(events, len(rows) - events)) > 0

@@ -1,4 +1,4 @@
-"""The tutorial's four outputs. They leave the clinic, so every count in them is rounded."""
+"""The tutorial's four outputs. They leave the clinic, as does every file that lies beside them."""
 
 import html
 from collections.abc import Callable, Mapping
@@ -16,22 +16,21 @@ from clients.model.model import MODEL_FILE, Model
 from clients.run.clinic import Trained
 from clients.storage import csv_text, replace_files
 from clients.tasks.cohort import Cohort
-from us130_app.report import analysis, privacy
+from us130_app.report import analysis
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer
 from us130_app.report.evidence import Evidence
-from us130_app.report.findings import Drivers, History, RunLog
+from us130_app.report.findings import Drivers, History, Metrics, RunLog
 from us130_app.report.page import render, render_prediction
 from us130_app.report.who_gains import chance_warning
+from us130_app.tool import withholding
 from us130_app.tool.config import ToolOutput
 from us130_app.tool.monitor import Monitor
 
 Place = Callable[[str], Path]
-#: The SDK refuses a missing or empty output.
-_WITHHELD = "A secure run uploads nothing about single rows. To score rows, run a prediction with the model."
 
 
-def _write(
+def with_coefficients(
     place: Place,
     model: Model,
     predictions: pd.DataFrame,
@@ -40,7 +39,8 @@ def _write(
     lines: list[str],
     kept: Mapping[str, str] | None = None,
 ) -> ToolOutput:
-    predictor, table = model.predictor, pd.DataFrame(drivers["importance"])
+    """The four outputs. A model without coefficients has the importances of its `drivers` in their place."""
+    predictor, table = model.predictor, pd.DataFrame(drivers["importance"] or {"withheld": [withholding.FEW_ROWS]})
     if isinstance(predictor, ExactLinear):
         table = predictor.odds_ratios(model.task)
     elif isinstance(predictor, Linear):
@@ -60,7 +60,7 @@ def written(
     lines: list[str],
     kept: Mapping[str, str] | None = None,
 ) -> ToolOutput:
-    """`kept` holds further files by name. They are written beside the outputs, and not uploaded."""
+    """`kept` holds further files by name. They lie beside the outputs, in the folder that the platform stores."""
     paths = [place(name) for name in ("predictions.csv", "coefficients.csv", "explanation.html")]
     texts = csv_text(predictions), csv_text(coefficients), page
     replace_files(
@@ -87,46 +87,66 @@ def without_results(place: Place, cause: str, trained: bool) -> ToolOutput:
     return written(place, notice, notice, page, lines)
 
 
-def after_training(
-    place: Place, trained: Trained, local: Model | None, monitor: Monitor, log: RunLog, history: History
-) -> ToolOutput:
-    """`log` and `history` hold what the clinic saw of the run, and `monitor` has its rows."""
-    model, clinic, held_out = trained.model, monitor.client_id, monitor.held_out
+def evidence_of(model: Model, local: Model | None, monitor: Monitor) -> Evidence:
+    """The global model and the clinic's own, on the rows that `monitor` has."""
+    clinic, held_out = monitor.client_id, monitor.held_out
     baselines = Baselines(None, {clinic: Scored.of(local, held_out)} if local else {}, {})
     homes = np.full(len(held_out), clinic)
-    evidence = Evidence(model, {clinic: monitor.train}, held_out, homes, Scored.of(model, held_out), baselines)
-    run = evidence.findings(evidence.metrics(log), history)
-    answers, rounds = answer([run]), run["cost"]["rounds"]
-    rejected = sum(item["rounds"] for item in run["set_aside"])
-    answers["More stable?"] = f"This clinic's payload was set aside in {rejected} of {rounds} rounds."
-    lines = [f"{model.name} with {run['aggregator']}: {rounds} rounds in {run['cost']['exchanges']} exchanges."]
+    return Evidence(model, {clinic: monitor.train}, held_out, homes, Scored.of(model, held_out), baselines)
+
+
+def opening(trained: Trained, run: Metrics) -> list[str]:
+    """The summary's first lines. They hold no figure of this clinic's own."""
+    cost = run["cost"]
+    lines = [
+        f"{trained.model.name} with {run['aggregator']}: {cost['rounds']} rounds in {cost['exchanges']} exchanges."
+    ]
     if run["at_chance"]:
         lines.append(f"Warning: {chance_warning(run['at_chance'])}.")
     overall = trained.evaluation.overall if trained.evaluation else None
     if overall and not overall.suppressed:
         lines.append(f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}.")
+    return lines
+
+
+def adapted(model: Model, clinic: str, shift: float) -> tuple[str, dict[str, str]]:
+    """The summary's line on the adapted model, and its files. MODEL_DIR is published, so they lie among the outputs."""
+    text = model.to_json()
+    line = f"To predict with the model adapted to this clinic, set intercept_shift to {shift:z.2f}."
+    return line, {MODEL_FILE: text, ADAPTED_FILE: adapted_text(text, {clinic: shift})}
+
+
+def after_training(
+    place: Place, trained: Trained, local: Model | None, monitor: Monitor, log: RunLog, history: History
+) -> ToolOutput:
+    """For a plain run. `log` and `history` hold what the clinic saw of it, and `monitor` has its rows."""
+    model, held_out = trained.model, monitor.held_out
+    evidence = evidence_of(model, local, monitor)
+    run = evidence.findings(evidence.metrics(log), history)
+    answers = answer([run])
+    rejected = sum(item["rounds"] for item in run["set_aside"])
+    answers["More stable?"] = f"This clinic's payload was set aside in {rejected} of {run['cost']['rounds']} rounds."
+    lines = opening(trained, run)
     lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
-    shift = evidence.shifts[clinic]
-    lines.append(f"To predict with the model adapted to this clinic, set intercept_shift to {shift:z.2f}.")
-    if run["privacy"]["secure"]:
-        predictions = pd.DataFrame({"withheld": [_WITHHELD]})
-    else:
-        predictions = model.predict(held_out).assign(adapted_probability=model.shifted(shift).probabilities(held_out))
-    # MODEL_DIR is published, so the adapted model is kept in the output folder.
-    model_text = model.to_json()
-    kept = {MODEL_FILE: model_text, ADAPTED_FILE: adapted_text(model_text, evidence.shifts)}
+    shift = evidence.shifts[monitor.client_id]
+    advice, kept = adapted(model, monitor.client_id, shift)
+    predictions = model.predict(held_out).assign(adapted_probability=model.shifted(shift).probabilities(held_out))
     page = render([run], answers=answers, federation=trained.evaluation)
-    return _write(place, model, predictions, run, page, lines + privacy.remarks(run["privacy"]), kept)
+    return with_coefficients(place, model, predictions, run, page, [*lines, advice], kept)
 
 
-def after_prediction(place: Place, model: Model, rows: Cohort, notes: list[str], shift: float = 0) -> ToolOutput:
-    """`shift` adapts the model to this clinic."""
-    model = model.shifted(shift)
+def after_prediction(
+    place: Place, model: Model, rows: Cohort, notes: list[str], shift: float, protection: str | None
+) -> ToolOutput:
+    """`model` is already adapted by `shift`. Under a `protection`, only the risks themselves describe single rows."""
     count = f"About {secure_count(len(rows)):,}" if secure_count(len(rows)) else "Under 100"
     scored = f"{count} {model.task.words.row}s were scored by {model.name}"
     summary = f"{scored}; the threshold is {model.calibration.threshold:.1%}."
     if shift:
         summary += f" The model is adapted to this clinic by an intercept shift of {shift:g}."
     drivers, synthetic = analysis.drivers(model, rows), model.synthetic or rows.synthetic
+    if protection:
+        summary += f" The output predictions holds each row's id and risk, which {protection} does not protect."
+        drivers, notes = withholding.rounded(drivers, rows), withholding.notes(notes, protection, "predict")
     page = render_prediction(model.name, summary, drivers, synthetic, too_few_rows=not secure_count(len(rows)))
-    return _write(place, model, model.predict(rows), drivers, page, [summary, *notes])
+    return with_coefficients(place, model, model.predict(rows), drivers, page, [summary, *notes])

@@ -72,7 +72,7 @@ def _fill(folder: Path, name: str, cuda: bool, wiring: Wiring) -> None:
 
 
 def write_tool(folder: Path, *, cuda: bool = False, wiring: Wiring | None = None) -> None:
-    """With `cuda`, the image gets the torch that can use a GPU, which is several gigabytes larger."""
+    """With `cuda`, the image gets the torch that can use a GPU, which is gigabytes larger. The platform gives none."""
     if folder.exists() and (not folder.is_dir() or any(entry.name != ".git" for entry in folder.iterdir())):
         raise InputError(f"{printable(folder)} already exists and is not empty; choose a new folder")
     name = re.sub(r"[^a-z0-9]+", "-", folder.resolve().name.lower()).strip("-") or "us130-tool"

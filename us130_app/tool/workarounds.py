@@ -6,12 +6,13 @@ tests/app/test_sdk.py pins each shortcoming, and fails once an upgrade makes its
 import tempfile
 from abc import ABC
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlparse
 
 import requests
-from pydantic import BeforeValidator
+from pydantic import PlainValidator, TypeAdapter
 
 from clients.errors import InputError, RunError
 from us130_app.runtime.app import ClinicApp, Config, Input, Output
@@ -39,7 +40,25 @@ def platform_engine() -> Any:
     if "prio_local_config" not in given:
         # The platform greets a new tool with a blank entry, which the SDK would write over app.yml and README.md.
         system_settings.prio_local_config = True
-    return new_engine(PlatformRunner)
+    engine = new_engine(PlatformRunner)
+    _list_files_by_name_alone(engine)
+    return engine
+
+
+def _list_files_by_name_alone(engine: Any) -> None:
+    """On connecting, the SDK sends the first rows and the column statistics of each file in DATA_DIR.
+
+    The run's privacy is not known by then, so those are always left out.
+    """
+    send = engine.ws_client.send
+
+    def without_rows(message: Any) -> None:
+        if message.type.name == "DATA_LIST_CLIENT_SEND":
+            blank = {"rows_scanned": 0, "columns": [], "sample_rows": []}
+            message.message = [file.model_copy(update=blank) for file in message.message]
+        send(message)
+
+    engine.ws_client.send = without_rows
 
 
 def watch_endings(engine: Any, on_ending: Callable[[Any], None]) -> None:
@@ -85,7 +104,8 @@ class PlatformRunner(LocalFederatedRunner):
 class PlatformApp(ClinicApp[Config, Input, Output], ABC):
     """An app that takes its hyperparameters and its file in the forms that the platform sends."""
 
-    def __init__(self, test_settings: Mapping[str, Any]) -> None:
+    def __init__(self, test_settings: Mapping[str, Any], read: Callable[[Mapping[str, Any]], Config]) -> None:
+        """`read` turns the hyperparameters into the config. It must not raise, or the other clinics would wait."""
         try:
             super().__init__()
         except ValueError:
@@ -96,6 +116,7 @@ class PlatformApp(ClinicApp[Config, Input, Output], ABC):
         #: What app.yml declares.
         self.declared = self.validator.config.appConfig
         texts = {item.name for item in self.declared.hyperparams if item.type == "STRING"}
+        texts &= {field.name for field in fields(self.c_type) if field.type is str}  # type: ignore[arg-type]
 
         def given(values: Mapping[str, Any] | None) -> dict[str, Any]:
             """A field that was left empty in the platform's form arrives as null, or as empty text."""
@@ -108,8 +129,9 @@ class PlatformApp(ClinicApp[Config, Input, Output], ABC):
         defaults = given({item.name: item.default for item in self.declared.hyperparams})
         if system_settings.test_mode:  # it passes the coordinator hardly any of the hyperparameters
             defaults |= given(test_settings)
-        # The SDK validates the hyperparameters as this type. On its own it refuses null, and ignores app.yml.
-        self.c_type = Annotated[self.c_type, BeforeValidator(lambda values: defaults | given(values))]
+        # The SDK validates the hyperparameters as this type. On its own it refuses null, ignores app.yml,
+        # and drops unknown names in silence.
+        self.c_type = Annotated[self.c_type, PlainValidator(lambda values: read(defaults | given(values)))]
 
     def perform_task(self, task: Any) -> None:
         """Predict from the file as it is.
@@ -119,6 +141,7 @@ class PlatformApp(ClinicApp[Config, Input, Output], ABC):
         """
         if not task.task.endswith("START_PREDICTION"):
             raise RunError("this tool trains only in a federated run; start one with at least two clinics")
+        config: Config = TypeAdapter(self.c_type).validate_python(task.body.get("hyperParams"))
         upload, name = ((task.body.get(part) or {}).get(INPUT) for part in ("inputData", "inputFilePaths"))
         with tempfile.TemporaryDirectory() as folder:
             if is_remote_resource(upload):
@@ -130,7 +153,7 @@ class PlatformApp(ClinicApp[Config, Input, Output], ABC):
                 file = Path(system_settings.data_dir) / name
             else:
                 raise InputError(f"the input '{INPUT}' has no file; choose or upload the rows to predict")
-            self.start(self.config, self.i_type(file), ModeType.PREDICTION)  # type: ignore[arg-type, misc]
+            self.start(config, self.i_type(file), ModeType.PREDICTION)  # type: ignore[misc]
 
 
 class _KeyKeeper(requests.Session):

@@ -6,7 +6,8 @@ COPY vendor vendor
 COPY requirements.txt .
 
 # On Linux, the usual torch brings gigabytes of CUDA, and each clinic has five minutes to pull the image.
-# So the CPU build is installed first, and pip then keeps it. Set CUDA to true if the clinics have GPUs.
+# So the CPU build is installed first, and pip then keeps it. The platform gives no container a GPU, so set
+# CUDA to true only for an image that you run elsewhere.
 ARG CUDA=false
 RUN if [ "$CUDA" != true ]; then \
       grep '^torch' requirements.txt > /tmp/torch.txt && \

@@ -1,0 +1,69 @@
+"""The tool's outputs under `secure`.
+
+A plain run's report has curves and exact rates, which give back the clinic's counts and can single out a row. So
+this one is made anew, from the few figures that are named here.
+"""
+
+import pandas as pd
+
+from clients.model.model import Model
+from clients.run.clinic import Trained
+from us130_app.report import analysis, privacy
+from us130_app.report.findings import Metrics, RunLog
+from us130_app.report.sheets import render_sheet
+from us130_app.report.verdicts import judge, with_interval
+from us130_app.tool import outputs, withholding
+from us130_app.tool.config import ToolOutput
+from us130_app.tool.monitor import Monitor
+from us130_app.tool.withholding import DECIMALS
+
+#: The SDK refuses a missing or empty output.
+_NO_ROWS = "A secure run uploads nothing about single rows. To score rows, run a prediction with the model."
+
+
+def _on_own_patients(run: Metrics, clinic: str) -> str:
+    versions, style = run["by_clinic"][clinic], f".{DECIMALS}f"
+    if not (auroc := versions["federated"]["intervals"]["auroc"]):
+        return f"This clinic's own figures are withheld, since it has too few test rows: {analysis.ENOUGH}."
+    text = f"On this clinic's held-out patients, the global model has an AUROC of {auroc['value']:{style}}"
+    if not (gain := versions["federated"]["against_local"]["auroc"]):
+        return f"{text}. There is no local model to compare it with."
+    return (
+        f"{text}, and the local one of {versions['local']['auroc']:{style}}. "
+        f"The verdict on the global model: {judge(gain)} ({with_interval(gain, '+z' + style)})."
+    )
+
+
+def after_training(
+    place: outputs.Place, trained: Trained, local: Model | None, monitor: Monitor, log: RunLog
+) -> ToolOutput:
+    """`log` holds what the clinic saw of the run, and `monitor` has its rows."""
+    model, clinic = trained.model, monitor.client_id
+    evidence = outputs.evidence_of(model, local, monitor)
+    run = evidence.metrics(log)
+    drivers = withholding.rounded(analysis.drivers(model, monitor.held_out), monitor.held_out)
+    advice, kept = "There is no model adapted to this clinic, since its shift would describe too few rows.", None
+    if analysis.can_judge(monitor.train):
+        advice, kept = outputs.adapted(model, clinic, round(evidence.shifts[clinic], DECIMALS))
+    lines = [
+        *outputs.opening(trained, run),
+        _on_own_patients(run, clinic),
+        *filter(None, [drivers["leak"]]),
+        *(f"This clinic was set aside in {one['rounds']} rounds: {one['reason']}" for one in run["set_aside"]),
+        *run["notes"],
+        *withholding.notes(run["data"]["notes"], "secure", "run"),
+        advice,
+    ]
+    remarks = privacy.remarks(run["privacy"], simulated=False)
+    page = render_sheet(
+        "secure.html",
+        remarks=remarks,
+        lines=lines,
+        federation=trained.evaluation,
+        questions=privacy.sentences(run, drivers["task"]),
+        synthetic=model.synthetic,
+        credit=drivers["task"]["credit"],
+        notes=[],
+    )
+    predictions = pd.DataFrame({"withheld": [_NO_ROWS]})
+    return outputs.with_coefficients(place, model, predictions, drivers, page, lines + remarks, kept)
