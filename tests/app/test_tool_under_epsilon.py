@@ -13,6 +13,7 @@ from clients.tables.table import frame_rows, read_table
 from clients.tasks.encoder import for_training
 from us130_app.tool import private
 from us130_app.tool.app import ReadmissionTool
+from us130_app.tool.config import ToolConfig
 
 pytestmark = pytest.mark.usefixtures("in_tool")
 
@@ -86,3 +87,11 @@ def test_without_patient_ids_the_split_does_not_follow_from_the_file():
     assert not np.array_equal(train.encounters, again.encounters)
     with pytest.raises(InputError, match="has no id"):
         split(Task([Number("x")], "y", patient="id"))
+
+
+@pytest.mark.parametrize("epsilon", [0, 1])
+def test_the_file_is_read_cell_by_cell_under_epsilon_alone(epsilon, files, monkeypatch):
+    monkeypatch.setattr("us130_app.tool.app.for_training", lambda table, task, private=False: private)
+    tool = ReadmissionTool()
+    tool.config = ToolConfig(epsilon=epsilon)
+    assert tool._read(files["a"]) is bool(epsilon)

@@ -98,7 +98,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
     def _read(self, path: Path) -> Encoded:
         config, task = self._settings(), self._team.task
         with withholding.file_errors(path, config.protection, "run"):
-            return for_training(_table(path, task), task)
+            return for_training(_table(path, task), task, private=bool(config.epsilon))
 
     def _prepare(self, path: Path) -> tuple[Encoded, Monitor]:
         encoded = self._read(path)
