@@ -96,11 +96,11 @@ def test_a_prediction_takes_the_hyperparameters_of_its_task(predict, frame):
 
 
 @pytest.mark.parametrize("protection", [{"secure": "true"}, {"epsilon": 1}])
-def test_a_protected_prediction_quotes_no_cell_and_names_no_row(protection, predict, frame):
+def test_a_protected_prediction_quotes_no_cell_and_no_note(protection, predict, frame):
     odd = frame[:50].assign(race=["Asian"] * 40 + ["Martian"] + ["Asian"] * 9)
-    assert "row 42" in predict(odd).report
+    assert "unknown values" in predict(odd).report
     report = predict(odd, **protection).report
-    assert ("row 42" in report, "There are notes" in report) == (False, True)
+    assert ("unknown values" in report, "There are notes" in report) == (False, True)
     bad = frame[:50].assign(age="Jane Doe")
     with pytest.raises(InputError, match="Jane Doe"):
         predict(bad)

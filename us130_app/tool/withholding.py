@@ -70,11 +70,11 @@ def unlogged_rounds(protection: str | None) -> Iterator[None]:
 
 
 def notes(on_the_file: list[str], protection: str, command: str) -> list[str]:
-    """In place of the reader's notes, which point to rows and to rare values."""
+    """In place of the reader's notes, which can show that a clinic has some rare value."""
     if not on_the_file:
         return []
     return [
-        f"There are notes on this clinic's file. They may point to rows, so under {protection} they are not "
+        f"There are notes on this clinic's file. They may tell of single rows, so under {protection} they are not "
         f"uploaded; to see them, run `us130 {command}` on the file in the clinic."
     ]
 
