@@ -37,6 +37,60 @@ def shorten_training():
 shorten_training()
 """
 
+#: By notebook, what its text says of its cells, as expressions in their variables. `auroc` is of a result.
+CLAIMS = {
+    "1": ['[line["accepted"] for line in reply["report"]["clients"]] == [True] * 5 + [False]'],
+    "2": ["np.abs(pooled - by_age).max() < 1e-6", 'figures["boosting"]["exchanges"] == 59'],
+    "3": [
+        'drift.iloc[:, 1]["FedAvg"] > 1.3 * drift.iloc[:, 1]["FedAvg, on like clinics"]',
+        '(skewed.by_clinic()["observed_expected"].unstack() - 1).abs().mean()[["adapted", "federated"]].idxmin()'
+        ' == "adapted"',
+    ],
+    "4": [
+        '[rule for rule, run in results["sign-flip"].items() if auroc(run) < 0.55] == ["mean"]',
+        'results["sign-flip"]["multi_krum"].weights().iloc[:, :2].sum().sum() == 0',
+    ],
+    "5": [
+        '[name for name, run in results.items() if run.metrics["federated"]["mean_probability"] > 0.16] == ["mean"]',
+        'explain(results["fedcrf"]).notna().any().all()',
+    ],
+    "6": [
+        'abs(auroc(result) - result.metrics["pooled"]["auroc"]) < 0.02',
+        'shares.loc[rates.idxmax(), "weight under fair"] > 1.5 * shares.loc[rates.idxmax(), "share of the rows"]',
+        'shares.loc[rates.idxmin(), "weight under fair"] < 0.5 * shares.loc[rates.idxmin(), "share of the rows"]',
+        "auroc(beaten) < 0.55",
+    ],
+    "7": [
+        "abs(auroc(after) - auroc(before)) < 0.01",
+        "auroc(leaky) > auroc(honest) + 0.2",
+        '(honest.metrics["leaks"], leaky.metrics["leaks"]) == ([], ["stays"])',
+    ],
+    "8": [
+        'found["plain payloads"] > 0 == found["masked payloads"] == found["all but one, added up"]',
+        'found["the total"] == 0',
+        "np.abs(secure_coefficients - coefficients).max() < 1e-6",
+    ],
+}
+#: The same for the solutions, as far as it shows in two rounds on few rows.
+SOLUTION_CLAIMS = {
+    "1": ['(aurocs["5 clinics"] - aurocs["30 clinics"]).idxmax() == "local (mean)"'],
+    "4": ["(run.weights().iloc[:, :3].sum(axis=1) > 0).all()"],
+    "5": ['table.iloc[0]["weight under fedcrf"] < 0.8 * table.iloc[0]["weight under mean"]'],
+    "6": [
+        'defended.weights()[defended.metrics["attack"]["clinics"]].eq(0).all().all()',
+        "auroc(defended) > auroc(beaten) + 0.05",
+    ],
+}
+
+
+def checks(claims):
+    """A cell that fails, and names the claims that do not hold."""
+    return new_code_cell(
+        'auroc = lambda result: result.metrics["federated"]["auroc"]\n'
+        f"untrue = [claim for claim in {claims!r} if not eval(claim, globals())]\n"
+        "assert not untrue, untrue"
+    )
+
 
 @pytest.fixture(scope="module")
 def run_cells(tmp_path_factory):
@@ -67,7 +121,18 @@ def test_every_exercise_is_followed_by_a_folded_solution(path):
 
 
 @each_notebook
-def test_a_notebook_is_stored_clean_and_runs_quietly_with_its_plots_and_solutions(path, run_cells, tmp_path, request):
+def test_a_change_of_partition_is_announced(path):
+    """Otherwise a reader puts the change in the figures down to whatever else the cell changes."""
+    first, text = None, ""
+    for cell in nbformat.read(path, as_version=4).cells:
+        text += cell.source if cell.cell_type == "markdown" and not SOLUTION.fullmatch(cell.source) else ""
+        for count, scheme in re.findall(r'partition\(data, (\w+)(?:, "([\w-]+)")?\)', cell.source):
+            first = first or scheme or "iid"
+            assert count == "1" or (scheme or "iid") == first or f'`"{scheme or "iid"}"`' in text
+
+
+@each_notebook
+def test_a_notebook_is_stored_clean_runs_quietly_and_shows_what_its_text_says(path, run_cells, tmp_path, request):
     if "TEST_MODE" in path.read_text(encoding="utf-8"):
         request.getfixturevalue("test_mode_lock")
     cells = nbformat.read(path, as_version=4).cells
@@ -75,10 +140,11 @@ def test_a_notebook_is_stored_clean_and_runs_quietly_with_its_plots_and_solution
     run_cells([new_code_cell(AFRESH.format(folder=str(tmp_path)))])
     outputs = run_cells(cells)
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    run_cells([new_code_cell(FEW_ROUNDS)])
+    run_cells([checks(CLAIMS[path.name[0]]), new_code_cell(FEW_ROUNDS)])
     for solution in filter(None, (SOLUTION.fullmatch(cell.source) for cell in cells)):
         shown = run_cells([new_code_cell(solution[1])])
         assert shown, "a solution must show something"
         outputs += shown
+    run_cells([checks(SOLUTION_CLAIMS.get(path.name[0], []))])
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert list(tmp_path.iterdir()) == []
