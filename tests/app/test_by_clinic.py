@@ -81,12 +81,15 @@ def test_a_clinic_that_gains_on_everyones_patients_and_loses_on_its_own_is_told_
     verdicts = result.by_clinic().xs("federated", level="version")["verdict"]
     assert list(verdicts[list(CLINICS)]) == ["worse", "no clear difference", "worse", "too few patients to tell"]
     assert result.by_clinic().loc["tiny"].drop(columns="verdict").isna().all(axis=None)
-    for shown in (repr(result), (folder / "report.html").read_text()):
-        assert (
-            "a clear gain for 0, a clear loss for 2, no clear difference for 1, and too few patients to tell for 1"
-            in shown
-        )
-        assert "With the clinic left out of training, the mean gain is -0." in shown
+    said, page = repr(result), (folder / "report.html").read_text()
+    assert (
+        "a clear gain for 0, a clear loss for 2, no clear difference for 1, and too few patients to tell for 1" in said
+    )
+    assert "<td>0</td><td>2</td><td>1</td><td>1</td>" in page
+    assert "With the clinic left out of training, the mean gain is -0." in said
+    for shown in (said, page):
+        assert "the average of the 3 clinics with test patients enough" in shown
+        assert "It is a clear loss for north and south." in shown
         assert "no better than chance on the rows of south;" in shown
 
 

@@ -67,6 +67,10 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
         folded.figures = page.querySelector('.phone-fold table').checkVisibility();
         page.querySelectorAll('details').forEach(fold => fold.open = true);
         document.title = JSON.stringify({
+        hidden: [...page.querySelectorAll('.scroll')].filter(box => {
+            box.scrollLeft = 9999;
+            const left = one => one.getBoundingClientRect().left;
+            return left(box.querySelector('tbody tr > *')) < left(box) - 1 }).length,
         overflow: root.scrollWidth - root.clientWidth,
         images: [...page.images].map(image => image.naturalWidth && image.width),
         answer: page.querySelector('dd').getBoundingClientRect().top, ...folded})"""
@@ -87,6 +91,7 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
     ).stdout
     seen = json.loads(re.search(r"<title>(.*)</title>", page)[1])
     assert seen["overflow"] == 0
+    assert seen["hidden"] == 0, "a table's first column stays in view"
     # Two lead the page. Each run has six in its fold, and its course if that moves; no run's weights change.
     runs = json.loads((folder / "report.json").read_text())["runs"]
     moving = sum(np.ptp([point["auroc"] for point in run["course"]]) > 0.001 for run in runs)
@@ -104,9 +109,8 @@ def test_the_pages_counts_are_those_of_by_clinic(folder):
         for run in content["runs"]
     ]
     counts = [(sum(one["low"] > 0 for one in own), sum(one["high"] < 0 for one in own)) for own in gains]
-    assert re.findall(r"<td>(\d) / (\d) of 3</td>", page) == [(str(won), str(lost)) for won, lost in counts]
-    won, lost = np.sum(counts, axis=0)
-    assert f"Of 9 pairs of a clinic and a model, there is a clear gain for {won}, a clear loss for {lost}" in page
+    table = re.search(r'(?s)<table id="counts">.*?</table>', page)[0]
+    assert re.findall(r"</th><td>(\d)</td><td>(\d)</td>", table) == [(str(won), str(lost)) for won, lost in counts]
     assert content["runs"][0].keys() >= Findings.__required_keys__
     assert content["runs"][0].keys() <= Findings.__annotations__.keys()
 
@@ -179,7 +183,7 @@ def test_the_answer_follows_the_interval(ours, theirs, opening, dataset):
     text = answer([findings(test, scored(test, ours, 0), scored(test, theirs, 1))])["Better?"]
     assert text.startswith(opening)
     assert f"AUROC {roc_auc_score(test.labels, scored(test, ours, 0).probabilities):.3f}" in text
-    assert "Against pooling all rows in one place, there is no clear difference" in text
+    assert text.count(". ") <= 1
 
 
 def test_a_handful_of_test_rows_gives_no_verdict(dataset):

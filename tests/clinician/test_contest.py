@@ -82,6 +82,18 @@ def test_the_figures_are_scikit_learns_and_ties_share_a_rank(score):
         assert "secure sums; epsilon 1, delta 1e-06" in shown
 
 
+def test_ranks_count_the_entries_above_though_ties_do_not_chain(score):
+    weights = {name: [1, weight] for name, weight in zip("abcdef", (1, 1.5, 1.8, 2.2, 3, -1), strict=True)}
+    Path("empty").mkdir()
+    board, page, output = score(*(entry(name, own) for name, own in weights.items()), "empty")
+    ranked = board.drop("empty").fillna({"behind": ""})
+    assert any(rank != 1 + len(behind.split()) for rank, behind in zip(ranked["rank"], ranked["behind"], strict=True))
+    for name, rank in ranked["rank"].items():
+        assert rank == 1 + (ranked["rank"] < rank).sum()
+        assert not set(ranked["behind"][name].split("; ")) & set(ranked.index[ranked["rank"] >= rank])
+    assert all("Not scored, and so not ranked: empty." in shown for shown in (page.partition("<table>")[0], output))
+
+
 def test_the_paired_interval_is_delongs_and_copies_of_a_patients_row_do_not_narrow_it():
     rows = rows_of(1000)
     labels, scores = (

@@ -14,7 +14,15 @@ from us130_app.contest import leaderboard, scoring
 from us130_app.contest.entries import Code
 from us130_app.report.answer import SYNTHETIC_NOTICE
 from us130_app.report.sheets import replaceable
+from us130_app.report.verdicts import ends
 from us130_app.simulation.folder import require_writable
+
+_STATED = ("exchanges", "privacy", "possible_leak")
+
+
+def _versus_best(line: dict[str, Any]) -> str:
+    value, low, high = (line[f"versus_best{end}"] for end in ("", "_low", "_high"))
+    return f"{value:+.4f} ({ends({'value': value, 'low': low, 'high': high}, '+.4f')})"
 
 
 def _each_apart(targets: list[str], load: Callable[[str], Any], notes: list[str]) -> list[Any]:
@@ -58,19 +66,12 @@ def score(runs: list[Path], data: str, out: Path, tasks: list[str], modules: lis
     replace_files(out, texts, lambda: replaceable(out, leaderboard.OPENINGS, data))
     say(leaderboard.about_the_test(board), *on_the_data)
     places = leaderboard.places(board)
-    shown = (
-        "run",
-        "auroc",
-        "versus_best",
-        "versus_best_low",
-        "versus_best_high",
-        "exchanges",
-        "privacy",
-        "possible_leak",
-    )
     table(
-        ["rank", "run", "AUROC", "less the best", "95% from", "to", "exchanges", "privacy", "possible leak"],
-        ([places[line["run"]], *(line[name] for name in shown)] for line in leaderboard.lines(board)),
+        ["rank", "run", "AUROC", "less the highest (95% interval)", "exchanges", "privacy", "possible leak"],
+        (
+            [places[line["run"]], line["run"], line["auroc"], _versus_best(line), *(line[name] for name in _STATED)]
+            for line in leaderboard.lines(board)
+        ),
     )
     say(leaderboard.verdict(board), *(f"Not scored: {name}: {cause}" for name, cause in board.failures.items()))
     if board.test.cohort.synthetic:

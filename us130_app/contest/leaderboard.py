@@ -12,6 +12,7 @@ from us130_app.contest.entries import Entry, Privacy
 from us130_app.contest.ranking import RESAMPLES
 from us130_app.contest.scoring import Board
 from us130_app.report.sheets import render_sheet
+from us130_app.report.verdicts import enumerated, named
 
 TABLE, PAGE = "leaderboard.csv", "leaderboard.html"
 #: How each file begins, which tells it from someone's own file of that name.
@@ -63,7 +64,7 @@ def lines(board: Board) -> list[dict[str, Any]]:
             "auprc": standing.auprc,
             "brier": standing.brier,
         }
-        found.append(figures | _about(board.entries[name]))
+        found.append(figures | _about(board.entries[name]) | {"behind": "; ".join(standing.behind)})
     return found
 
 
@@ -78,11 +79,13 @@ def verdict(board: Board) -> str:
     if len(board.standings) == 1:
         text = f"{first[0]} is the only entry that could be scored."
     elif len(first) > 1:
-        text = f"{', '.join(first[:-1])} and {first[-1]} share first place: no entry is clearly better than them."
+        text = f"{enumerated(first)} share first place: none is clearly better than another."
     elif ties := board.standings[first[0]].ties:
-        text = f"{first[0]} is first, though not clearly better than {', '.join(ties)}."
+        text = f"{first[0]} is first, though not clearly better than {enumerated(ties)}."
     else:
-        text = f"{first[0]} is first, and clearly better than every other entry."
+        text = f"{first[0]} is first, and clearly better than every other scored entry."
+    if board.failures:
+        text += f" Not scored, and so not ranked: {named(list(board.failures), 'run')}."
     if leaking := [name for name in board.standings if board.entries[name].leaks]:
         text += f" POSSIBLE LEAK: a feature of {', '.join(leaking)} can see the future, so the score may be too good."
     return text

@@ -14,7 +14,7 @@ _PERCENTILES = (2.5, 97.5)
 
 @dataclass(frozen=True)
 class Standing:
-    #: One more than the number of entries that are clearly better.
+    #: Entries that tie share a rank, and the next rank skips as many: 1, 1, 3.
     rank: int
     auroc: float
     auprc: float
@@ -25,6 +25,8 @@ class Standing:
     differences: dict[str, tuple[float, float, float]]
     #: The other entries from which it does not clearly differ.
     ties: list[str]
+    #: Those that are clearly better.
+    behind: list[str]
 
 
 def _resampled_aurocs(rankings: list[Ranking], patients: Array) -> Array:
@@ -41,8 +43,9 @@ def standings(probabilities: dict[str, Array], labels: Array, patients: Array) -
     figures = {name: ranking.figures() for name, ranking in rankings.items()}
     names = sorted(rankings, key=lambda name: (-figures[name][0], name))
     resampled = _resampled_aurocs([rankings[name] for name in names], patients)
-    found = {}
-    for name, own in zip(names, resampled, strict=True):
+    found: dict[str, Standing] = {}
+    rank = 1
+    for place, (name, own) in enumerate(zip(names, resampled, strict=True), 1):
         lows, highs = np.percentile(own - resampled, _PERCENTILES, axis=1).tolist()
         differences = {
             other: (figures[name][0] - figures[other][0], low, high)
@@ -50,5 +53,9 @@ def standings(probabilities: dict[str, Array], labels: Array, patients: Array) -
         }
         ties = [other for other, (_, low, high) in differences.items() if low <= 0 <= high and other != name]
         low, high = np.percentile(own, _PERCENTILES).tolist()
-        found[name] = Standing(1 + sum(high < 0 for high in highs), *figures[name], (low, high), differences, ties)
+        behind = [other for other, difference in differences.items() if difference[2] < 0]
+        # It shares the rank of the entries above it, unless one of those is clearly better.
+        if any(other in found and found[other].rank == rank for other in behind):
+            rank = place
+        found[name] = Standing(rank, *figures[name], (low, high), differences, ties, behind)
     return found

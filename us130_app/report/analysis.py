@@ -1,6 +1,5 @@
 """The models compared on all test rows, as plain JSON values."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -105,28 +104,38 @@ def headline(federated: Scored, baselines: Baselines, labels: Array) -> Headline
     }
 
 
-def _resampled(models: list[Scored], labels: Array, groups: dict[str, Array], draws: Array) -> Array:
-    """For each model, the `_COMPARED` figures under each line of `draws`, which says how often each test row counts."""
+def _in_top(probabilities: Array, share: float) -> Array:
+    """For each row, whether it is in the top `share` by risk. Rows that tie at the edge each count in part."""
+    _, level, tied = np.unique(-probabilities, return_inverse=True, return_counts=True)
+    places_left = np.ceil(share * len(probabilities)) - (tied.cumsum() - tied)
+    parts: Array = (places_left / tied).clip(0, 1)[level]
+    return parts
+
+
+def _resampled(models: list[Scored], labels: Array, comparable: list[list[Array]], draws: Array) -> Array:
+    """For each model, the `_COMPARED` figures under each line of `draws`, which says how often each test row counts.
+
+    `comparable` has, for each feature, the rows of each of its groups.
+    """
     events = labels == 1
     weights = draws[:, events].astype(float)
-    members = np.array([rows[events] for rows in groups.values()], bool).reshape(len(groups), int(events.sum()))
-    all_events, groups_events = np.maximum(weights.sum(axis=1), 1), np.maximum(members @ weights.T, 1)
-    # A group's name starts with its feature, and recall is compared among the groups of one feature.
-    features = np.array([name.partition(":")[0] for name in groups])
-    comparable = [features == feature for feature, count in Counter(features).items() if count > 1]
+    members = [np.array(groups)[:, events] for groups in comparable]
+    all_events, groups_events = np.maximum(weights.sum(axis=1), 1), [np.maximum(one @ weights.T, 1) for one in members]
 
     def figures(model: Scored) -> Array:
-        place = np.empty(len(labels))
-        place[(-model.probabilities).argsort(kind="stable")] = np.arange(len(labels))
-        top_tenth, top_fifth = (place[events] < top * len(labels) for top in (0.1, 0.2))
+        top_tenth, top_fifth = (_in_top(model.probabilities, share)[events] for share in (0.1, 0.2))
         caught = [weights @ top / all_events for top in (top_tenth, top_fifth)]
         # At the same workload for every model: one that flags nearly everyone would look fair at its own threshold.
-        recalls = (members & top_fifth) @ weights.T / groups_events
-        gaps = [np.ptp(recalls[alike], axis=0) for alike in comparable]
-        gap = np.mean(gaps, axis=0) if gaps else np.full(len(draws), np.nan)
+        recalls = [(one * top_fifth) @ weights.T / total for one, total in zip(members, groups_events, strict=True)]
+        gap = np.mean([np.ptp(one, axis=0) for one in recalls], axis=0) if recalls else np.full(len(draws), np.nan)
         return np.column_stack([*Ranking(model.probabilities, labels).resampled(draws), *caught, gap])
 
     return np.array([figures(model) for model in models])
+
+
+def _feature_of(group: str, titles: list[str]) -> str:
+    """A group's name is its feature's title, a colon, and a level. The title may hold a colon too."""
+    return max((title for title in titles if group.startswith(f"{title}: ")), key=len)
 
 
 def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[str, int], homes: Array) -> Analysis:
@@ -136,8 +145,12 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
         return is_publishable(int(rows.sum()), int(labels[rows].sum()))
 
     groups = {name: rows for name, rows in all_groups.items() if publishable(rows)}
+    titles = test.task.describe()["groups"]
+    features = {name: _feature_of(name, titles) for name in all_groups}
+    by_feature = {title: [rows for name, rows in groups.items() if features[name] == title] for title in titles}
+    comparable = {title: own for title, own in by_feature.items() if len(own) > 1}
     draws = patient_draws(test.patients, 500 if len(baselines.local) <= 20 else 200)
-    samples = {name: _resampled(models, labels, groups, draws) for name, models in versions.items()}
+    samples = {name: _resampled(models, labels, [*comparable.values()], draws) for name, models in versions.items()}
     means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
     gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
 
@@ -145,10 +158,10 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
 
     def group_line(name: str, rows: Array) -> dict[str, Any]:
         if name not in groups:
-            return {"group": name, "suppressed": True}
+            return {"group": name, "feature": features[name], "suppressed": True}
         found = {version: _mean_of([m.figures(labels, rows) for m in models]) for version, models in versions.items()}
         shown = {version: {figure: one[figure] for figure in _GROUP_FIGURES} for version, one in found.items()}
-        return {"group": name, "suppressed": False, "rows": secure_count(rows.sum())} | shown
+        return {"group": name, "feature": features[name], "suppressed": False, "rows": secure_count(rows.sum())} | shown
 
     def clinic_line(name: str, size: int) -> ClinicLine:
         own, local = homes == name, baselines.local.get(name)
@@ -184,6 +197,7 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
             if name != "federated"
         },
         "groups": [group_line(name, rows) for name, rows in all_groups.items()],
+        "compared_by": list(comparable),
         "clinics": [clinic_line(name, size) for name, size in sizes.items()],
         "calibration": mean_curves(curves.calibration),
         "calibration_slope": slope,

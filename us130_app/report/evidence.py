@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 from scipy.special import expit
 
 from aggregators.kernels.devices import Array
 from clients.model.adapting import intercept_shift, is_at_chance, log_odds
 from clients.model.model import Model
 from clients.tasks.cohort import Cohort
+from us130_app.data.giveaways import giveaways
 from us130_app.report import analysis
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.by_clinic import OwnPatients, mean_gain
@@ -65,8 +67,23 @@ class Evidence:
             "at_chance": [name for name in clinics if self._is_at_chance(name)],
         }
 
+    def _flawed_local(self) -> dict[str, str]:
+        flaws = {}
+        for name, local in self.baselines.local.items():
+            if np.ptp(local.probabilities) == 0:
+                flaws[name] = "gives every row the same risk"
+            elif np.ptp(self.training[name].labels) == 0:
+                flaws[name] = "saw only one outcome in training"
+        return flaws
+
     def metrics(self, log: RunLog) -> Metrics:
-        return {**log, **analysis.headline(self.scored, self.baselines, self.test.labels), **self._by_clinic()}
+        return {
+            **log,
+            **analysis.headline(self.scored, self.baselines, self.test.labels),
+            **self._by_clinic(),
+            "giveaways": giveaways(Cohort.joined(list(self.training.values()))),
+            "flawed_local": self._flawed_local(),
+        }
 
     def findings(self, metrics: Metrics, history: History) -> Findings:
         sizes = {name: len(rows) for name, rows in self.training.items()}

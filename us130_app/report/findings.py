@@ -53,6 +53,8 @@ class RunLog(TypedDict):
     failed_clinics: NotRequired[list[dict[str, str]]]
     weighting: str
     notes: list[str]
+    #: What the simulator warned of before training.
+    warnings: NotRequired[list[str]]
     cost: Cost
     #: As `privacy.account` gives it.
     privacy: dict[str, Any]
@@ -92,6 +94,11 @@ class ByClinic(TypedDict):
 class Metrics(RunLog, Headline, ByClinic):
     """The content of metrics.json."""
 
+    #: A sentence for each feature that gives the outcome away in the training rows.
+    giveaways: list[str]
+    #: By clinic, why its own model is no fair rival, as the rest of a sentence about that model.
+    flawed_local: dict[str, str]
+
 
 class Point(TypedDict):
     round: int
@@ -126,8 +133,10 @@ class Analysis(TypedDict):
     auroc: Intervals
     #: The global model's figures, less this version's.
     differences: dict[str, Intervals]
-    #: Each has `group` and `suppressed`; unless that is true, also `rows` and each version's figures.
+    #: Each has `group`, `feature` and `suppressed`; unless that is true, also `rows` and each version's figures.
     groups: list[dict[str, Any]]
+    #: The features that have two groups large enough to compare. Only these count in `recall_gap`.
+    compared_by: list[str]
     clinics: list[ClinicLine]
     #: Pairs of a predicted risk and an observed rate.
     calibration: dict[str, list[list[float]]]
@@ -153,7 +162,7 @@ class Seed(TypedDict):
     seed: int
     local: dict[str, float]
     federated: float
-    pooled: float
+    pooled: float | None
 
 
 class Findings(Metrics, History, Analysis, Drivers):

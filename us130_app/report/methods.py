@@ -3,24 +3,21 @@
 from importlib.metadata import version
 
 from us130_app.choices import ATTACKS, PARTITIONS
+from us130_app.report.answer import giveaway_warnings
 from us130_app.report.findings import Findings
-from us130_app.report.verdicts import enumerated
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+from us130_app.report.verdicts import counted, enumerated
 
 
 def _data(run: Findings) -> list[str]:
     data, task = run["data"], run["task"]
-    sentences = [f"We predicted {task['question']} from {_count(len(task['features']), 'feature')}."]
+    sentences = [f"From {counted(len(task['features']), 'feature')}, we predicted {task['question']}."]
     if data["synthetic"]:
         sentences.append("The patients were synthetic.")
     if data["rows_left_out"]:
         sentences.append(f"Rows were left out for {enumerated(data['rows_left_out'])}.")
     if "partition" not in data:
         return [*sentences, "This clinic held out a share of its patients, and trained on the others."]
-    clinics, scheme = _count(data["clinics"], "clinic"), data["partition"]
+    clinics, scheme = counted(data["clinics"], "clinic"), data["partition"]
     if scheme in PARTITIONS:
         where = f"were dealt to {clinics}, which were simulated ({scheme}: {PARTITIONS[scheme]})"
     else:
@@ -28,8 +25,8 @@ def _data(run: Findings) -> list[str]:
     others = " of other patients" if data["patients_apart"] else ", which may share patients with them,"
     return [
         *sentences,
-        f"The {_count(data['train_rows'], 'training ' + task['row'])} from {data['source']} {where}; "
-        f"{_count(data['test_rows'], task['row'])}{others} were kept for testing.",
+        f"The {counted(data['train_rows'], 'training ' + task['row'])} from {data['source']} {where}; "
+        f"{counted(data['test_rows'], task['row'])}{others} were kept for testing.",
     ]
 
 
@@ -37,7 +34,7 @@ def _training(run: Findings) -> list[str]:
     options = [f"{name}={value}" for name, value in run["options"].items() if value is not None]
     where = "FL-Net's SDK, on one machine" if "partition" in run["data"] else "FL-Net"
     sentences = [
-        f"The model {run['model']} was trained for {_count(run['cost']['rounds'], 'round')} with the aggregator "
+        f"The model {run['model']} was trained for {counted(run['cost']['rounds'], 'round')} with the aggregator "
         f"{run['aggregator']} and seed {run['seed']}, "
         f"using flnet-aggregators {version('flnet-aggregators')} and {where}."
     ]
@@ -51,6 +48,8 @@ def _training(run: Findings) -> list[str]:
             f"Training was differentially private, with epsilon {privacy['epsilon']:g} and delta {privacy['delta']:g} "
             f"(unit: {privacy['unit']}); the baselines, the adapted models and the test figures were not."
         )
+    if shared := privacy.get("shared_patients"):
+        sentences.append(f"For patients with rows at several clinics, epsilon was up to {shared['epsilon']:g}.")
     if attack := run["attack"]:
         sentences.append(
             f"On purpose, a fault was given to {enumerated(attack['clinics'])}: each {ATTACKS[attack['kind']]}."
@@ -61,7 +60,9 @@ def _training(run: Findings) -> list[str]:
 def _evaluation(run: Findings) -> list[str]:
     rivals = []
     if run["local"]:
-        rivals.append("at each clinic alone" if len(run["local"]) > 1 else "at the clinic alone")
+        trained, clinics = len(run["local"]), len(run["by_clinic"])
+        where = f"{trained} of the clinics" if trained < clinics else "each clinic" if clinics > 1 else "the clinic"
+        rivals.append(f"at {where} alone")
     if run["pooled"]:
         rivals.append("on all rows pooled")
     if "left_out" in run["mean_gain"]:
@@ -73,10 +74,15 @@ def _evaluation(run: Findings) -> list[str]:
         "fitted on the clinic's training rows and shrunk towards zero."
     )
     if not run["too_few_rows"]:
+        sentences.append("We report AUROC and the Brier score on all test rows.")
+        if judged := sum(bool(own["federated"]["intervals"]["auroc"]) for own in run["by_clinic"].values()):
+            sentences.append(
+                f"For the {counted(judged, 'clinic')} with test patients enough, we report them on the clinic's own "
+                "too, with observed over expected events."
+            )
         sentences.append(
-            "We report AUROC, the Brier score and observed over expected events, on each clinic's own test patients "
-            "where there were enough. The 95% intervals are from a paired bootstrap over test patients; they leave out "
-            "the variation of training, and are not corrected for multiple comparisons."
+            "Their 95% intervals are from a paired bootstrap over test patients; they leave out the variation of "
+            "training, and are not corrected for multiple comparisons."
         )
     return sentences
 
@@ -85,4 +91,4 @@ def methods(run: Findings) -> str:
     sentences = [*_data(run), *_training(run), *_evaluation(run)]
     if run["leak"]:
         sentences.append(run["leak"])
-    return " ".join(sentences)
+    return " ".join([*sentences, *giveaway_warnings(run)])

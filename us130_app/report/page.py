@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment
 
 from us130_app.report import answer, charts, plots, privacy, verdicts
 from us130_app.report.findings import VERSIONS, Drivers, Findings
 from us130_app.report.methods import methods
+from us130_app.report.sheets import environment
 from us130_app.report.who_gains import chance_warning
-
-
-def _number(value: float | None, style: str = ".3f") -> str:
-    return "\u2013" if value is None else format(value, style)
 
 
 def _by_attack(runs: Sequence[Findings]) -> dict[str, dict[str, Findings]]:
@@ -25,16 +22,12 @@ def _by_attack(runs: Sequence[Findings]) -> dict[str, dict[str, Findings]]:
 
 
 def _environment() -> Environment:
-    pages = Environment(
-        loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    pages.filters["number"] = _number
+    pages = environment()
     pages.globals.update(
         versions=VERSIONS,
         title=verdicts.title,
         short_titles=verdicts.short_titles,
-        enumerated=verdicts.enumerated,
-        judge=verdicts.judge,
+        giveaway_warnings=answer.giveaway_warnings,
         tally=verdicts.tally,
         privacy_sentences=privacy.sentences,
         methods=methods,

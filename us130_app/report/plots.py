@@ -12,9 +12,11 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+import aggregators
 from aggregators.errors import printable
 from clients.errors import InputError
 from us130_app.report import charts, overview
+from us130_app.report.analysis import ENOUGH, NO_VERDICT
 from us130_app.report.findings import Drivers, Findings
 from us130_app.report.odds_ratios import clearest
 from us130_app.report.verdicts import gains, title
@@ -41,8 +43,8 @@ class _Figure(Figure):
 @dataclass(frozen=True)
 class _Plot:
     draw: Callable[[Any, Sequence[Findings]], None]
-    #: Whether a run has anything to show in it.
-    is_possible: Callable[[Findings], Any]
+    #: Why a run has nothing to show in it; None if it has.
+    obstacle: Callable[[Findings], str | None]
     #: Whether it says more than one sentence would. Only then is it in the report.
     is_telling: Callable[[Sequence[Findings]], Any] = lambda runs: True
     inches: tuple[float, float] = (4.0, 3.0)
@@ -52,39 +54,68 @@ def _of_one(chart: Callable[[Any, Findings], None]) -> Callable[[Any, Sequence[F
     return lambda axes, runs: chart(axes, runs[0])
 
 
-def _points(run: Findings) -> int:
-    return sum(point["auroc"] is not None for point in run["course"])
-
-
 def _judged_clinics(run: Findings) -> int:
     return sum(one["federated"]["intervals"]["observed_expected"] is not None for one in run["by_clinic"].values())
 
 
-def _has_bands(run: Findings) -> bool:
-    return len(run["calibration"]["federated"]) > 1
+def _few_rows(run: Findings) -> str | None:
+    return NO_VERDICT if run["too_few_rows"] else None
+
+
+def _no_gains(run: Findings) -> str | None:
+    return None if gains(run) else "there are no local models to compare with; train the baselines too"
+
+
+def _no_clinic_to_judge(run: Findings) -> str | None:
+    if not run["homes_known"]:
+        return "nothing says which clinic a test row belongs to"
+    return None if _judged_clinics(run) else f"no clinic has test patients enough: {ENOUGH}"
+
+
+def _one_band(run: Findings) -> str | None:
+    return None if len(run["calibration"]["federated"]) > 1 else "it takes 200 test rows, for two bands of risk"
+
+
+def _no_groups(run: Findings) -> str | None:
+    if not run["groups"]:
+        return "the task names no groups"
+    return (
+        "no group has 100 test rows, with 10 of each outcome" if all(g["suppressed"] for g in run["groups"]) else None
+    )
+
+
+def _no_drivers(run: Findings) -> str | None:
+    return None if any(line["importance"] for line in run["importance"]) else "no feature moves the model's risks"
+
+
+def _no_course(run: Findings) -> str | None:
+    return None if any(point["auroc"] is not None for point in run["course"]) else "no round has an AUROC"
+
+
+def _no_weights(run: Findings) -> str | None:
+    if run["weights"]:
+        return None
+    if run["privacy"]["secure"]:
+        return "secure sums hide each clinic's weight"
+    if run["aggregator"] in aggregators.names():
+        return f"{run['aggregator']} gives no weight to a clinic as a whole"
+    return f"{run['aggregator']} states no weights; a rule does that with context.explain(weights, why)"
 
 
 _LEAD = (5.0, 3.9)
 PLOTS = {
-    "models": _Plot(
-        overview.models,
-        lambda run: run["auroc"]["federated"],
-        lambda runs: sum(len(run["auroc"]) for run in runs) > 2,
-        _LEAD,
-    ),
+    "models": _Plot(overview.models, _few_rows, lambda runs: sum(len(run["auroc"]) for run in runs) > 2, _LEAD),
     "gain": _Plot(
-        overview.gain, gains, lambda runs: sum(bool(one) for run in runs for one in gains(run).values()) > 1, _LEAD
+        overview.gain, _no_gains, lambda runs: sum(bool(one) for run in runs for one in gains(run).values()) > 1, _LEAD
     ),
-    "adapted": _Plot(_of_one(charts.adapted), _judged_clinics, lambda runs: _judged_clinics(runs[0]) > 1),
-    "roc": _Plot(_of_one(charts.roc), lambda run: run["auroc"]["federated"]),
-    "calibration": _Plot(_of_one(charts.calibration), _has_bands),
-    "decision": _Plot(_of_one(charts.decision), _has_bands),
-    "recall": _Plot(_of_one(charts.recall), lambda run: not all(group["suppressed"] for group in run["groups"])),
-    "drivers": _Plot(_of_one(charts.drivers), lambda run: any(line["importance"] for line in run["importance"])),
-    "course": _Plot(_of_one(charts.course), _points, lambda runs: not charts.steady_course(runs[0])),
-    "weights": _Plot(
-        _of_one(charts.weights), lambda run: run["weights"], lambda runs: not charts.steady_weights(runs[0])
-    ),
+    "adapted": _Plot(_of_one(charts.adapted), _no_clinic_to_judge, lambda runs: _judged_clinics(runs[0]) > 1),
+    "roc": _Plot(_of_one(charts.roc), _few_rows),
+    "calibration": _Plot(_of_one(charts.calibration), _one_band),
+    "decision": _Plot(_of_one(charts.decision), _few_rows),
+    "recall": _Plot(_of_one(charts.recall), _no_groups),
+    "drivers": _Plot(_of_one(charts.drivers), _no_drivers),
+    "course": _Plot(_of_one(charts.course), _no_course, lambda runs: not charts.steady_course(runs[0])),
+    "weights": _Plot(_of_one(charts.weights), _no_weights, lambda runs: not charts.steady_weights(runs[0])),
 }
 
 
@@ -97,7 +128,7 @@ def _heading(kind: str, runs: Sequence[Findings]) -> str:
     parts = [title(runs[0])] if len(runs) == 1 else []
     if runs[0]["data"]["synthetic"]:
         parts.append("synthetic data")
-    if runs[0]["leak"]:
+    if runs[0]["leak"] or runs[0]["giveaways"]:
         parts.append("possible leak")
     heading = ", ".join(parts) if sum(map(len, parts)) < 48 else "\n".join([parts[0], ", ".join(parts[1:])]).strip()
     if runs[0]["too_few_rows"] and kind != "weights":
@@ -110,10 +141,8 @@ def draw(kind: str, runs: Sequence[Findings]) -> Figure:
     if kind not in PLOTS:
         raise InputError(f"there is no plot '{printable(kind, 40)}'; choose from {', '.join(PLOTS)}")
     plot = PLOTS[kind]
-    if not any(map(plot.is_possible, runs)):
-        raise InputError(
-            f"this run has nothing to show for '{kind}': its rule has no weights, or it lacks baselines or rows"
-        )
+    if all(map(plot.obstacle, runs)):
+        raise InputError(f"the plot '{kind}' cannot be drawn: {plot.obstacle(runs[0])}")
     with _DRAWING, matplotlib.rc_context(_STYLE):
         figure = _Figure(figsize=plot.inches, dpi=130, layout="constrained")
         if heading := _heading(kind, runs):
@@ -134,7 +163,7 @@ def is_shown(kind: str, runs: Sequence[Findings]) -> bool:
     """Every plot but the weights rests on the test rows, and needs enough."""
     if runs[0]["too_few_rows"] and kind != "weights":
         return False
-    return any(map(PLOTS[kind].is_possible, runs)) and bool(PLOTS[kind].is_telling(runs))
+    return not all(map(PLOTS[kind].obstacle, runs)) and bool(PLOTS[kind].is_telling(runs))
 
 
 def as_data_uri(kind: str, runs: Sequence[Findings]) -> str | None:

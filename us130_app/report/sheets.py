@@ -9,14 +9,26 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from aggregators.errors import printable
 from clients.errors import InputError
+from us130_app.report.verdicts import counted, ends, enumerated, judge, named
+
+
+def _number(value: float | None, style: str = ".3f") -> str:
+    return "\u2013" if value is None else format(value, style)
+
+
+def environment() -> Environment:
+    """What the templates of every page have."""
+    pages = Environment(
+        loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    pages.filters["number"] = _number
+    pages.globals.update(counted=counted, ends=ends, enumerated=enumerated, judge=judge, named=named)
+    return pages
 
 
 def render_sheet(template: str, **values: Any) -> str:
     """`values` must hold `synthetic`, `credit` and `notes`, which every sheet shows."""
-    pages = Environment(
-        loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    return pages.get_template(template).render(**values)
+    return environment().get_template(template).render(**values)
 
 
 def replaceable(out: Path, openings: Mapping[str, bytes], data: str | None) -> list[str]:

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from aggregators.errors import printable
 from us130_app.report.findings import Interval, Metrics
 
 BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear difference", "too few patients to tell"
 #: Differences below this are rounding, even where their interval misses zero.
 _NEGLIGIBLE = 5e-5
 _LOWER_IS_BETTER = ("brier", "recall_gap")
+_NAMED, _MAX_DECIMALS = 4, 8
 
 
 def judge(difference: Interval | None, figure: str = "auroc") -> str:
@@ -47,31 +49,61 @@ def short_titles(runs: Sequence[Metrics]) -> list[str]:
     return [" / ".join(word for word, show in zip(part, shown, strict=True) if show) for part in parts]
 
 
-def enumerated(words: Iterable[str]) -> str:
+def enumerated(words: Iterable[str], joint: str = "and") -> str:
     """
     >>> enumerated(["sex", "race", "age"])
     'sex, race and age'
     """
     *others, last = list(words) or [""]
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {joint} {last}" if others else last
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def named(names: Sequence[str], noun: str) -> str:
+    """A few names, or the count of many."""
+    return enumerated(printable(name, 60) for name in names) if len(names) <= _NAMED else counted(len(names), noun)
 
 
 def span(values: Iterable[float | None], style: str) -> str:
-    known = [value for value in values if value is not None]
+    """From the least to the greatest of those that are known; empty text if none is."""
+    if not (known := [value for value in values if value is not None]):
+        return ""
     low, high = format(min(known), style), format(max(known), style)
     return low if low == high else f"{low} to {high}"
 
 
+def ends(interval: Interval, style: str) -> str:
+    """A verdict rests on the interval missing zero, so such an interval gets the decimals that it takes to see that.
+
+    >>> ends({"value": 0.01, "low": 0.0004, "high": 0.02}, "+.3f")
+    '+0.0004 to +0.0200'
+    """
+    sign, _, rest = style.partition(".")
+    decimals, kind, nearest = int(rest[:-1]), rest[-1], min(abs(interval["low"]), abs(interval["high"]))
+    if judge(interval) != UNCLEAR:
+        while decimals < _MAX_DECIMALS and not f"{nearest:.{decimals}{kind}}".strip("0.%"):
+            decimals += 1
+    return " to ".join(f"{end:{sign}z.{decimals}{kind}}" for end in (interval["low"], interval["high"]))
+
+
 def with_interval(interval: Interval, style: str) -> str:
-    return f"{interval['value']:{style}}, 95% interval {interval['low']:{style}} to {interval['high']:{style}}"
+    return f"{interval['value']:{style}}, 95% interval {ends(interval, style)}"
 
 
-def for_runs(chosen: Sequence[Metrics], runs: Sequence[Metrics]) -> str:
-    """Says which of the runs a sentence is true of."""
-    unit = "models" if len({run["model"] for run in runs}) == len(runs) else "runs"
-    if len(chosen) == len(runs):
-        return "" if len(runs) == 1 else f" for both {unit}" if len(runs) == 2 else f" for all {len(runs)} {unit}"
-    if len(chosen) > 5:
-        return f" for {len(chosen)} of the {len(runs)} {unit}"
-    names = zip(runs, short_titles(runs), strict=True)
-    return " for " + enumerated(name for run, name in names if any(run is one for one in chosen))
+def yes_or_no(verdicts: Sequence[str], runs: Sequence[Metrics]) -> str:
+    """How a card begins. `verdicts` has one for each run, and the runs are named only where they disagree."""
+    words = {BETTER: "yes", WORSE: "no", UNCLEAR: "there is no clear difference", TOO_FEW: "it cannot be told"}
+    names: dict[str, list[str]] = {verdict: [] for verdict in words if verdict in verdicts}
+    for name, verdict in zip(short_titles(runs), verdicts, strict=True):
+        names[verdict].append(name)
+    if len(names) == 1:
+        return words[verdicts[0]].capitalize() + ("" if len(runs) == 1 else ", for every run")
+    # The largest group needs no names.
+    commonest = max(reversed(names), key=lambda verdict: len(names[verdict]))
+    parts = [f"{words[verdict]} for {named(own, 'run')}" for verdict, own in names.items() if verdict != commonest]
+    others = names[commonest]
+    text = "; ".join([*parts, f"{words[commonest]} for {'the others' if len(others) > 1 else others[0]}"])
+    return text[0].upper() + text[1:]

@@ -12,61 +12,44 @@ from us130_app.report.verdicts import (
     TOO_FEW,
     UNCLEAR,
     WORSE,
-    for_runs,
+    counted,
     gains,
     judge,
+    named,
     span,
     tally,
-    with_interval,
+    yes_or_no,
 )
 
 NO_HOMES = (
-    "Who gains cannot be told, because nothing says which clinic a test row belongs to. "
-    "Give the test rows a site column, or one file a clinic under the training files' names."
+    "Who gains cannot be told, because nothing says which clinic a test row belongs to; "
+    "give the test rows a site column, or one file a clinic under the training files' names."
 )
-_RANKING = {
-    BETTER: "Yes: on {whose} own patients, the global model ranks better than the local one{names} ({figures}).",
-    UNCLEAR: "There is no clear difference from the local model on {whose} own patients{names} ({figures}).",
-    WORSE: "No: on {whose} own patients, the global model ranks worse than the local one{names} ({figures}).",
-}
 
 
-def _mean_auroc(run: Metrics, version: str) -> float:
-    """Over the clinics that count in the mean gain."""
-    judged = [name for name, gain in gains(run).items() if gain]
-    return float(np.mean([run["by_clinic"][name][version]["auroc"] or 0.0 for name in judged]))
+def _judged(run: Metrics) -> list[str]:
+    """The clinics that count in the mean gain."""
+    return [name for name, gain in gains(run).items() if gain]
 
 
-def _on_average(runs: Sequence[Metrics]) -> list[str]:
-    sentences, several = [], len(runs[0]["by_clinic"]) > 1
-    for verdict, wording in _RANKING.items():
-        if chosen := [run for run in runs if judge(run["mean_gain"]["federated"]) == verdict]:
-            ours, theirs = (span([_mean_auroc(run, who) for run in chosen], ".3f") for who in ("federated", "local"))
-            figures = f"{'mean ' if several else ''}AUROC {ours} against {theirs}"
-            if tally(chosen)[TOO_FEW]:
-                figures += ", where there are patients enough"
-            if len(runs) == 1 and (gain := runs[0]["mean_gain"]["federated"]):
-                figures += f"; a gain of {with_interval(gain, '+.3f')}"
-            whose = "the average clinic's" if several else "the clinic's"
-            sentences.append(wording.format(whose=whose, names=for_runs(chosen, runs), figures=figures))
-    return sentences
+def _mean_auroc(run: Metrics, version: str) -> float | None:
+    aurocs = [run["by_clinic"][name][version]["auroc"] or 0.0 for name in _judged(run)]
+    return float(np.mean(aurocs)) if aurocs else None
 
 
-def _cases(count: int, runs: Sequence[Metrics]) -> str:
-    if len(runs) > 1:
-        return f"{count} {'pair' if count == 1 else 'pairs'} of a clinic and a model"
-    return f"{count} {'clinic' if count == 1 else 'clinics'}"
-
-
-def _counted(runs: Sequence[Metrics], version: str) -> str:
-    counts = tally(runs, version)
-    parts = [f"a clear gain for {counts[BETTER]}", f"a clear loss for {counts[WORSE]}"]
-    parts += [f"{verdict} for {counts[verdict]}" for verdict in (UNCLEAR, TOO_FEW) if counts[verdict]]
-    return f"{_cases(counts.total(), runs)}, there is {', '.join(parts[:-1])}, and {parts[-1]}"
+def _subject(runs: Sequence[Metrics]) -> str:
+    """Whom the mean gain is of. It is the average clinic only if every clinic has a part in it."""
+    clinics, judged = runs[0]["by_clinic"], list(dict.fromkeys(name for run in runs for name in _judged(run)))
+    if len(judged) == len(clinics):
+        return "the average clinic" if len(clinics) > 1 else "the clinic"
+    lack = "test patients enough" if tally(runs)[TOO_FEW] else "a local model"
+    if len(judged) == 1:
+        return f"{printable(judged[0], 60)}, the only clinic with {lack},"
+    return f"the average of the {len(judged)} clinics with {lack}"
 
 
 def who_gains(runs: Sequence[Metrics]) -> list[str]:
-    """Nothing, if no clinic has a model of its own to compare with."""
+    """One or two sentences; none if no clinic has a model of its own to compare with."""
     counts = tally(runs)
     if not counts:
         return []
@@ -74,15 +57,33 @@ def who_gains(runs: Sequence[Metrics]) -> list[str]:
         return [NO_HOMES]
     if counts[TOO_FEW] == counts.total():
         return [f"Each clinic has {TOO_FEW} whether it gains: {ENOUGH}."]
-    sentences = _on_average(runs)
-    if len(runs[0]["by_clinic"]) > 1:
-        sentences.append(f"Of {_counted(runs, 'federated')}.")
-    if means := [gain["value"] for run in runs if (gain := run["mean_gain"].get("left_out"))]:
-        sentences.append(
-            f"With the clinic left out of training, the mean gain is {span(means, '+.3f')}; "
-            f"of {_counted(runs, 'left_out')}."
+    verdict = yes_or_no([judge(run["mean_gain"]["federated"]) for run in runs], runs)
+    ours, theirs = (span([_mean_auroc(run, who) for run in runs], ".3f") for who in ("federated", "local"))
+    figures = f"its own patients, {_subject(runs)} has AUROC {ours} with the global model and {theirs} with its own."
+    if len(runs) > 1:
+        return [f"{verdict}.", f"On {figures}"]
+    losers = [name for name, gain in gains(runs[0]).items() if judge(gain) == WORSE]
+    if losers and len(_judged(runs[0])) > 1:
+        return [f"{verdict}: on {figures}", f"It is a clear loss for {named(losers, 'clinic')}."]
+    return [f"{verdict}: on {figures}"]
+
+
+def _counts(run: Metrics, version: str) -> str:
+    counts = tally([run], version)
+    parts = [f"a clear gain for {counts[BETTER]}", f"a clear loss for {counts[WORSE]}"]
+    parts += [f"{verdict} for {counts[verdict]}" for verdict in (UNCLEAR, TOO_FEW) if counts[verdict]]
+    return f"{counted(counts.total(), 'clinic')}, there is {', '.join(parts[:-1])}, and {parts[-1]}"
+
+
+def counts_in_words(run: Metrics) -> list[str]:
+    """What the report's table of clinics holds, for a terminal or a notebook."""
+    lines = [f"Of {_counts(run, 'federated')}."] if _judged(run) and len(run["by_clinic"]) > 1 else []
+    if gain := run["mean_gain"].get("left_out"):
+        lines.append(
+            f"With the clinic left out of training, the mean gain is {gain['value']:+.3f}; "
+            f"of {_counts(run, 'left_out')}."
         )
-    return sentences
+    return lines
 
 
 def chance_warning(clinics: list[str]) -> str:
@@ -90,20 +91,3 @@ def chance_warning(clinics: list[str]) -> str:
         f"the global model is no better than chance on the rows of {printable(', '.join(clinics), 400)}; "
         "do not use it there, and look for a faulty clinic or a column that is coded differently"
     )
-
-
-def whose_risks_suffer(runs: Sequence[Metrics]) -> list[str]:
-    """A model can rank a clinic's patients well, and still put all their risks too high or too low."""
-    before, after = (tally(runs, version, "brier") for version in ("federated", "adapted"))
-    judged = before.total() - before[TOO_FEW]
-    if not judged:
-        return []
-    start = "By the Brier score on the clinic's own patients, the global model's probabilities are"
-    if len(runs[0]["by_clinic"]) == 1 and len(runs) == 1:
-        words = {BETTER: "better than", UNCLEAR: "not clearly different from", WORSE: "worse than"}
-        (verdict,), (adapted,) = before, after
-        return [f"{start} {words[verdict]} the local model's. Once adapted, they are {words[adapted]} those."]
-    return [
-        f"{start} clearly worse than the local model's for {before[WORSE]} of {_cases(judged, runs)}; "
-        f"once each clinic adapts it, for {after[WORSE] or 'none'}."
-    ]

@@ -23,15 +23,15 @@ from clients.tasks.task_file import task_content
 from us130_app.data.partitions import Federation
 from us130_app.report import analysis, by_clinic, privacy
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
-from us130_app.report.answer import SYNTHETIC_NOTICE
+from us130_app.report.answer import SYNTHETIC_NOTICE, giveaway_warnings
 from us130_app.report.evidence import Evidence
 from us130_app.report.findings import VERSIONS, Findings, History, Metrics, RunLog
 from us130_app.report.methods import methods
-from us130_app.report.who_gains import chance_warning, who_gains
+from us130_app.report.who_gains import chance_warning, counts_in_words, who_gains
 from us130_app.runtime.federate import Run
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
-from us130_app.simulation.guarantee import shared_patients
+from us130_app.simulation.guarantee import shared_patients, warnings_before_training
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -119,6 +119,7 @@ class Result:
                 *self.run.notes,
                 *warnings,
             ],
+            "warnings": warnings_before_training(self.federation, self.plan),
             "cost": {
                 "rounds": len(self._training),
                 "exchanges": self.plan.exchanges,
@@ -215,6 +216,7 @@ class Result:
         lines = [SYNTHETIC_NOTICE] if self.model.synthetic else []
         if self.model.leaks:
             lines.append(leak_warning(self.model.leaks))
+        lines += giveaway_warnings(metrics)
         lines += [f"{item['clinic']} dropped out: {item['cause']}" for item in metrics["failed_clinics"]]
         lines += [
             f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: "
@@ -234,6 +236,7 @@ class Result:
             lines.append(f"Warning: {chance_warning(metrics['at_chance'])}.")
         if analysis.can_judge(self.federation.test) and (gains := who_gains([metrics])):
             lines.append(" ".join(["Does joining help?", *gains]))
+            lines += counts_in_words(metrics)
         return lines + list(metrics["notes"]) + privacy.remarks(metrics["privacy"])
 
     def __repr__(self) -> str:
