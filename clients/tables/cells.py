@@ -64,7 +64,7 @@ def identifier(cell: str) -> str:
 
 def site_key(name: str) -> str:
     """What all spellings of one site's name have in common."""
-    return name.casefold().translate(AS_TYPED)
+    return name.casefold().translate(AS_TYPED).rstrip(".")
 
 
 def patient_key(cell: str) -> int:

@@ -153,7 +153,7 @@ class Number:
         return np.nan
 
     @property
-    def dtype(self) -> type:
+    def dtype(self) -> type[np.floating[Any]]:
         """Values are centred after they are stored, and float32 cannot tell the date 20240101 from the next day."""
         return np.float64 if abs(self.centre) > _OFF_CENTRE * self.unit else np.float32
 
@@ -189,6 +189,7 @@ class Number:
         return Reading(values, (np.abs(self.scaled(values)) > _FAR) & (not self.log), flaw, fate, None, remarks)
 
     def scaled(self, values: Array) -> Array:
+        values = values.astype(self.dtype, copy=False)  # beside a date, they are stored with more digits than they have
         scaled = np.log2(1.0 + values.astype(float)) if self.log else (values - self.centre) / self.unit
         return np.where(np.isnan(scaled), 0, scaled)
 
@@ -211,7 +212,7 @@ class Number:
 
     def groups(self, values: Array) -> dict[str, Array]:
         """The rows of each group, for the fairness figures."""
-        cuts = self.group_cuts or [1 if self.log else self.centre]
+        cuts, values = self.group_cuts or [1 if self.log else self.centre], values.astype(self.dtype, copy=False)
         found = {f"under {cuts[0]:g}": values < cuts[0]}
         found |= {f"{low:g} to under {high:g}": (values >= low) & (values < high) for low, high in pairwise(cuts)}
         return found | {f"{cuts[-1]:g} and over": values >= cuts[-1], MISSING: np.isnan(values)}
@@ -227,7 +228,7 @@ class Number:
         return self._within((np.abs(values) if self.centre >= 0 else values).round(decimals)), drawn
 
     def _within(self, values: Array) -> Array:
-        return values.clip(*self.limits) if self.limits else values
+        return values.clip(self.limits[0], self.limits[1]) if self.limits else values
 
     def settings(self) -> dict[str, Any]:
         """Its arguments, as a task file holds them."""

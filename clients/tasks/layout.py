@@ -61,10 +61,12 @@ class Layout:
         if column is None:
             return None
         # The task may know two columns with like names, such as BL.AA and BL..AA. Neither stands in for the other.
-        has_twin = len(self.alike.get(plain_name(column), ())) > 1
+        twins = self.alike.get(plain_name(column), set())
 
         def may_stand_in(header: str) -> bool:
-            return not has_twin and exact_name(header) not in map(exact_name, self.ignore)
+            same_but_for_case = [twin for twin in twins if twin.casefold() == header.casefold()]
+            is_ignored = exact_name(header) in map(exact_name, self.ignore)
+            return (len(twins) < 2 or same_but_for_case == [column]) and not is_ignored
 
         return table.find(*self.names_of(column), may_stand_in=may_stand_in)
 

@@ -169,7 +169,7 @@ class Task(Layout):
         return np.array([isinstance(feature, Category) and not feature.ordered for feature in self.features])
 
     @property
-    def dtype(self) -> type:
+    def dtype(self) -> type[np.floating[Any]]:
         """Of a cohort's values: float32, unless a number needs more digits."""
         numbers = (one for one in (*self.features, *self.auxiliary) if isinstance(one, Number))
         return np.float64 if any(number.dtype is np.float64 for number in numbers) else np.float32

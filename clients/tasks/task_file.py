@@ -186,7 +186,9 @@ def read_task(path: Path) -> Task:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"is over {MAX_BYTES >> 20} MB, which is the limit; give the task file, not the table")
-        text = charset_normalizer.from_bytes(path.read_bytes(), threshold=1, cp_isolation=_ENCODINGS).best()
+        matches = charset_normalizer.from_bytes(path.read_bytes(), threshold=1, cp_isolation=_ENCODINGS)
+        # Letters beyond ASCII are almost never valid UTF-8 by chance, yet a garbled reading may rank higher.
+        text = next((one for one in matches if one.encoding == "utf_8" and "\0" not in str(one)), matches.best())
         # Text that was pasted from a document or a chat has no-break spaces, which TOML refuses.
         lines = str(text or "").removeprefix("\ufeff").replace("\u00a0", " ").splitlines()
         # It may also still have its code fence. Those lines are emptied, so that errors give the right line.

@@ -12,7 +12,7 @@ import pytest
 
 from clients import Category, InputError, Model, Number, Task
 from clients.storage import restore
-from clients.tasks.task_file import task_content, task_from
+from clients.tasks.task_file import read_task, task_content, task_from
 from us130_app import load, partition, simulate
 from us130_app.data.export import write_clinics, write_predictions
 
@@ -51,6 +51,20 @@ def test_a_column_does_not_stand_in_for_one_with_a_like_name(first, second, read
     with pytest.raises(InputError) as refusal:
         read(f"{second},y\n1,1\n", Number(first), ignore=[second] if first in ("T", "BL.AA") else [])
     assert f"has no column {first}; it has {second}," in str(refusal.value)
+
+
+def test_like_names_may_still_change_their_case(read):
+    assert_values(read("bl..aa,bl.aa,y\n1,2,1\n", Number("BL.AA"), Number("BL..AA")), [2, 1])
+
+
+def test_a_full_stop_makes_no_other_site(read):
+    assert set(read("x,site,y\n1,MN,1\n2,mn.,0\n", Number("x"), site="site").cohort.sites) == {"MN"}
+
+
+def test_a_task_file_keeps_its_few_letters_beyond_ascii(tmp_path):
+    text = 'site = "inst"\n[outcome]\ncolumn = "status"\n[features.age]\ntitle = "考绞澄抗"\ncentre = 60\nunit = 9\n'
+    (tmp_path / "t.toml").write_text(text + "# A note on the table.\n" * 20, encoding="utf-8")
+    assert read_task(tmp_path / "t.toml").features[0].title == "考绞澄抗"
 
 
 def test_case_spacing_and_separators_make_no_difference(read):
@@ -127,6 +141,8 @@ def test_a_date_is_centred_before_it_is_rounded(read):
     cohort = read(column(*days), Number("x", centre=20240104, unit=2)).cohort
     assert cohort.design().ravel().tolist() == [-1.5, -1, -0.5, 0, 0.5, 1, 1.5]
     assert cohort.values.std() == 2
+    beside = read("x,z,y\n20240101,0.7,1\n", Number("x", centre=20240104), Number("z", centre=0.7), groups=["z"]).cohort
+    assert (beside.design()[0, 1], list(beside.groups())) == (0, ["z: 0.7 and over"])
     assert read(column(1), Number("x", centre=2020, unit=2)).cohort.values.dtype == np.float32
 
 
