@@ -16,7 +16,8 @@ from clients.tables.cells import is_yes
 from clients.tables.header import plain_name
 from clients.tasks.definitions import digest
 from clients.tasks.derivation import Derivation, Derive
-from clients.tasks.features import Category, Feature, Number, as_texts, checked_column, checked_name, set_fields
+from clients.tasks.feature_parts import as_texts, checked_column, checked_name, set_fields
+from clients.tasks.features import Category, Feature, Number
 from clients.tasks.layout import Layout
 from clients.tasks.made_up import PROBE_ROWS, Probe, made_up_leaks, made_up_table, make_probe, plain_table
 from clients.tasks.task_checks import check_task

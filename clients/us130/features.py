@@ -10,7 +10,8 @@ import numpy as np
 from aggregators.kernels.devices import Array
 from clients.tables.cells import plain_value
 from clients.tables.table import Column, Table
-from clients.tasks.features import OTHER, Category, Number, Reading, set_fields
+from clients.tasks.feature_parts import Reading, set_fields
+from clients.tasks.features import OTHER, Category, Number
 from clients.us130.cells import count
 
 

@@ -20,7 +20,7 @@ from clients.tables.notes import Note
 from clients.tables.table import Table, frame_rows, read_table
 from clients.tasks.cohort import Cohort
 from clients.tasks.encoder import Encoded, advice, for_training
-from clients.tasks.features import set_fields
+from clients.tasks.feature_parts import set_fields
 from clients.tasks.task import Task
 from clients.tasks.task_file import as_task
 from clients.us130.task import US130, Readmission

@@ -15,7 +15,7 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tasks.cohort import Cohort, held_out
-from clients.tasks.features import set_fields
+from clients.tasks.feature_parts import set_fields
 from us130_app.data.dataset import Dataset, Origin, are_distinctive
 from us130_app.data.dealing import SITES, assign, assign_by_lot, homes_of_test_rows
 
