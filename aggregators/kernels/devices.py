@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 #: From numpy 2.5 on, `NDArray` is an alias that the SDK's pydantic warns about, so its meaning is spelled out.
-Array = np.ndarray[Any, np.dtype[Any]]
+Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 #: An ndarray or a torch tensor, whichever the device works with.
 DeviceArray = Any
 
