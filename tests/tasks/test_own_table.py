@@ -166,8 +166,8 @@ def test_a_draft_leaves_out_what_is_no_feature_and_says_what_to_check(us130, war
     assert content["features"]["platelets"]["centre"] == pytest.approx(250, abs=8)
     assert content["row_id"] == "ID"
     assert "Miller" not in text + out
-    for remark in ("MRN: it looks like an id", "line: it looks like an id", "admitted: it holds dates",
-                   "grade: its value settles", "missing = [-9]", "come from the sample, and everyone"):  # fmt: skip
+    for remark in ("MRN, ID: each looks like an id", "line: it looks like an id", "admitted: it holds dates",
+                   "grade: it alone settles", "missing = [-9]", "come from the sample, and everyone"):  # fmt: skip
         assert remark in out
     assert "exists, and may hold your edits" in us130(*DRAFT)[2]
     assert (

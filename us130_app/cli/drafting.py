@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from us130_app.cli.terminal import say, table
-from us130_app.data.drafting import DISCLOSURE, Choices, read_as, write_draft
+from us130_app.data.drafting.draft import DISCLOSURE, Choices, read_as, write_draft
 from us130_app.simulation.folder import require_writable
 
 
@@ -24,6 +24,7 @@ def new_task(
     say(
         f"The outcome {task.outcome} is yes for {', '.join(task.positive)}, and no for {', '.join(task.negative)}.",
         *remarks,
+        "A table does not show when a column was recorded. Leave out all that is not yet known when you predict.",
         DISCLOSURE,
         f"Wrote {out}. Read it, edit it, and then try: us130 run --task {out} --data {data}",
     )
