@@ -192,6 +192,23 @@ def test_a_file_that_is_not_read_is_named_for_what_it_is(name, text, message, tm
         load(tmp_path / name, task=TASK)
 
 
+def test_a_folder_gives_its_stata_files_unless_it_has_plainer_ones(tmp_path):
+    WRITERS["a.dta"](tmp_path / "a.dta")
+    assert list(load(tmp_path, task=TASK).files) == ["a.dta"]
+    WARD.to_csv(tmp_path / "a.csv")
+    dataset = load(tmp_path, task=TASK)
+    assert (list(dataset.files), dataset.notes[0][:15]) == (["a.csv"], "not read: a.dta")
+
+
+def test_split_never_takes_the_place_of_the_data(tmp_path):
+    WARD.to_csv(data := tmp_path / "clinic_001.csv")
+    before = data.read_bytes()
+    for out, holdout in ((tmp_path, None), (tmp_path / "out", data)):
+        with pytest.raises(InputError, match="already"):
+            write_clinics(data, 1, None, 0, out, TASK, holdout)
+    assert data.read_bytes() == before
+
+
 def test_a_packed_file_has_the_limit_of_a_zip(tmp_path, monkeypatch):
     monkeypatch.setattr("clients.tables.files._SMALL_BYTES", 1000)
     pd.concat([WARD] * 5000).to_csv(tmp_path / "a.csv.xz", index=False)
