@@ -7,11 +7,13 @@ if TYPE_CHECKING:
     from us130_app.data.dataset import load
     from us130_app.data.partitions import partition
     from us130_app.runtime.local import run_local
+    from us130_app.simulation.comparing import compare
     from us130_app.simulation.study import simulate
     from us130_app.tool.serving import serve
 
-__all__ = ["load", "partition", "run_local", "serve", "simulate"]
+__all__ = ["compare", "load", "partition", "run_local", "serve", "simulate"]
 _HOMES = {
+    "compare": "simulation.comparing",
     "load": "data.dataset",
     "partition": "data.partitions",
     "run_local": "runtime.local",

@@ -12,8 +12,7 @@ import pytest
 
 from clients import InputError, Model
 from clients.storage import replace_files, restore
-from us130_app import simulate
-from us130_app.simulation.comparison import save_comparison
+from us130_app import compare, simulate
 from us130_app.simulation.folder import choose_folder
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -120,12 +119,25 @@ def test_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch
     assert len({choose_folder(None, "logistic", None) for _ in range(3)}) > 1
 
 
-def test_a_run_and_a_comparison_replace_each_other_and_nothing_else(results, tmp_path):
+@pytest.fixture(scope="module")
+def comparison(results):
+    return compare(results[1].federation, rounds=1, baselines=False)
+
+
+def test_someones_own_runs_csv_is_never_replaced_and_is_in_no_runs_way(results, comparison, tmp_path):
+    (tmp_path / "runs.csv").write_text(mine := "model,aggregator,auroc")
+    results[0].save(tmp_path)
+    with pytest.raises(InputError, match="runs.csv is not from an earlier run"):
+        comparison.save(tmp_path)
+    assert (tmp_path / "runs.csv").read_text() == mine
+
+
+def test_a_run_and_a_comparison_replace_each_other_and_nothing_else(results, comparison, tmp_path):
     (tmp_path / "mine.csv").write_text("mine")
     results[0].save(tmp_path)
     run = contents(tmp_path)
-    save_comparison([results[1].findings], [], tmp_path)
-    assert set(contents(tmp_path)) == {"mine.csv", "report.json", "report.html"}
+    comparison.save(tmp_path)
+    assert set(contents(tmp_path)) == {"mine.csv", "report.json", "report.html", "runs.csv"}
     results[0].save(tmp_path)
     assert contents(tmp_path) == run
     (tmp_path / "odds_ratios.csv").write_text("my own")
@@ -134,9 +146,9 @@ def test_a_run_and_a_comparison_replace_each_other_and_nothing_else(results, tmp
     assert contents(tmp_path) == run | {"odds_ratios.csv": "my own"}
 
 
-def test_a_comparison_keeps_a_model_that_was_saved_on_its_own(results, tmp_path):
+def test_a_comparison_keeps_a_model_that_was_saved_on_its_own(results, comparison, tmp_path):
     results[0].model.save(tmp_path)
-    save_comparison([results[1].findings], [], tmp_path)
+    comparison.save(tmp_path)
     assert Model.load(tmp_path).name == "logistic-exact"
 
 

@@ -16,7 +16,8 @@ from clients.messages import checked
 from clients.model.model import Calibration, Model
 from clients.tasks.cohort import Cohort
 from us130_app import simulate
-from us130_app.cli.commands import Setting, compare
+from us130_app.cli.commands import Setting
+from us130_app.cli.comparing import compare
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import answer
 from us130_app.report.curves import FALSE_POSITIVE_RATES, calibration_slope, roc
@@ -92,11 +93,9 @@ def test_in_a_browser_every_plot_loads_and_nothing_overflows(width, folder, tmp_
     seen = json.loads(re.search(r"<title>(.*)</title>", page)[1])
     assert seen["overflow"] == 0
     assert seen["hidden"] == 0, "a table's first column stays in view"
-    # Two lead the page. Each run has six in its fold, and its course if that moves; no run's weights change.
-    runs = json.loads((folder / "report.json").read_text())["runs"]
-    moving = sum(np.ptp([point["auroc"] for point in run["course"]]) > 0.001 for run in runs)
-    assert (seen["shown"], len(seen["images"])) == (2, 2 + 3 * 6 + moving)
-    assert seen["height"] < 3 * (700 if width > 1000 else 844), "three screens of a laptop, or of a phone"
+    # Three lead the page, and each run has six in its fold; no run's weights change.
+    assert (seen["shown"], len(seen["images"])) == (3, 3 + 3 * 6)
+    assert seen["height"] < 3.5 * (700 if width > 1000 else 844), "screens of a laptop, or of a phone"
     assert seen["figures"] == (width > 1000)
     assert all(300 <= shown <= width for shown in seen["images"])
     assert seen["answer"] < 500
@@ -132,6 +131,11 @@ def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_p
     assert "Warning for svm (linear_svm) under sign-flip: the global model is no better than chance" in output
     line = re.search(r"<tr><th>svm \(linear_svm\)</th>.*?</tr>", (tmp_path / "c/report.html").read_text(), re.DOTALL)[0]
     assert re.findall(r'"interval">([\d.]+)', line) == [f"{run['federated']['auroc']:.3f}" for run in runs[:3]]
+    standings = re.search(r'(?s)<table id="standings">.*?</table>', (tmp_path / "c/report.html").read_text())[0]
+    assert re.findall(r"</th><td>([\d.]+)", standings) == [f"{run['federated']['auroc']:.4f}" for run in runs]
+    # Each attack has its own best run, and one that is alone under its attack has no rival.
+    best = json.loads((tmp_path / "c/report.json").read_text())["answer"]["Which is best?"]
+    assert re.findall(r"Under ([\w -]+),", best) == ["no attack", "nan"]
     assert "no attack 'typo'" in us130(*f"{common} svm --attack nan,typo".split())[2]
     assert "sends none" in us130(*f"{common} logistic-exact --attack nan,noise".split())[2]
 

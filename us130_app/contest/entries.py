@@ -27,7 +27,7 @@ class _Stated(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class Cost(_Stated):
+class StatedCost(_Stated):
     rounds: _Count | None = None
     exchanges: _Count | None = None
     bytes: _Count | None = None
@@ -40,7 +40,7 @@ class SharedPatients(_Stated):
     epsilon: _Amount
 
 
-class Privacy(_Stated):
+class StatedPrivacy(_Stated):
     secure: bool = False
     epsilon: _Amount | None = None
     delta: _Amount | None = None
@@ -48,12 +48,12 @@ class Privacy(_Stated):
     shared_patients: SharedPatients | None = None
 
 
-class Metrics(_Stated):
+class StatedMetrics(_Stated):
     """What a run says of itself in metrics.json. Nothing can check it."""
 
     aggregator: str = ""
-    cost: Cost = Cost()
-    privacy: Privacy | None = None
+    cost: StatedCost = StatedCost()
+    privacy: StatedPrivacy | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Entry:
     numbers: Array
     leaks: list[str]
     synthetic: bool
-    metrics: Metrics
+    metrics: StatedMetrics
     notes: list[str]
 
 
@@ -107,16 +107,16 @@ def _model(path: Path, code: Code) -> Model:
     raise InputError(causes[0])
 
 
-def _metrics(path: Path) -> tuple[Metrics, list[str]]:
+def _metrics(path: Path) -> tuple[StatedMetrics, list[str]]:
     file = (path if path.is_dir() else path.parent) / "metrics.json"
     # Beside a model file of another name, metrics.json may be another model's.
     if not (path.is_dir() or path.name == MODEL_FILE) or not file.is_file():
-        return Metrics(), ["it has no metrics.json"]
+        return StatedMetrics(), ["it has no metrics.json"]
     try:
         with file.open("rb") as opened:
-            return Metrics.model_validate_json(opened.read(_MAX_METRICS_BYTES)), []
+            return StatedMetrics.model_validate_json(opened.read(_MAX_METRICS_BYTES)), []
     except (OSError, ValueError):
-        return Metrics(), ["its metrics.json is damaged"]
+        return StatedMetrics(), ["its metrics.json is damaged"]
 
 
 def open_entry(path: Path, code: Code, read: Callable[[Task], Table]) -> Entry | InputError:

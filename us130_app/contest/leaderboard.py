@@ -8,7 +8,7 @@ import pandas as pd
 
 from aggregators.errors import printable
 from clients.storage import csv_text
-from us130_app.contest.entries import Entry, Privacy
+from us130_app.contest.entries import Entry, StatedPrivacy
 from us130_app.contest.ranking import RESAMPLES
 from us130_app.contest.scoring import Board
 from us130_app.report.sheets import render_sheet
@@ -19,7 +19,7 @@ TABLE, PAGE = "leaderboard.csv", "leaderboard.html"
 OPENINGS = {TABLE: rb"rank,run,auroc,", PAGE: rb"(?s)<!doctype html>.*<title>Leaderboard<"}
 
 
-def _privacy_in_words(privacy: Privacy | None) -> str:
+def _privacy_in_words(privacy: StatedPrivacy | None) -> str:
     if privacy is None:
         return "not stated"
     parts = ["secure sums"] if privacy.secure else []

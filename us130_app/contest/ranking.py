@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from aggregators.kernels.devices import Array
 from clients.evaluation import Ranking
-from us130_app.report.bootstrap import patient_draws
+from us130_app.report.bootstrap import interval, patient_draws
 
 RESAMPLES = 1000
-_PERCENTILES = (2.5, 97.5)
 
 
 @dataclass(frozen=True)
@@ -29,33 +26,26 @@ class Standing:
     behind: list[str]
 
 
-def _resampled_aurocs(rankings: list[Ranking], patients: Array) -> Array:
-    """One row an entry. All entries get the same draws, in which a patient brings all their rows."""
-    draws = patient_draws(patients, RESAMPLES)[1:]
-    aurocs = np.array([ranking.resampled(draws)[0] for ranking in rankings])
-    with_both_outcomes: Array = aurocs[:, ~np.isnan(aurocs[0])]
-    return with_both_outcomes
+def _triple(samples: Array) -> tuple[float, float, float]:
+    found = interval(samples)
+    assert found is not None  # the test rows have ten of each outcome
+    return found["value"], found["low"], found["high"]
 
 
 def standings(probabilities: dict[str, Array], labels: Array, patients: Array) -> dict[str, Standing]:
-    """By entry, from the highest AUROC down."""
+    """By entry, from the highest AUROC down. All entries get the same draws, so their differences are paired."""
     rankings = {name: Ranking(values, labels) for name, values in probabilities.items()}
     figures = {name: ranking.figures() for name, ranking in rankings.items()}
-    names = sorted(rankings, key=lambda name: (-figures[name][0], name))
-    resampled = _resampled_aurocs([rankings[name] for name in names], patients)
+    names, draws = sorted(rankings, key=lambda name: (-figures[name][0], name)), patient_draws(patients, RESAMPLES)
+    aurocs = {name: rankings[name].resampled(draws)[0] for name in names}
     found: dict[str, Standing] = {}
     rank = 1
-    for place, (name, own) in enumerate(zip(names, resampled, strict=True), 1):
-        lows, highs = np.percentile(own - resampled, _PERCENTILES, axis=1).tolist()
-        differences = {
-            other: (figures[name][0] - figures[other][0], low, high)
-            for other, low, high in zip(names, lows, highs, strict=True)
-        }
+    for place, name in enumerate(names, 1):
+        differences = {other: _triple(aurocs[name] - aurocs[other]) for other in names}
         ties = [other for other, (_, low, high) in differences.items() if low <= 0 <= high and other != name]
-        low, high = np.percentile(own, _PERCENTILES).tolist()
-        behind = [other for other, difference in differences.items() if difference[2] < 0]
+        behind = [other for other, (_, _, high) in differences.items() if high < 0]
         # It shares the rank of the entries above it, unless one of those is clearly better.
         if any(other in found and found[other].rank == rank for other in behind):
             rank = place
-        found[name] = Standing(rank, *figures[name], (low, high), differences, ties, behind)
+        found[name] = Standing(rank, *figures[name], _triple(aurocs[name])[1:], differences, ties, behind)
     return found

@@ -7,6 +7,7 @@ import numpy as np
 
 from aggregators.errors import printable
 from us130_app.report.analysis import NO_VERDICT
+from us130_app.report.best import QUESTION, which_is_best
 from us130_app.report.findings import Findings, Metrics
 from us130_app.report.verdicts import BETTER, UNCLEAR, WORSE, counted, enumerated, judge, span, yes_or_no
 from us130_app.report.who_gains import who_gains
@@ -75,10 +76,6 @@ def seed_spread(run: Findings) -> dict[str, float | None] | None:
     }
 
 
-def seeds_keep_clinics(run: Findings) -> bool:
-    return run["data"]["partition"] in ("files", "site", "round-robin")
-
-
 def _local_range(runs: Sequence[Findings]) -> list[str]:
     """Of the run whose local models lie furthest apart."""
     by_run = [{name: own["auroc"] or 0.0 for name, own in run["local"].items()} for run in runs]
@@ -99,7 +96,7 @@ def _stable(runs: Sequence[Findings]) -> list[str]:
     ours, theirs = (span([spread[who] for _, spread in repeated], ".4f") for who in ("federated", "local_mean"))
     sentence = f"Over {seeds} seeds, AUROC has a standard deviation of {ours} for the global model"
     sentences = [sentence + (f" and {theirs} for a local one." if theirs else ".")]
-    if seeds_keep_clinics(runs[0]):
+    if runs[0]["seeds_keep_clinics"]:
         sentences.append("The clinics keep their rows, so that is only the luck of training.")
     return sentences
 
@@ -110,8 +107,7 @@ def _useful(runs: Sequence[Findings]) -> list[str]:
     return [f"{yes_or_no(verdicts, runs)}: {figures}."]
 
 
-def answer(runs: Sequence[Findings]) -> dict[str, str]:
-    """By question, whether the global models beat the clinics' own."""
+def _against_the_clinics_own(runs: Sequence[Findings]) -> dict[str, str]:
     cards = {"Better?": _better, "Fairer?": _fairer, "More stable?": _stable, "More useful?": _useful}
     if runs[0]["too_few_rows"]:
         return dict.fromkeys(cards, f"{_CANNOT}{NO_VERDICT}.")
@@ -119,3 +115,9 @@ def answer(runs: Sequence[Findings]) -> dict[str, str]:
         unanswered = dict.fromkeys(cards, f"{_CANNOT}there are no local models to compare with.")
         return unanswered | {"More stable?": " ".join(_stable(runs))}
     return {question: " ".join(card(runs)) for question, card in cards.items()}
+
+
+def answer(runs: Sequence[Findings]) -> dict[str, str]:
+    """By question: which run is best, if there are rivals; and whether the global models beat the clinics' own."""
+    best = which_is_best(runs)
+    return ({QUESTION: best} if best else {}) | _against_the_clinics_own(runs)

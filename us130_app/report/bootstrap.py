@@ -1,6 +1,7 @@
 """The paired bootstrap over patients, from which the report's intervals come."""
 
 import numpy as np
+from scipy.special import stdtrit
 
 from aggregators.kernels.devices import Array
 from us130_app.report.findings import Interval
@@ -26,6 +27,23 @@ def interval(samples: Array) -> Interval | None:
         return None
     low, high = np.percentile(resamples, [2.5, 97.5])
     return {"value": float(samples[0]), "low": float(low), "high": float(high)}
+
+
+def interval_over_seeds(samples: Array) -> Interval | None:
+    """Of a figure's mean over seeds. `samples` has a line for each seed, with what `interval` takes.
+
+    Other test patients would move the mean, and so would other seeds. Each cause has a margin of its own: the
+    bootstrap's, and Student's t over the seeds. The two are added in squares, as independent errors are.
+
+    >>> round(interval_over_seeds(np.array([[0.01, 0.01], [0.02, 0.02], [0.03, 0.03]]))["low"], 4)
+    -0.0048
+    """
+    by_patients, seeds = interval(samples.mean(axis=0)), len(samples)
+    if by_patients is None or seeds == 1:
+        return by_patients
+    value, by_seeds = by_patients["value"], stdtrit(seeds - 1, 0.975) * samples[:, 0].std(ddof=1) / np.sqrt(seeds)
+    below, above = np.hypot([value - by_patients["low"], by_patients["high"] - value], by_seeds).tolist()
+    return {"value": value, "low": value - below, "high": value + above}
 
 
 def normal_interval(value: float, standard_error: float) -> Interval:

@@ -88,4 +88,13 @@ class Evidence:
     def findings(self, metrics: Metrics, history: History) -> Findings:
         sizes = {name: len(rows) for name, rows in self.training.items()}
         on_all_rows = analysis.analyse(self.scored, self.baselines, self.test, sizes, self.homes)
-        return {**metrics, **history, **on_all_rows, **analysis.drivers(self.model, self.test), "seeds": []}
+        drivers = analysis.drivers(self.model, self.test)
+        return {
+            **metrics,
+            **history,
+            **on_all_rows,
+            **drivers,
+            "seeds": [],
+            "seeds_keep_clinics": True,
+            "standing": None,
+        }

@@ -157,16 +157,34 @@ class Drivers(TypedDict):
 
 
 class Seed(TypedDict):
-    """AUROC on all test rows, under one seed."""
+    """On all test rows, under one seed. The first figures are the AUROC of each version."""
 
     seed: int
     local: dict[str, float]
     federated: float
     pooled: float | None
+    #: The rest is of the global model.
+    auprc: float
+    brier: float
+    course: list[Point]
+    cost: Cost
+
+
+class Standing(TypedDict):
+    """One run among several. Each figure is a mean over the seeds, and each interval includes their spread."""
+
+    auroc: float
+    #: Whether that is the highest among the runs under its attack.
+    is_best: bool
+    #: Its AUROC less that of the best, and less that of the first run that has a standing.
+    versus_best: Interval | None
+    versus_first: Interval | None
 
 
 class Findings(Metrics, History, Analysis, Drivers):
     """Everything that the report shows of one run."""
 
-    #: Only a comparison fills this.
+    #: Only a comparison fills these.
     seeds: list[Seed]
+    seeds_keep_clinics: bool
+    standing: Standing | None

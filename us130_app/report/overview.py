@@ -1,4 +1,4 @@
-"""The two pictures that lead the report: the models side by side, and each clinic by name."""
+"""The pictures that hold several runs: their courses, their models side by side, and each clinic by name."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,16 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from aggregators.errors import printable
+from aggregators.kernels.devices import Array
+from us130_app.report import charts
 from us130_app.report.charts import LINES, MARKERS, clinics_shown, draw_interval, name_rows, say_too_few
 from us130_app.report.findings import VERSIONS, Findings
 from us130_app.report.verdicts import UNCLEAR, gains, judge, short_titles
 
 #: Okabe and Ito's colours, which readers with any common colour blindness can tell apart. Shapes do so in print.
 _RUNS = list(zip(("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#333333", "#56b4e9", "#d55e00"), "osD^vP<", strict=True))
+_DASHES = ("-", "--", ":", "-.")
 #: With more intervals than this in one picture, only the points are drawn.
 _MAX_INTERVALS = 70
 
@@ -20,6 +24,32 @@ _MAX_INTERVALS = 70
 def _offsets(count: int) -> list[float]:
     """Where the marks of one row stand, above and below its middle."""
     return [(place - (count - 1) / 2) * min(0.8 / count, 0.22) for place in range(count)]
+
+
+def _course_by_seed(run: Findings) -> tuple[list[int], Array]:
+    """The rounds that every seed reached, and a line of their AUROCs for each seed."""
+    seeds = [{point["round"]: point["auroc"] for point in seed["course"]} for seed in run["seeds"]]
+    rounds = [number for number in seeds[0] if all(number in seed for seed in seeds)]
+    return rounds, np.array([[seed[number] for number in rounds] for seed in seeds], float)
+
+
+def course(axes: Any, runs: Sequence[Findings]) -> None:
+    if len(runs) == 1 and len(runs[0]["seeds"]) < 2:
+        charts.course(axes, runs[0])
+        return
+    labels, lines = [printable(name, 40) for name in short_titles(runs)], []
+    for place, run in enumerate(runs):
+        (colour, marker), dashes = _RUNS[place % len(_RUNS)], _DASHES[place // len(_RUNS) % len(_DASHES)]
+        rounds, aurocs = _course_by_seed(run)
+        style = {"color": colour, "marker": marker, "linestyle": dashes, "markersize": 3.5, "linewidth": 1.2}
+        lines += axes.plot(rounds, aurocs.mean(axis=0), label=labels[place], **style)
+        if len(aurocs) > 1:
+            axes.fill_between(rounds, aurocs.min(axis=0), aurocs.max(axis=0), color=colour, alpha=0.15, linewidth=0)
+    axes.set(xlabel="round", ylabel="AUROC")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    columns = 3 if max(map(len, labels)) < 18 else 2 if max(map(len, labels)) < 30 else 1
+    axes.figure.legend(lines, labels, loc="outside lower center", ncols=columns)
+    axes.figure.set_size_inches(5, 2.9 + 0.17 * -(-len(runs) // columns))
 
 
 def models(axes: Any, runs: Sequence[Findings]) -> None:

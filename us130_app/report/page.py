@@ -5,20 +5,11 @@ from typing import Any
 
 from jinja2 import Environment
 
-from us130_app.report import answer, charts, plots, privacy, verdicts
+from us130_app.report import answer, best, charts, plots, privacy, verdicts
 from us130_app.report.findings import VERSIONS, Drivers, Findings
 from us130_app.report.methods import methods
 from us130_app.report.sheets import environment
 from us130_app.report.who_gains import chance_warning
-
-
-def _by_attack(runs: Sequence[Findings]) -> dict[str, dict[str, Findings]]:
-    """By attack, the runs under it by model and aggregator."""
-    found: dict[str, dict[str, Findings]] = {}
-    for run in runs:
-        attack = run["attack"]["kind"] if run["attack"] else "no attack"
-        found.setdefault(attack, {})[f"{run['model']} ({run['aggregator']})"] = run
-    return found
 
 
 def _environment() -> Environment:
@@ -32,11 +23,13 @@ def _environment() -> Environment:
         privacy_sentences=privacy.sentences,
         methods=methods,
         chance_warning=chance_warning,
-        by_attack=_by_attack,
+        by_attack=best.by_attack,
+        pairs=lambda runs: dict.fromkeys((run["model"], run["aggregator"]) for run in runs),
+        ranked=best.ranked,
+        caveats=best.caveats,
         steady_course=charts.steady_course,
         steady_weights=charts.steady_weights,
         seed_spread=answer.seed_spread,
-        seeds_keep_clinics=answer.seeds_keep_clinics,
         plot=plots.as_data_uri,
         clearest_odds_ratios=plots.clearest_odds_ratios,
     )

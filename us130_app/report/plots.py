@@ -103,6 +103,8 @@ def _no_weights(run: Findings) -> str | None:
 
 
 _LEAD = (5.0, 3.9)
+#: These show all the runs that they are given. The other kinds are given one.
+OF_SEVERAL = ("course", "models", "gain")
 PLOTS = {
     "models": _Plot(overview.models, _few_rows, lambda runs: sum(len(run["auroc"]) for run in runs) > 2, _LEAD),
     "gain": _Plot(
@@ -114,7 +116,7 @@ PLOTS = {
     "decision": _Plot(_of_one(charts.decision), _few_rows),
     "recall": _Plot(_of_one(charts.recall), _no_groups),
     "drivers": _Plot(_of_one(charts.drivers), _no_drivers),
-    "course": _Plot(_of_one(charts.course), _no_course, lambda runs: not charts.steady_course(runs[0])),
+    "course": _Plot(overview.course, _no_course, lambda runs: not all(map(charts.steady_course, runs))),
     "weights": _Plot(_of_one(charts.weights), _no_weights, lambda runs: not charts.steady_weights(runs[0])),
 }
 
@@ -137,7 +139,6 @@ def _heading(kind: str, runs: Sequence[Findings]) -> str:
 
 
 def draw(kind: str, runs: Sequence[Findings]) -> Figure:
-    """`models` and `gain` show all the runs; the other kinds are given one."""
     if kind not in PLOTS:
         raise InputError(f"there is no plot '{printable(kind, 40)}'; choose from {', '.join(PLOTS)}")
     plot = PLOTS[kind]

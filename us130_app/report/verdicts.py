@@ -44,9 +44,13 @@ def short_titles(runs: Sequence[Metrics]) -> list[str]:
     """Each run by only what tells it from the others."""
     parts = [(run["model"], run["aggregator"], run["attack"]["kind"] if run["attack"] else "no attack") for run in runs]
     models, _, attacks = (len(set(column)) for column in zip(*parts, strict=True))
-    aggregators_differ = len({part[:2] for part in parts}) > models
-    shown = (models > 1 or not (aggregators_differ or attacks > 1), aggregators_differ, attacks > 1)
-    return [" / ".join(word for word, show in zip(part, shown, strict=True) if show) for part in parts]
+    aggregators = Counter(model for model, _ in {part[:2] for part in parts})
+    titles = []
+    for part in parts:
+        has_several = aggregators[part[0]] > 1
+        shown = (models > 1 or not (has_several or attacks > 1), has_several, attacks > 1)
+        titles.append(" / ".join(word for word, show in zip(part, shown, strict=True) if show))
+    return titles
 
 
 def enumerated(words: Iterable[str], joint: str = "and") -> str:
@@ -100,7 +104,8 @@ def yes_or_no(verdicts: Sequence[str], runs: Sequence[Metrics]) -> str:
     for name, verdict in zip(short_titles(runs), verdicts, strict=True):
         names[verdict].append(name)
     if len(names) == 1:
-        return words[verdicts[0]].capitalize() + ("" if len(runs) == 1 else ", for every run")
+        of_all = {BETTER: ", in every run", WORSE: ", it is worse in every run", UNCLEAR: " in any run", TOO_FEW: ""}
+        return words[verdicts[0]].capitalize() + (of_all[verdicts[0]] if len(runs) > 1 else "")
     # The largest group needs no names.
     commonest = max(reversed(names), key=lambda verdict: len(names[verdict]))
     parts = [f"{words[verdict]} for {named(own, 'run')}" for verdict, own in names.items() if verdict != commonest]

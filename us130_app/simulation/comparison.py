@@ -1,12 +1,13 @@
 """Several models, aggregators and attacks on the same clinics, and over several seeds."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from aggregators.errors import printable
+from aggregators.errors import AggregationError, printable
+from aggregators.kernels.devices import Array
 from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
 from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
@@ -15,59 +16,66 @@ from clients.learners.choice import Choice, choose
 from clients.learners.networks.network import NetworkLearner
 from clients.privacy.settings import Privacy
 from clients.run.plan import Plan, fitting_aggregators
-from clients.storage import json_text
 from clients.tasks.task import Task
-from clients.us130.task import US130
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
-from us130_app.report.answer import answer
 from us130_app.report.findings import Findings, Seed
-from us130_app.report.page import render
-from us130_app.simulation.baselines import PendingBaselines, Progress
-from us130_app.simulation.folder import FOLDER_VERSION, write_folder
+from us130_app.report.standings import standings
+from us130_app.simulation.baselines import PendingBaselines, Progress, workers_for
+from us130_app.simulation.compared import Comparison
+from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.result import Result
 from us130_app.simulation.study import Study, make_plan
 from us130_app.simulation.workers import Workers
 
 #: Among several attacks, this stands for a run without any.
 NO_ATTACK = "none"
+#: The names under which a run shows its model and its aggregator.
+Pair = tuple[str, str]
+#: The same, and its attack.
+RunKey = tuple[str, str, str | None]
 
 
-def plans_for(
-    models: Sequence[Any],
-    aggregators: Mapping[str, Any],
-    options: dict[str, Any],
-    rounds: int | None,
-    seed: int,
-    task: Task = US130,
-    privacy: Privacy | None = None,
-) -> list[Plan]:
-    """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has.
+def fits(model: Choice, aggregator: Any) -> bool:
+    """Whether the model can be trained with it. None stands for the model's own aggregator."""
+    if aggregator is None or isinstance(aggregator, str):
+        return not aggregator or aggregator in fitting_aggregators(model.learner)
+    try:
+        return not model.learner.incompatibility(as_aggregator(aggregator).contract({}))
+    except AggregationError:  # it is no aggregator at all, which `make_plan` explains
+        return False
 
-    `aggregators` maps each name to itself, or to a team's own aggregator.
-    """
 
-    def plan(model: Choice, name: str, options: Mapping[str, Any]) -> Plan:
-        return make_plan(model, aggregators.get(name), options, rounds, seed, name, task, privacy)
+def _unlike(name: str, taken: Container[str]) -> str:
+    """Two instances of one class have one name, so later ones are numbered."""
+    number = 1
+    while (numbered := name if number == 1 else f"{name}-{number}") in taken:
+        number += 1
+    return numbered
 
-    def fits(model: Choice, name: str) -> bool:
-        learner, own = model.learner, aggregators[name]
-        if isinstance(own, str):
-            return name in fitting_aggregators(learner)
-        return not learner.incompatibility(as_aggregator(own).contract({}))
 
-    models = [choose(model, task, seed) for model in models]
-    fitting = {model: [name for name in aggregators if fits(model, name)] for model in models}
-    for name in aggregators:
-        if not any(name in names for names in fitting.values()):
-            plan(models[0], name, {})  # raises, with the reason and the choices
-    plans, unused = [], set(options)
-    for model in models:
-        for name in fitting[model] or [""]:
+def _plans(
+    models: Sequence[Choice],
+    aggregators: Sequence[tuple[str | None, Any]],
+    options: Mapping[str, Any],
+    plan: Callable[[Choice, Any, Mapping[str, Any], str | None], Plan],
+) -> dict[Pair, Plan]:
+    """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has."""
+    fitting = [[place for place, (_, one) in enumerate(aggregators) if fits(model, one)] for model in models]
+    for place, (name, aggregator) in enumerate(aggregators):
+        if not any(place in places for places in fitting):
+            plan(models[0], aggregator, {}, name)  # raises, with the reason and the choices
+    plans: dict[Pair, Plan] = {}
+    unused = set(options)
+    for model, places in zip(models, fitting, strict=True):
+        for name, aggregator in [aggregators[place] for place in places] or [(None, None)]:
+            bare = plan(model, aggregator, {}, name)
             # A rule's own options exist only once that rule is chosen.
-            rule = {"rule": options["rule"]} if "rule" in options.keys() & plan(model, name, {}).option_names else {}
-            known = plan(model, name, rule).option_names | COORDINATORS_OPTIONS
-            plans.append(plan(model, name, {key: options[key] for key in options if key in known}))
+            if "rule" in options.keys() & bare.option_names:
+                bare = plan(model, aggregator, {"rule": options["rule"]}, name)
+            known = bare.option_names | COORDINATORS_OPTIONS
+            shown = _unlike(name or bare.aggregator_name, [theirs for own, theirs in plans if own == model.name])
+            plans[model.name, shown] = plan(model, aggregator, {k: options[k] for k in options if k in known}, name)
             unused -= known
     if unused:
         raise InputError(f"option {printable(min(unused), 60)}: none of these runs has it; see `us130 list NAME`")
@@ -75,110 +83,181 @@ def plans_for(
 
 
 def _studies(
-    federation: Federation, plans: list[Plan], attackers: int | None, attacks: Sequence[str]
-) -> tuple[list[Study], list[str]]:
+    federation: Federation, plans: Mapping[Pair, Plan], attackers: int | None, attacks: Sequence[str]
+) -> tuple[dict[RunKey, Study], list[str]]:
     """Each plan under each attack that fits it; and why the others are not run. One that fits none is refused."""
-    studies, skipped = [], []
-    for plan in plans:
+    for plan in plans.values():
         plan.require_clinics(len(federation.readable), len(federation.clinics))
     if not attacks:
-        return [Study.of(federation, plan, attackers, None) for plan in plans], []
+        return {(*pair, None): Study.of(federation, plan, attackers, None) for pair, plan in plans.items()}, []
+    studies: dict[RunKey, Study] = {}
+    skipped = []
     for attack in attacks:
         fault, refusals = (None, None) if attack == NO_ATTACK else (attackers, attack), []
-        for plan in plans:
+        for pair, plan in plans.items():
             try:
-                studies.append(Study.of(federation, plan, *fault))
+                studies[*pair, fault[1]] = Study.of(federation, plan, *fault)
             except InputError as error:
                 refusals.append(error)
         if len(refusals) == len(plans):
             raise refusals[0]
         skipped += [f"Not run: {error}." for error in refusals]
-    return sorted(studies, key=lambda study: [plan is study.plan for plan in plans].index(True)), skipped
+    return {key: study for pair in plans for key, study in studies.items() if key[:2] == pair}, skipped
 
 
-def _seed_line(result: Result) -> Seed:
-    def auroc(model: Scored) -> float:
-        return Ranking(model.probabilities, result.federation.test.labels).figures()[0]
-
-    assert result.baselines.pooled is not None
-    return {
-        "seed": result.plan.seed,
-        "local": {name: auroc(model) for name, model in result.baselines.local.items()},
-        "federated": auroc(result.scored),
-        "pooled": auroc(result.baselines.pooled),
-    }
-
-
-def _title(study: Study) -> tuple[str, str, str | None]:
-    return study.plan.model.name, study.plan.aggregator_name, study.attack
-
-
-def _results(studies: list[Study], workers: Workers, progress: Progress) -> Iterator[tuple[Study, Result | RunError]]:
-    """Each study's result with its baselines, or why it failed. Runs of one model share their baselines."""
+def _results(
+    studies: Mapping[RunKey, Study], workers: Workers, progress: Progress, with_baselines: bool
+) -> Iterator[tuple[RunKey, Result | RunError]]:
+    """Each study's result, or why it failed. Runs of one model share their baselines."""
     # torch stays in the memory of every process that has used it. So networks come last, when all else is freed.
-    studies = sorted(studies, key=lambda study: issubclass(study.plan.learner, NetworkLearner))
+    keys = sorted(studies, key=lambda key: issubclass(studies[key].plan.learner, NetworkLearner))
     # A finished study holds its model. So each is taken off this queue when its turn comes, and can then be freed.
     started, pending = deque[Callable[[], Result]](), {}
-    for study in studies:
-        started.append(study.start(workers, progress))
-        if (model := study.plan.model.name) not in pending:
-            pending[model] = PendingBaselines(study.federation, study.plan, workers)
+    for key in keys:
+        started.append(studies[key].start(workers, progress))
+        if with_baselines and key[0] not in pending:
+            pending[key[0]] = PendingBaselines(studies[key].federation, studies[key].plan, workers)
     baselines: dict[str, Baselines] = {}
-    for study in studies:
+    for key in keys:
         try:
             result = started.popleft()()
         except RunError as error:  # one diverging run must not cost the others
-            yield study, error
+            yield key, error
             continue
-        if (model := study.plan.model.name) not in baselines:
+        if (model := key[0]) in pending:
             baselines[model] = pending.pop(model).result(progress)
-        yield study, replace(result, baselines=baselines[model])
+        yield key, replace(result, baselines=baselines[model]) if with_baselines else result
+
+
+def _seed_line(result: Result) -> Seed:
+    def figures(model: Scored) -> tuple[float, float, float]:
+        return Ranking(model.probabilities, result.federation.test.labels).figures()
+
+    auroc, auprc, brier = figures(result.scored)
+    return {
+        "seed": result.plan.seed,
+        "local": {name: figures(model)[0] for name, model in result.baselines.local.items()},
+        "federated": auroc,
+        "pooled": figures(result.baselines.pooled)[0] if result.baselines.pooled else None,
+        "auprc": auprc,
+        "brier": brier,
+        "course": [{"round": number, "auroc": value} for number, value in result.course.items()],
+        "cost": result.cost(),
+    }
+
+
+@dataclass
+class _Repeated:
+    """What is kept of one run while it is repeated under each seed. Its models are not."""
+
+    findings: Findings
+    #: By seed, the risks of the test rows.
+    risks: dict[int, Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The checked plans of a comparison, by seed. Building it refuses what cannot work, before any data is read."""
+
+    plans: dict[int, dict[Pair, Plan]]
+
+    @classmethod
+    def of(
+        cls,
+        models: Sequence[Any],
+        aggregators: Sequence[tuple[str | None, Any]],
+        options: Mapping[str, Any],
+        rounds: int | None,
+        seeds: Iterable[int],
+        task: Task,
+        privacy: Privacy,
+    ) -> "Lineup":
+        """Each of `aggregators` is the name to show, or None for its own, and whatever `make_plan` takes."""
+
+        def under(seed: int) -> dict[Pair, Plan]:
+            def plan(model: Choice, aggregator: Any, options: Mapping[str, Any], name: str | None) -> Plan:
+                return make_plan(model, aggregator, options, rounds, seed, name, task, privacy)
+
+            chosen: list[Choice] = []
+            for model in (choose(model, task, seed) for model in models):
+                chosen.append(replace(model, name=_unlike(model.name, [one.name for one in chosen])))
+            return _plans(chosen, aggregators, options, plan)
+
+        return cls({seed: under(seed) for seed in seeds})
+
+    def first_study(self, federation: Federation) -> Study:
+        """Its clinics and its warnings are those of every run under the first seed."""
+        plans = next(iter(self.plans.values()))
+        return Study.of(federation, next(iter(plans.values())), None, None)
+
+    def run(
+        self,
+        federation_for: Callable[[int], Federation],
+        attackers: int | None,
+        attacks: Sequence[str],
+        progress: Progress,
+        baselines: bool = True,
+        leave_one_out: bool = False,
+    ) -> Comparison:
+        """`federation_for` gives the clinics for a seed. Their test rows must be the same under every seed."""
+        runs: dict[RunKey, _Repeated | None] = {}
+        skipped: list[str] = []
+        failures, deals = [], set()
+        first = self.first_study(federation_for(next(iter(self.plans))))
+        with workers_for(first.federation) as workers:
+            for seed, plans in self.plans.items():
+
+                def shown(label: str, done: int, total: int, seed: int = seed) -> None:
+                    progress(f"{label} (seed {seed})" if len(self.plans) > 1 else label, done, total)
+
+                studies, skipped = _studies(federation_for(seed), plans, attackers, attacks)
+                for study in studies.values() if leave_one_out else ():
+                    study.require_one_to_spare()
+                clinics = next(iter(studies.values())).federation.readable
+                deals.add(hash(tuple(rows.patients.tobytes() for rows in clinics.values())))
+                # The runs are reported in the order in which they were asked for, whatever the order of training.
+                runs = dict.fromkeys(studies) | runs
+                for key, result in _results(studies, workers, shown, baselines):
+                    model, aggregator, attack = key
+                    if isinstance(result, RunError):
+                        under = f" under {attack}" if attack else ""
+                        failures.append(f"{model} with {aggregator}{under} (seed {seed}) failed: {result}")
+                        continue
+                    if (run := runs[key]) is None:
+                        result = studies[key].with_each_left_out(result, shown) if leave_one_out else result
+                        result = studies[key].with_cost_of_privacy(result, shown) if baselines else result
+                        run = runs[key] = _Repeated(result.findings)
+                        run.findings["aggregator"] = aggregator
+                    run.findings["seeds"].append(_seed_line(result))
+                    run.risks[seed] = result.scored.probabilities
+        if not (finished := {key: run for key, run in runs.items() if run}):
+            raise InputError(failures[0])
+        stand = standings([run.risks for run in finished.values()], [key[2] for key in finished], first.federation.test)
+        for run, standing in zip(finished.values(), stand, strict=True):
+            run.findings.update({"standing": standing, "seeds_keep_clinics": len(deals) == 1})
+        return Comparison(
+            [run.findings for run in finished.values()],
+            [*dict.fromkeys(skipped), *failures],
+            cohort_for_report(first.federation, first.plan.privacy),
+        )
+
+
+# Only `compare` in cli/commands.py calls the next three. They go when cli/comparing.py takes its place.
+
+
+def plans_for(
+    models: Sequence[Any], aggregators: Mapping[str, Any], options: Any, rounds: Any, seed: int, *setting: Any
+) -> list[Plan]:
+    return list(Lineup.of(models, [*aggregators.items()], options, rounds, [seed], *setting).plans[seed].values())
 
 
 def compare(
-    federation_for: Callable[[int], Federation],
-    plans: dict[int, list[Plan]],
-    attackers: int | None,
-    attacks: Sequence[str],
-    progress: Progress,
-    workers: Workers,
-    leave_one_out: bool = False,
+    federation_for: Any, plans: dict[int, list[Plan]], attackers: Any, attacks: Any, shown: Any, _: Any, left: bool
 ) -> tuple[list[Findings], list[str]]:
-    """The findings of the first seed's runs, each with its AUROC under every seed; and the runs that failed."""
-    findings: dict[tuple[str, str, str | None], Findings | None] = {}
-    failures: list[str] = []
-    skipped: list[str] = []
-    for seed, seeded in plans.items():
-
-        def shown(label: str, done: int, total: int, seed: int = seed) -> None:
-            progress(f"{label} (seed {seed})" if len(plans) > 1 else label, done, total)
-
-        studies, skipped = _studies(federation_for(seed), seeded, attackers, attacks)
-        if leave_one_out:
-            for study in studies:
-                study.require_one_to_spare()
-        # The runs are reported in the order in which they were asked for, whatever the order of training.
-        findings = dict.fromkeys(map(_title, studies)) | findings
-        for study, result in _results(studies, workers, shown):
-            model, aggregator, attack = key = _title(study)
-            if isinstance(result, RunError):
-                under = f" under {attack}" if attack else ""
-                failures.append(f"{model} with {aggregator}{under} (seed {seed}) failed: {result}")
-                continue
-            if (found := findings[key]) is None:
-                if leave_one_out:
-                    result = study.with_each_left_out(result, shown)
-                found = findings[key] = study.with_cost_of_privacy(result, shown).findings
-            found["seeds"].append(_seed_line(result))
-    if not any(findings.values()):
-        raise InputError(failures[0])
-    return [found for found in findings.values() if found], [*dict.fromkeys(skipped), *failures]
+    named = {seed: {(one.model.name, one.aggregator_name): one for one in own} for seed, own in plans.items()}
+    found = Lineup(named).run(federation_for, attackers, attacks, shown, leave_one_out=left)
+    return found.runs, found.failures
 
 
-def save_comparison(
-    findings: list[Findings], failures: list[str], out: Path, cohort: dict[str, Any] | None = None
-) -> Path:
-    content = {"format_version": FOLDER_VERSION, "data": findings[0]["data"], "answer": answer(findings)}
-    content |= {"failed_runs": failures, "runs": findings}
-    write_folder(out, {"report.json": json_text(content), "report.html": render(findings, failures, cohort=cohort)})
-    return out / "report.html"
+def save_comparison(findings: list[Findings], failures: list[str], out: Path, cohort: Any = None) -> Path:
+    return Comparison(findings, failures, cohort).save(out)

@@ -12,6 +12,7 @@ from clients.storage import replace_files, restore
 
 #: Of the JSON files in it.
 FOLDER_VERSION = 1
+RUNS_FILE = "runs.csv"
 _JSON = rb'\{\s*"format_version"'
 #: How each file of a run or a comparison begins.
 _OPENINGS = {
@@ -23,6 +24,7 @@ _OPENINGS = {
     "report.json": _JSON,
     "importance.csv": rb"feature,importance",
     "odds_ratios.csv": rb"feature,.*odds_ratio",
+    RUNS_FILE: rb"model,aggregator,attack,seed,auroc,auprc,brier,local_auroc,",
     "report.html": rb"(?s)<!doctype html>.*<title>Is the global model better",
 }
 
@@ -40,13 +42,14 @@ def require_writable(out: Path) -> None:
         raise InputError(f"{printable(existing)} is not a folder that can be written; choose another --out")
 
 
-def earlier_run(out: Path) -> list[str]:
+def earlier_run(out: Path, for_comparison: bool = False) -> list[str]:
     """The files of an earlier run or comparison, which may be replaced. Refuses someone's own file of such a name."""
     present = [name for name in _OPENINGS if (out / name).exists()]
     ours = [name for name in present if _is_ours(out / name)]
     if not any(name.endswith(".json") for name in ours):
         ours = []  # a report or a table on its own is a copy that someone chose to keep
-    if foreign := [name for name in present if name not in ours]:
+    # Only a comparison writes runs.csv, so someone's own file of that name is in no run's way.
+    if foreign := [name for name in present if name not in ours and (for_comparison or name != RUNS_FILE)]:
         raise InputError(f"{printable(out / foreign[0])} is not from an earlier run; move it, or choose another folder")
     # A model without a run's other files was saved on its own, and a comparison has none to put in its place.
     if not {"settings.json", "metrics.json", "rounds.json"} & set(ours):
@@ -56,10 +59,10 @@ def earlier_run(out: Path) -> list[str]:
 
 def write_folder(out: Path, texts: dict[str, str]) -> None:
     """Puts these files, by name, in place of the earlier run or comparison: all of them, or none."""
-    replace_files(out, texts, lambda: earlier_run(out))
+    replace_files(out, texts, lambda: earlier_run(out, RUNS_FILE in texts))
 
 
-def choose_folder(out: Path | None, name: str, data: str | None) -> Path:
+def choose_folder(out: Path | None, name: str, data: str | None, for_comparison: bool = False) -> Path:
     """Checked before training, so that no work is lost to a path that cannot be written."""
     if out is None:
         # Two runs may start in the same second, and neither makes its folder until it ends.
@@ -68,5 +71,5 @@ def choose_folder(out: Path | None, name: str, data: str | None) -> Path:
     if data and out.resolve() == Path(data).resolve():
         raise InputError("--out is the folder of --data, where its CSV files would pass for clinics; choose another")
     restore(out)
-    earlier_run(out)
+    earlier_run(out, for_comparison)
     return out

@@ -25,7 +25,7 @@ from us130_app.report import analysis, by_clinic, privacy
 from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
 from us130_app.report.answer import SYNTHETIC_NOTICE, giveaway_warnings
 from us130_app.report.evidence import Evidence
-from us130_app.report.findings import VERSIONS, Findings, History, Metrics, RunLog
+from us130_app.report.findings import VERSIONS, Cost, Findings, History, Metrics, RunLog
 from us130_app.report.methods import methods
 from us130_app.report.who_gains import chance_warning, counts_in_words, who_gains
 from us130_app.runtime.federate import Run
@@ -87,6 +87,15 @@ class Result:
         """The content of metrics.json."""
         return self._evidence.metrics(self._log())
 
+    def cost(self) -> Cost:
+        """What the training took: its rounds, exchanges, bytes and seconds."""
+        return {
+            "rounds": len(self._training),
+            "exchanges": self.plan.exchanges,
+            "bytes": self.run.bytes_sent,
+            "seconds": round(self.run.seconds, 2),
+        }
+
     def _log(self) -> RunLog:
         reasons = Counter(
             (line["client_id"], line["reason"])
@@ -120,12 +129,7 @@ class Result:
                 *warnings,
             ],
             "warnings": warnings_before_training(self.federation, self.plan),
-            "cost": {
-                "rounds": len(self._training),
-                "exchanges": self.plan.exchanges,
-                "bytes": self.run.bytes_sent,
-                "seconds": round(self.run.seconds, 2),
-            },
+            "cost": self.cost(),
             "privacy": privacy.account(self.plan, self.run.record)
             | {"cost": self._cost_of_privacy()}
             | shared_patients(self.federation, self.plan),

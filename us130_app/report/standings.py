@@ -1,0 +1,44 @@
+"""Runs against each other: who has the highest AUROC, and the paired intervals of the differences."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from aggregators.kernels.devices import Array
+from clients.evaluation import Ranking
+from clients.tasks.cohort import Cohort
+from us130_app.report.analysis import can_judge
+from us130_app.report.bootstrap import interval_over_seeds, patient_draws
+from us130_app.report.findings import Standing
+
+_RESAMPLES = 500
+
+
+def standings(
+    risks: Sequence[Mapping[int, Array]], attacks: Sequence[str | None], test: Cohort
+) -> list[Standing | None]:
+    """For each run, how it stands. `risks` has each run's risks for the test rows, by seed.
+
+    A difference is paired seed by seed, so a run that failed under one of the seeds has no standing. A run under one
+    attack is no rival of a run under another, so each attack has its own best.
+    """
+    if len(risks) < 2 or not can_judge(test):
+        return [None] * len(risks)
+    seeds, draws = max((list(own) for own in risks), key=len), patient_draws(test.patients, _RESAMPLES)
+    aurocs = {
+        run: np.array([Ranking(own[seed], test.labels).resampled(draws)[0] for seed in seeds])
+        for run, own in enumerate(risks)
+        if own.keys() >= set(seeds)
+    }
+    means, first = {run: float(samples[:, 0].mean()) for run, samples in aurocs.items()}, min(aurocs)
+
+    def standing(run: int) -> Standing:
+        best = max((rival for rival in aurocs if attacks[rival] == attacks[run]), key=means.__getitem__)
+        return {
+            "auroc": means[run],
+            "is_best": run == best,
+            "versus_best": interval_over_seeds(aurocs[run] - aurocs[best]),
+            "versus_first": interval_over_seeds(aurocs[run] - aurocs[first]),
+        }
+
+    return [standing(run) if run in aurocs else None for run in range(len(risks))]
