@@ -45,6 +45,7 @@ class ForestUnionAggregator(Aggregator[ForestPayload]):
     """
 
     name = "forest_union"
+    reads_in_threads = True
     schema = ForestPayload
     families = ("trees",)
     option_kinds = (Cap,)

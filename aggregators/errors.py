@@ -3,6 +3,7 @@
 import os
 import sysconfig
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ class AggregationError(ValueError):
 
     #: What happened to each payload, when the error ends a round.
     report: dict[str, Any] | None = None
+    #: The same for code: by client id, why its payload was set aside.
+    refusals: Mapping[str, str] = {}
 
 
 class PayloadError(AggregationError):

@@ -109,6 +109,8 @@ def as_aggregator(own: Any) -> Aggregator[Any, Any]:
         own.require_initialized()
         return own
     if not isinstance(own, type):
+        if hasattr(own, "server_half"):  # a method, whose other half runs at the clinics
+            return as_aggregator(own.server_half())
         if callable(getattr(own, "aggregate", None)):
             return Draft(own)
         if isinstance(own, Rule) or callable(own):

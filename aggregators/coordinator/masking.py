@@ -124,7 +124,8 @@ class SecureSum:
         """The aggregator's reply to the totals, with the clinics in its report and its receipt."""
         frame, groups = received.frame, received.frame.groups(self.roster)
         expected = aggregator.summing(aggregator.settings_in_force(frame.options, frame.round))
-        if expected.method != frame.method or (expected.grouped != frame.grouped and not aggregator.follows_training):
+        same_groups = expected.grouped == frame.grouped or aggregator.follows_training
+        if frame.method not in (expected.method, expected.formerly) or not same_groups:
             raise AggregationError(
                 f"the clinics and the coordinator have different aggregators under the name {frame.aggregator}; "
                 "give the Session the same aggregators as register_all"
@@ -141,11 +142,10 @@ class SecureSum:
         try:
             reply = aggregator.aggregate(list(totals.values()), len(totals), meta)
         except AggregationError as error:
-            lines = (error.report or blank_report())["clients"]
             error.report = None  # it speaks of totals, where its readers expect clinics
-            if not lines or any(line["accepted"] for line in lines):
+            if error.refusals.keys() != totals.keys():
                 raise
-            return self._failed_check(frame, lines[0]["reason"])
+            return self._failed_check(frame, next(iter(error.refusals.values())))
         self._failed_last_time = False
         return reply | self._accounts(reply["report"], groups, aggregator)
 
@@ -170,12 +170,11 @@ class SecureSum:
         assert aggregator.receipt is not None
         reasons: dict[str, str | None] = dict.fromkeys(self.roster.members, _SIDELINED)
         reasons |= {member: f"{name}: {_CORRUPT}" for name, group in groups.items() for member in group}
-        notes = list(report["notes"])
-        for line in report["clients"]:
-            name = line["client_id"]
-            reason = line["reason"] and f"the total of its {name} was set aside: {line['reason']}"
-            reasons |= dict.fromkeys(groups[name], reason)
-            notes += line["notes"]
+        for name in aggregator.receipt.weights:
+            reasons |= dict.fromkeys(groups[name])
+        for name, reason in aggregator.receipt.refusals.items():
+            reasons |= dict.fromkeys(groups[name], f"the total of its {name} was set aside: {reason}")
+        notes = [*report["notes"], *(note for line in report["clients"] for note in line["notes"])]
         how = "the coordinator saw only the sum of " + ("each group" if len(groups) > 1 else "the payloads")
         report = report | {
             "clients": [_line(name, reason) for name, reason in reasons.items()],

@@ -15,9 +15,10 @@ from aggregators.dense.functions import FunctionRule, RuleFunction, rule_kind_fo
 from aggregators.dense.global_model import check_fit, same_values
 from aggregators.dense.optimizers import Optimizer
 from aggregators.dense.placement import devices_for, on_the_first_that_works
-from aggregators.dense.rules import RULES, Mean, Rule
+from aggregators.dense.rules import RULES, Rule
 from aggregators.dense.signals import Signals, declared_signals, read_signals
 from aggregators.dense.stack import Stack, pattern
+from aggregators.dense.vectors import declared_vectors, read_vectors
 from aggregators.dense.weightings import Weighting
 from aggregators.errors import AggregationError, OptionError, PayloadError
 from aggregators.payloads.codec import Decoder, Tensor, value_range
@@ -51,6 +52,8 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         optimizer: An `Optimizer`. With one, clients send updates and get the global model back.
         signals: Payload fields of one finite number each, which the rule finds in `context.signals`. Our learners
             know "loss" and "oui". For another, list a function `(rows, model) -> number`, which the clinics call.
+        vectors: Payload fields of one flat vector each, which the rule finds in `context.vectors`. The client function
+            of a `clients.Method` sends them.
         rule_options: For a function: its options with their defaults, which it finds in `context.options`.
         robust: For a function: whether it withstands liars, as it is taken to unless this is False.
         layout: An example payload, which pins the tensors' names and shapes.
@@ -69,6 +72,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
 
     name = "mean"
     schema = DensePayload
+    reads_in_threads = True
     families: tuple[str, ...] = tuple(FAMILIES)
     #: A preset sets the parts that it is named for.
     rule_kind: type[Rule] | None = None
@@ -82,6 +86,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         weighting: Weighting | None = None,
         optimizer: Optimizer | None = None,
         signals: Signals = (),
+        vectors: str | Iterable[str] = (),
         rule_options: Mapping[str, Any] | None = None,
         robust: bool | None = None,
         layout: Mapping[str, Any] | None = None,
@@ -104,6 +109,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
             self.families = (self.optimizer_kind.reads,)
         self.needs_state = self.needs_state or self.optimizer_kind is not None or self.weighting_kind.needs_state
         self.signals = declared_signals(signals, (*(self.rule_kind or Rule).signals, *self.weighting_kind.signals))
+        self.vectors = declared_vectors(vectors, self.signals)
         pinned: dict[str, Any] = {}
         for part in (optimizer, weighting, rule):
             pinned |= part.model_dump(by_alias=True) if isinstance(part, Options) else {}
@@ -147,7 +153,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         name = options.get("rule", "mean")
         if not isinstance(name, str) or name not in rules:
             raise OptionError("rule", f"must be one of {', '.join(rules)}")
-        if self.weighting_kind is not Weighting and rules[name].ignores_weights:
+        if not self.weighting_kind.promises("is_by_size") and rules[name].ignores_weights:
             raise OptionError(
                 "rule", f"{name} has no use for the weights of {self.weighting_kind.name}; choose another"
             )
@@ -161,19 +167,20 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         return Parts(settings[Weighting], rule, optimizer, self._base, self.limits.max_magnitude)
 
     def contract(self, wishes: Mapping[str, Any]) -> Contract:
-        contract, settings = super().contract(wishes), self.settings_for(wishes)
-        parts = self._parts_for(settings)
-        plain_mean = type(parts.rule) is Mean and type(parts.weighting) is Weighting and settings[Cap].max_weight == 1
+        contract, parts = super().contract(wishes), self._parts_for(self.settings_for(wishes))
         return replace(
             contract,
             fields=("base_state", *parts.optimizer.requires) if parts.optimizer else (),
             signals=dict(self.signals),
             methods=tuple(part.name for part in (parts.rule, parts.weighting, parts.optimizer) if part),
-            summable=plain_mean,
+            vectors=self.vectors,
+            dense=True,
         )
 
     def summing(self, settings: Settings) -> Summing:
-        method = summing.summing(self.report_name(), self._parts_for(settings), settings[Cap], list(self.signals))
+        method = summing.summing(
+            self.report_name(), self._parts_for(settings), settings[Cap], [*self.signals, *self.vectors]
+        )
         refuse_own_methods(self, ("aggregate", "combine", "reconcile", "admit"))
         return method
 
@@ -193,16 +200,18 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         optimizer = self.optimizer_kind
         required = [*family_fields(raw, self.families), *self.weighting_kind.requires]
         required += optimizer.requires if optimizer else ()
-        if missing := [name for name in (*required, *self.signals) if name not in raw]:
+        if missing := [name for name in (*required, *self.signals, *self.vectors) if name not in raw]:
             raise PayloadError("is missing; add it", missing[0])
         known = [*_ENVELOPE, *required, *(["base_state"] if optimizer else [])]
         fields = {name: raw[name] for name in known if name in raw}
         if self.signals:
             fields["signals"] = read_signals(raw, self.signals, decoder.limits)
-        return validated(self.schema, fields, decoder), [*known, *self.signals]
+        if self.vectors:
+            fields["vectors"] = read_vectors(raw, self.vectors, decoder)
+        return validated(self.schema, fields, decoder), [*known, *self.signals, *self.vectors]
 
     def layout(self, payload: DensePayload, settings: Settings) -> Layout:
-        layout = payload.layout()
+        layout = payload.layout() | {name: f"of length {one.values.size}" for name, one in payload.vectors.items()}
         if payload.coef and settings[DenseOptions].align == "strict":
             layout |= {Key("coef", name): "present" for name in payload.coef}
         if payload.control_delta:
@@ -211,7 +220,7 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
 
     def admit(self, payload: DensePayload, settings: Settings, state: DenseState | None) -> None:
         state, weighting = state or _NO_STATE, settings[Weighting]
-        if payload.n_samples is None and (settings[Rule].uses_weights or self.weighting_kind is not Weighting):
+        if payload.n_samples is None and (settings[Rule].uses_weights or not weighting.promises("is_by_size")):
             raise PayloadError("is missing; add the number of training rows", "n_samples")
         weighting.admit(payload, state.weighting or {}, self.limits)
         if self.optimizer_kind is None:

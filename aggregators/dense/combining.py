@@ -8,15 +8,16 @@ import numpy as np
 
 from aggregators.dense.buffers import buffer_notes, factor_notes
 from aggregators.dense.context import Context
-from aggregators.dense.families import Bundle, DensePayload, Key, restore
+from aggregators.dense.families import Bundle, DensePayload, Key, in_its_structure
 from aggregators.dense.global_model import GlobalModel
-from aggregators.dense.optimizers import Optimizer, Step
-from aggregators.dense.rules import Krum, Mean, Median, MultiKrum, Rule, TrimmedMean
+from aggregators.dense.optimizers import Optimizer, SteppedRound
+from aggregators.dense.rules import Rule
 from aggregators.dense.stack import Stack, split
 from aggregators.dense.weightings import Weighting
+from aggregators.errors import AggregationError
 from aggregators.kernels.devices import Array, Device, DeviceArray, to_host
 from aggregators.kernels.mean import shares
-from aggregators.payloads.codec import Tensor
+from aggregators.payloads.codec import Tensor, commonest_form
 from aggregators.payloads.replies import cut_off, is_small
 from aggregators.pipeline.round import Outcome, Round, checked_weights
 from aggregators.pipeline.settings import Cap
@@ -48,8 +49,12 @@ class Parts:
     bound: float
 
     @property
+    def by_size(self) -> bool:
+        return bool(self.weighting.promises("is_by_size"))
+
+    @property
     def needs_sizes(self) -> bool:
-        return self.rule.uses_weights or type(self.weighting) is not Weighting
+        return self.rule.uses_weights or not self.by_size
 
 
 @dataclass
@@ -90,9 +95,10 @@ class Combination:
             fields = self._as_sent(update)
         else:
             fields, state = self._stepped(update, state, weights, follows_rule)
+        fields |= self._further_fields(fields)
         remembers = self.model is not None or state.weighting is not None or state.rule is not None
         # A rule that explains all the weights itself has no need of "by size" in front.
-        reasons = [None if follows_rule and type(self.parts.weighting) is Weighting else weighing.explanation]
+        reasons = [None if follows_rule and self.parts.by_size else weighing.explanation]
         sizes = {"size_share": shares(self.this.sizes)} if self.parts.needs_sizes else {}
         return Outcome(
             fields,
@@ -106,6 +112,20 @@ class Combination:
             trust=None if follows_rule else weights.capped,
             usual_weights=None if follows_rule else weights.usual,
         )
+
+    def _further_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """What the parts gave to `context.reply`, in the form that the updates came in."""
+        further = self.weighing.replied | self.ruling.replied
+        if taken := sorted(further.keys() & fields.keys()):
+            raise AggregationError(f"context.reply: the reply has a field {taken[0]} already; choose another name")
+        for values in further.values():
+            self._cut_off(values)
+        return {
+            name: Tensor(values, "float64", commonest_form(self.stack.patterns.values()))
+            if values.ndim
+            else float(values)
+            for name, values in further.items()
+        }
 
     def _sent_signals(self) -> dict[str, list[float]]:
         payloads = self.this.payloads
@@ -141,7 +161,7 @@ class Combination:
         """The reply's fields without an optimizer: the combined update, in the family that the payloads are in."""
         stack, values = self.stack, to_host(update)
         # On a first try, the rule has just found every update well within the bound. Then so is what lies among them.
-        among_the_updates = type(self.rule) in (Mean, Median, TrimmedMean, Krum, MultiKrum)
+        among_the_updates = self.rule.promises("stays_among_updates")
         small = (among_the_updates and not self.this.screened) or is_small(values, self.parts.bound)
         if not small:
             self._cut_off(values)
@@ -149,7 +169,7 @@ class Combination:
         bundles: dict[str, Bundle] = defaultdict(dict)
         for key, tensor in (stack.patterns | floats | stack.counters(self.rule.robust)).items():
             bundles[key.field][key.name] = tensor
-        return {name: restore(bundle) for name, bundle in bundles.items()}
+        return {name: in_its_structure(bundle) for name, bundle in bundles.items()}
 
     def _stepped(
         self, update: DeviceArray, state: DenseState, weights: _Weights, follows_rule: bool
@@ -166,11 +186,11 @@ class Combination:
         tensors = model.reply(values, _by_name(self.stack.patterns))
         if any(tensor.dtype == "float16" and not tensor.within(-65500, 65500) for tensor in tensors.values()):
             self.notes.append("warning: the model was cut off at the largest float16; send float32")
-        step = Step(self.this, self.rule, weights.uncapped, self.this.settings[Cap], model.dtype, bound)
+        step = SteppedRound(self.this, self.rule, weights.uncapped, self.this.settings[Cap], model.dtype, bound)
         if follows_rule and self.ruling.weights is not None:
             step = replace(step, weights=shares(self.ruling.weights), cap=Cap())
         more_fields, kept = optimizer.after_step(step, state.optimizer)
-        return {"state_dict": restore(tensors)} | more_fields, replace(state, model=model, optimizer=kept)
+        return {"state_dict": in_its_structure(tensors)} | more_fields, replace(state, model=model, optimizer=kept)
 
     def _cut_off(self, values: Array) -> bool:
         if was_cut := cut_off(values, self.parts.bound):

@@ -10,6 +10,7 @@ from aggregators.dense.families import DensePayload
 from aggregators.errors import AggregationError, lost_state, printable
 from aggregators.kernels.columns import Columns
 from aggregators.kernels.devices import Array
+from aggregators.payloads.replies import require_real
 from aggregators.pipeline.round import Round, checked_weights
 
 
@@ -25,6 +26,10 @@ class _Declared(dict[str, Any]):
 
 class _Signals(_Declared):
     fix = "{name} is not among the signals; declare it, as in DenseAggregator(rule=..., signals=['{name}'])"
+
+
+class _Vectors(_Declared):
+    fix = "{name} is not among the vectors; declare it, as in DenseAggregator(rule=..., vectors=['{name}'])"
 
 
 class _Options(_Declared):
@@ -46,6 +51,13 @@ class Context:
         self.signals: dict[str, Array] = _Signals(
             {name: np.array([p.signals[name] for p in this.payloads]) for name in this.payloads[0].signals}
         )
+        #: By name, a matrix with one row a client.
+        self.vectors: dict[str, Array] = _Vectors(
+            {
+                name: np.array([p.vectors[name].values for p in this.payloads], float)
+                for name in this.payloads[0].vectors
+            }
+        )
         #: Every option that is in force.
         self.options: Mapping[str, Any] = _Options(this.settings.values)
         #: The updates in blocks, for code that must not hold them all at once.
@@ -56,6 +68,8 @@ class Context:
         self.shown: dict[str, Any] = {}
         self.notes: list[str] = []
         self.details: dict[str, Any] = {}
+        #: What `reply` was told.
+        self.replied: dict[str, Array] = {}
         self._state: dict[Any, Any] | None = None
 
     @property
@@ -88,6 +102,17 @@ class Context:
         """
         self.weights = None if weights is None else checked_weights(weights, len(self.sizes), self._name)
         self.explanation, self.shown = printable(why, 1000), signals
+
+    def reply(self, **vectors: Any) -> None:
+        """Send vectors or single numbers back to every client, beside the model. Each keyword names a field."""
+        for name, value in vectors.items():
+            require_real(value, f"context.reply: {name}")
+            try:
+                self.replied[name] = np.array(value, np.float64)
+            except (TypeError, ValueError):
+                raise AggregationError(f"context.reply: {name} must be a vector or a number") from None
+            if not np.isfinite(self.replied[name]).all():
+                raise AggregationError(f"context.reply: {name} is not finite; look for a division by 0")
 
     def note(self, text: str) -> None:
         """Add a remark or a warning to the round's report."""

@@ -5,7 +5,15 @@ from functools import cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    SkipValidation,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from aggregators.errors import PayloadError
 from aggregators.payloads.codec import Decoder, Tensor, is_array, is_packed, is_series, series_as_dict
@@ -92,7 +100,7 @@ def _screened_structure(value: Any, info: ValidationInfo) -> Bundle:
     return {name: decoder_of(info).screen(tensor) for name, tensor in _any_structure(value, info).items()}
 
 
-def restore(bundle: Bundle) -> Any:
+def in_its_structure(bundle: Bundle) -> Any:
     """The structure that the bundle was read from."""
     if None in bundle:
         return bundle[None]
@@ -120,6 +128,7 @@ class DensePayload(Payload):
     """Holds the fields of one family, and those that the aggregator's parts ask for."""
 
     signals: dict[str, float] = Field(default_factory=dict)
+    vectors: SkipValidation[dict[str, Tensor]] = Field(default_factory=dict)
     vector: Single | None = None
     parameters: AnyStructure | None = None
     coef: Coefficients | None = None

@@ -129,6 +129,7 @@ class FedCRFAggregator(DenseAggregator):
 
     name = "fedcrf"
     setup = _STAGES
+    reads_in_threads = True
     weighting_kind = FedCRF
 
     def read(self, raw: Mapping[Any, Any], decoder: Decoder) -> tuple[DensePayload, Collection[str]]:

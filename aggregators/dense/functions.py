@@ -11,7 +11,7 @@ from aggregators.dense.rules import Rule
 from aggregators.errors import AggregationError, defined_at, located, own_line, printable
 from aggregators.kernels.devices import Array
 from aggregators.payloads.fields import Real, real
-from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
+from aggregators.pipeline.definition import COORDINATORS_OPTIONS
 
 #: `function(updates, weights)` or `function(updates, weights, context)`, giving one value a column.
 RuleFunction = Callable[..., Any]

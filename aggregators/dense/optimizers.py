@@ -13,6 +13,7 @@ from aggregators.kernels import optimizers
 from aggregators.kernels.devices import Array, DeviceArray
 from aggregators.payloads.fields import Positive, Real
 from aggregators.payloads.limits import Limits
+from aggregators.pipeline.promises import broken_by
 from aggregators.pipeline.round import Round
 from aggregators.pipeline.settings import Cap
 
@@ -29,7 +30,7 @@ Patterns = Annotated[StrictStr, Field(max_length=10_000), BeforeValidator(_as_te
 
 
 @dataclass(frozen=True)
-class Step:
+class SteppedRound:
     """The round that has just moved the model, for an optimizer that sends more than the model."""
 
     round: Round[DensePayload]
@@ -80,10 +81,16 @@ class Optimizer(Part):
         """
         raise AggregationError(f"the optimizer {self.name} needs a method step(self, xp, update, moments, count)")
 
+    def why_not_summable(self) -> tuple[str, str] | None:
+        """The reason and the fix, if it cannot take a secure total for one client's payload."""
+        if broken_by(type(self), "why_not_summable", ["after_step"]):
+            return f"the optimizer {self.name} reads single payloads in after_step", ""
+        return None
+
     def admit(self, payload: DensePayload, kept: Any, limits: Limits) -> None:
         """Raise `PayloadError` for a payload that it cannot use. `kept` is what `after_step` last returned."""
 
-    def after_step(self, step: Step, kept: Any) -> tuple[dict[str, Any], Any]:
+    def after_step(self, step: SteppedRound, kept: Any) -> tuple[dict[str, Any], Any]:
         """Further fields of the reply, and what to keep for the next round."""
         return {}, None
 

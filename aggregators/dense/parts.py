@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from aggregators.kernels.devices import Array
 from aggregators.payloads.fields import Options
+from aggregators.pipeline.promises import broken_by
 
 
 class Part(Options):
@@ -16,6 +17,11 @@ class Part(Options):
         super().__init_subclass__(**arguments)
         if "name" not in vars(cls):
             cls.name = cls.__name__
+
+    @classmethod
+    def promises(cls, name: str) -> Any:
+        """The class attribute `name`; or None, if a subclass has replaced a method since it was set."""
+        return None if broken_by(cls, name) else getattr(cls, name)
 
     def realigned(self, state: dict[Any, Any], sources: Array, count: int) -> dict[Any, Any]:
         """Its state when named coefficients come or go, which matters if it keeps a value for each column.

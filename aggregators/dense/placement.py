@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from aggregators.dense.families import Key
-from aggregators.dense.rules import Mean, Rule
+from aggregators.dense.rules import Rule
 from aggregators.dense.stack import Stack
 from aggregators.errors import AggregationError
 from aggregators.kernels.columns import SuspectValuesError
@@ -31,7 +31,7 @@ def devices_for(asked: str | Device, stack: Stack[Key], rule: Rule) -> list[Devi
 
 def _repays_a_gpu(values: int, stack: Stack[Key], rule: Rule) -> bool:
     # Payloads arrive in host memory, and gathering them for a GPU takes longer than adding them up where they are.
-    if values < WORTH_A_GPU or type(rule) is Mean:
+    if values < WORTH_A_GPU or rule.promises("works_on_sums") == "total":
         return False
     return any(
         key.field == "state_dict" or sum(size > 1 for size in like.values.shape) > 1

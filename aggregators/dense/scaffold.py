@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import Field
 
 from aggregators.dense.context import Context
-from aggregators.dense.families import DensePayload, restore
+from aggregators.dense.families import DensePayload, in_its_structure
 from aggregators.dense.global_model import check_fit
-from aggregators.dense.optimizers import AddDelta, Step
+from aggregators.dense.optimizers import AddDelta, SteppedRound
 from aggregators.dense.stack import Stack, split
 from aggregators.dense.weightings import require_room
 from aggregators.errors import PayloadError
@@ -89,6 +89,11 @@ class Scaffold(AddDelta):
     requires = ("control_delta",)
     enrolled: PositiveCount | None = Field(None, description="clients in the run; those seen so far if unset")
 
+    def why_not_summable(self) -> tuple[str, str] | None:
+        if self.enrolled:
+            return "enrolled is for clients that come and go", "leave that option out"
+        return super().why_not_summable()
+
     def admit(self, payload: DensePayload, kept: Controls | None, limits: Limits) -> None:
         deltas = payload.control_delta or {}
         check_fit(deltas, "control_delta", payload.delta or {}, "delta")
@@ -96,7 +101,7 @@ class Scaffold(AddDelta):
             raise PayloadError("must hold floats only; leave the counters out", "control_delta")
         require_room(kept.by_sender if kept else {}, payload, limits)
 
-    def after_step(self, step: Step, kept: Controls | None) -> tuple[dict[str, Any], Controls]:
+    def after_step(self, step: SteppedRound, kept: Controls | None) -> tuple[dict[str, Any], Controls]:
         this, controls = step.round, kept or Controls()
         sent = Stack([payload.control_delta or {} for payload in this.payloads])
         senders = controls.senders([entry.client_id for entry in this.entries], this.sizes)
@@ -109,10 +114,10 @@ class Scaffold(AddDelta):
         known = len(controls.by_sender)
         control *= known / max(self.enrolled or 0, known)  # a client that has not been seen yet has the control 0
         cut_off(control, step.bound)
-        return {"control": restore(split(control, sent.floats))}, controls
+        return {"control": in_its_structure(split(control, sent.floats))}, controls
 
 
-def _combined(controls: Controls, senders: list[Sender], step: Step) -> Array:
+def _combined(controls: Controls, senders: list[Sender], step: SteppedRound) -> Array:
     if step.rule.robust:  # a liar could leave stale controls under many ids, so only those present count
         columns = controls.columns(senders, step.dtype)
         context = Context(step.round, columns, f"the rule {step.rule.name}", None)

@@ -15,7 +15,8 @@ Signals = str | Iterable[str | SignalFunction] | Mapping[str, SignalFunction | N
 
 #: The signals that have a meaning of their own, with their lowest and highest possible values.
 _RANGES = {"loss": (0.0, math.inf), "oui": (0.0, 1.0)}
-_TAKEN = {*DensePayload.model_fields, "abstain", "aggregator"}
+#: No signal or vector may have one of these names.
+TAKEN = {*DensePayload.model_fields, "abstain", "aggregator"}
 
 
 def declared_signals(signals: Signals, needed_by_parts: Iterable[str]) -> dict[str, SignalFunction | None]:
@@ -27,7 +28,7 @@ def declared_signals(signals: Signals, needed_by_parts: Iterable[str]) -> dict[s
         for signal in [signals] if isinstance(signals, str) or callable(signals) else signals:
             declared |= {getattr(signal, "__name__", ""): signal} if callable(signal) else {signal: None}
     for name, function in declared.items():
-        if not isinstance(name, str) or not name.isidentifier() or name in _TAKEN or not callable(function or id):
+        if not isinstance(name, str) or not name.isidentifier() or name in TAKEN or not callable(function or id):
             raise AggregationError(
                 f"signals: {printable(name, 60)!r} cannot be one; give names that no payload field has, such as "
                 "('loss',), or a dict of such names to functions (rows, model)"

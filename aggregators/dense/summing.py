@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 
 from aggregators.dense.combining import Parts
-from aggregators.dense.families import Bundle, DensePayload, Key, restore
-from aggregators.dense.optimizers import Optimizer
-from aggregators.dense.rules import Mean, Median
-from aggregators.dense.scaffold import Scaffold
-from aggregators.dense.weightings import Weighting
+from aggregators.dense.families import Bundle, DensePayload, Key, in_its_structure
 from aggregators.payloads.codec import Tensor
 from aggregators.payloads.replies import plain
 from aggregators.pipeline.settings import Cap
@@ -19,21 +15,20 @@ from aggregators.pipeline.summing import NotSummableError, Summands, Summing
 _ROWS = "rows"
 
 
-def summing(name: str, parts: Parts, cap: Cap, signals: list[str]) -> Summing:
+def summing(name: str, parts: Parts, cap: Cap, further: list[str]) -> Summing:
+    """`further` are the signals and vectors that clients send beside their updates."""
     rule, optimizer = parts.rule, parts.optimizer
-    if type(parts.weighting) is not Weighting:
+    if not parts.by_size:
         raise NotSummableError(name, "it weighs each clinic by what that clinic alone has sent")
-    if type(rule) not in (Mean, Median):
+    if not (sums := rule.promises("works_on_sums")):
         raise NotSummableError(name, f"the rule {rule.name} needs each clinic's own update")
-    if signals:
-        raise NotSummableError(name, f"it needs each clinic's own {signals[0]}")
+    if further:
+        raise NotSummableError(name, f"it needs each clinic's own {further[0]}")
     if cap.max_weight < 1:
         raise NotSummableError(name, "max_weight needs each clinic's own row count", "leave that option out")
-    if isinstance(optimizer, Scaffold) and optimizer.enrolled:
-        raise NotSummableError(name, "enrolled is for clients that come and go", "leave that option out")
-    if optimizer and type(optimizer).after_step not in (Optimizer.after_step, Scaffold.after_step):
-        raise NotSummableError(name, f"the optimizer {optimizer.name} reads single payloads in after_step")
-    return Summing("mean", grouped=type(rule) is Median)
+    if optimizer and (obstacle := optimizer.why_not_summable()):
+        raise NotSummableError(name, *obstacle)
+    return Summing("mean", grouped=sums == "groups")
 
 
 def summands(payload: DensePayload, first: bool) -> Summands:
@@ -45,7 +40,7 @@ def summands(payload: DensePayload, first: bool) -> Summands:
         "tensors": [[*key, tensor.dtype, tensor.form] for key, tensor in tensors.items()],
         "coef": names,
         # The starting model comes from no rows, and the round demands that it is the same everywhere.
-        "base_state": plain(restore(payload.base_state)) if payload.base_state and first else None,
+        "base_state": plain(in_its_structure(payload.base_state)) if payload.base_state and first else None,
     }
     single = frozenset(key for key, tensor in tensors.items() if tensor.kind == "float" and tensor.dtype != "float64")
     return Summands({_ROWS: np.array(rows), **arrays}, public, single, running=frozenset(controls))
@@ -57,7 +52,7 @@ def from_total(total: Summands) -> dict[str, Any]:
         mean = total.arrays[field, name] / total.arrays[_ROWS]
         # A sum cannot give the maximum of counters, so they take their rounded mean.
         bundles[field][name] = Tensor(mean if "float" in dtype else np.rint(mean), dtype, form)
-    payload = {field: plain(restore(bundle)) for field, bundle in bundles.items()}
+    payload = {field: plain(in_its_structure(bundle)) for field, bundle in bundles.items()}
     if "coef" in payload:
         payload["coef"] = dict(zip(total.public["coef"], payload["coef"], strict=True))
     return payload | {"base_state": total.public["base_state"]}

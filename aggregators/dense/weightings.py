@@ -37,6 +37,8 @@ class Weighting(Part):
     requires: ClassVar[tuple[str, ...]] = ()
     #: Whether its weights depend on earlier rounds.
     needs_state: ClassVar[bool] = False
+    #: Whether it is nothing but the shares of `n_samples`.
+    is_by_size: ClassVar[bool] = True
 
     def weigh(self, weights: Array, context: Context) -> Any:
         """One number a client, in proportion to its weight. `weights` are the size shares.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import median_low
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 from aggregators.errors import AggregationError, PayloadError, lost_state, printable
 from aggregators.kernels.columns import SuspectValuesError
@@ -13,23 +13,15 @@ from aggregators.kernels.threads import in_threads
 from aggregators.payloads.arena import Arena, arenas_for
 from aggregators.payloads.codec import Decoder
 from aggregators.payloads.envelope import Layout, client_id
+from aggregators.pipeline.definition import Definition, Memory
+from aggregators.pipeline.promises import broken_by
 from aggregators.pipeline.report import common_reasons
 from aggregators.pipeline.round import Round, S
 from aggregators.pipeline.settings import RoundOptions, Settings
 from aggregators.pipeline.voting import Entry, P, agree, by_content, count_senders, in_conflict, objection, present
 
-if TYPE_CHECKING:
-    from aggregators.pipeline.aggregator import Aggregator
-
-
-@dataclass(frozen=True)
-class Memory(Generic[S]):
-    """All that an aggregator keeps from one round to the next."""
-
-    round: int
-    options: dict[str, Any]
-    layout: Layout | None
-    state: S
+#: The members that reading a payload calls on.
+_READING = ("read", "schema", "check_options", "parts")
 
 
 @dataclass(frozen=True)
@@ -41,17 +33,18 @@ class Ballot:
     layout: Layout
 
 
-def validate_all(aggregator: "Aggregator[P, S]", payloads: Sequence[Any]) -> list[Entry[P]]:
+def validate_all(aggregator: Definition[P, S], payloads: Sequence[Any]) -> list[Entry[P]]:
     """Check each payload by itself. In a large packed round that is mostly decoding, which threads can share."""
     arenas = arenas_for(payloads, aggregator.limits)
     if arenas is None:
         return [validate(aggregator, raw) for raw in payloads]
-    # A team's class may have its own way to read a payload, which need not be safe in threads.
-    threads = cores() if type(aggregator).__module__.startswith("aggregators.") else 1
+    threads = (
+        cores() if aggregator.reads_in_threads and not broken_by(type(aggregator), "reads_in_threads", _READING) else 1
+    )
     return in_threads(lambda job: validate(aggregator, *job), list(zip(payloads, arenas, strict=True)), threads)
 
 
-def validate(aggregator: "Aggregator[P, S]", raw: Any, arena: Arena | None = None) -> Entry[P]:
+def validate(aggregator: Definition[P, S], raw: Any, arena: Arena | None = None) -> Entry[P]:
     """Check one payload by itself."""
     entry: Entry[P] = Entry()
     if not isinstance(raw, Mapping):
@@ -84,7 +77,7 @@ class Admission(Generic[P, S]):
     """The votes of one round, on its number, its options and its layout."""
 
     def __init__(
-        self, aggregator: "Aggregator[P, S]", memory: Memory[S] | None, entries: list[Entry[P]], announced: int | None
+        self, aggregator: Definition[P, S], memory: Memory[S] | None, entries: list[Entry[P]], announced: int | None
     ) -> None:
         """`announced` is the round that the SDK's `meta` gives, if any."""
         self.aggregator, self.memory, self.entries = aggregator, memory, entries

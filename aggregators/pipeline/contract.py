@@ -34,3 +34,7 @@ class Contract:
     methods: tuple[str, ...] = ()
     #: Whether the sum of the payloads is all that it needs.
     summable: bool = False
+    #: Flat vectors that every payload must carry beside its model.
+    vectors: tuple[str, ...] = ()
+    #: Whether it only combines the models that clients have trained, so that its options do not define the model.
+    dense: bool = False

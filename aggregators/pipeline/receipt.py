@@ -38,12 +38,14 @@ class Receipt:
     options: dict[str, Any]
     trust: Trust
     control: dict[str, Any] = field(default_factory=dict)
+    #: By the id of each other payload, why it was set aside.
+    refusals: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def after(cls, this: Round[Any], outcome: Outcome) -> "Receipt":
+    def after(cls, this: Round[Any], outcome: Outcome, refusals: dict[str, str]) -> "Receipt":
         weights = [None] * len(this.ids) if outcome.weights is None else outcome.weights.tolist()
         by_id = dict(zip(this.ids, weights, strict=True))
-        return cls(by_id, this.settings.values, Trust.after(this, outcome), outcome.control)
+        return cls(by_id, this.settings.values, Trust.after(this, outcome), outcome.control, refusals)
 
     def for_broadcast(self) -> dict[str, Any]:
         """Exact weights would let a clinic work out every other's row count from its own, so they are rounded."""

@@ -4,12 +4,13 @@ A clinic turns its payload into `Summands`. The coordinator adds everyone's, and
 payload, which then goes through the ordinary round and its validators.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from aggregators.errors import AggregationError
 from aggregators.kernels.devices import Array
+from aggregators.pipeline.promises import broken_by
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Summing:
     method: str
     #: Whether it takes one total from each of several fixed groups of clinics, in place of a single total.
     grouped: bool = False
+    #: What earlier versions called the method. Their clinics still send that name.
+    formerly: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,11 @@ class NotSummableError(AggregationError):
         super().__init__(f"{name} cannot work on secure sums: {reason}; {fix}, or turn secure off")
 
 
-def refuse_own_methods(aggregator: Any, methods: Iterable[str]) -> None:
-    """A team's version of one of these would take a total for one clinic's payload, and could go wrong in silence."""
-    for method in methods:
-        if not getattr(type(aggregator), method).__module__.startswith("aggregators."):
-            raise NotSummableError(
-                aggregator.report_name(),
-                f"its own method {method} expects single payloads",
-                "write a SumAggregator with only sums, check and finalize",
-            )
+def refuse_own_methods(aggregator: Any, methods: Collection[str]) -> None:
+    """Whoever writes `from_total` knows that a payload may be a total. A later version of one of `methods` may not."""
+    if method := broken_by(type(aggregator), "from_total", methods):
+        raise NotSummableError(
+            aggregator.report_name(),
+            f"its own method {method} expects single payloads",
+            "write a SumAggregator with only sums, check and finalize",
+        )

@@ -50,6 +50,11 @@ def present(entries: list[Entry[P]]) -> list[Entry[P]]:
     return [entry for entry in entries if entry.reason is None]
 
 
+def refusals(entries: list[Entry[P]]) -> dict[str, str]:
+    """By client id, why its payload was set aside."""
+    return {str(entry.client_id): entry.reason for entry in entries if entry.reason is not None}
+
+
 def most(votes: Iterable[bool]) -> bool:
     """Whether more than half are true."""
     return sum(1 if vote else -1 for vote in votes) > 0

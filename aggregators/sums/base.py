@@ -14,7 +14,7 @@ from aggregators.payloads.codec import Decoder, Form, Tensor, commonest_form
 from aggregators.payloads.envelope import Layout, Payload, Screened, named
 from aggregators.payloads.fields import validated
 from aggregators.pipeline.aggregator import Aggregator
-from aggregators.pipeline.contract import Contract
+from aggregators.pipeline.promises import broken_by
 from aggregators.pipeline.round import Outcome, Round, S, check_outcome
 from aggregators.pipeline.settings import Settings
 from aggregators.pipeline.summing import NotSummableError, Summands, Summing, refuse_own_methods
@@ -93,6 +93,10 @@ class SumAggregator(Aggregator[P, S]):
     """
 
     name = "sum"
+    reads_in_threads = True
+    #: On the wire, names the way in which its payloads become sums. It must not follow a class's name, or clinics
+    #: and a coordinator that call one aggregator by two names could not work together.
+    summed_as = "sums"
     schema: type[P] = SumPayload  # type: ignore[assignment]
 
     def sums(self, payload: P, state: S | None) -> Mapping[Any, Array]:
@@ -110,12 +114,10 @@ class SumAggregator(Aggregator[P, S]):
         """The reply's fields. To keep state for the next round, return `Outcome(fields, state=...)`."""
         return {"sums": dict(total)}
 
-    def contract(self, wishes: Mapping[str, Any]) -> Contract:
-        return replace(super().contract(wishes), summable=True)
-
     def summing(self, settings: Settings) -> Summing:
         refuse_own_methods(self, ("aggregate", "combine", "add_up", "reconcile", "admit", "layout", "read"))
-        return Summing(type(self).sums.__qualname__)
+        method = f"own {self.summed_as}" if broken_by(type(self), "summed_as", ["sums"]) else self.summed_as
+        return Summing(method, formerly=type(self).sums.__qualname__)
 
     def summands(self, payload: P, settings: Settings, first: bool) -> Summands:
         state = None if first else cast(S, _UnknownState())

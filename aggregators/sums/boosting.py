@@ -52,7 +52,8 @@ class BoostingPayload(Payload):
 class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
     """Gradient-boosted trees that equal the pooled ones. Broadcasts only splits and leaf values."""
 
-    name = "boosting_histogram"
+    name = summed_as = "boosting_histogram"
+    reads_in_threads = True
     schema = BoostingPayload
     families = ("histograms",)
     setup = ("bins",)

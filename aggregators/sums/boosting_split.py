@@ -52,7 +52,7 @@ class BoostingSplitAggregator(SumAggregator[SplitPayload, None]):
     ('age:3', 1.0)
     """
 
-    name = "boosting_split"
+    name = summed_as = "boosting_split"
     schema = SplitPayload
     option_kinds = (SplitOptions,)
 

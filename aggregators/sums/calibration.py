@@ -57,7 +57,7 @@ class CalibrationOptions(Options):
 class CalibrationAggregator(SumAggregator[CalibrationPayload, None]):
     """Platt scaling and the threshold of best F1, from histograms of training scores."""
 
-    name = "calibration"
+    name = summed_as = "calibration"
     schema = CalibrationPayload
     option_kinds = (CalibrationOptions,)
     trains = False

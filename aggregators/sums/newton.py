@@ -92,7 +92,8 @@ class Search:
 class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
     """The pooled logistic regression, with standard errors, for any features."""
 
-    name = "logistic_newton"
+    name = summed_as = "logistic_newton"
+    reads_in_threads = True
     schema = NewtonPayload
     families = ("hessian",)
     option_kinds = (NewtonOptions,)

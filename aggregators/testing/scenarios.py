@@ -1,14 +1,18 @@
 """Honest runs for every kind of payload, and the way to find one that an aggregator takes."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from aggregators.dense.families import DensePayload
 from aggregators.errors import AggregationError
 from aggregators.kernels import scores
 from aggregators.kernels.boosting import SCALE
+from aggregators.payloads.codec import Decoder
+from aggregators.payloads.fields import validated
+from aggregators.payloads.limits import Limits
 from aggregators.payloads.packing import pack
 from aggregators.registry import as_aggregator
 
@@ -116,6 +120,18 @@ def _with_signals(write: Writer, names: Iterable[str]) -> Writer:
     return write_more
 
 
+def _with_vectors(write: Writer, names: Collection[str]) -> Writer:
+    """Most vectors of a method have one number for each parameter, so these are as long as the model."""
+
+    def write_more(random: np.random.Generator, rows: int, replies: list[Any]) -> dict[str, Any]:
+        fields = write(random, rows, replies)
+        model = validated(DensePayload, fields, Decoder(Limits())).aligned(list(fields.get("coef", ())))
+        width = sum(tensor.values.size for tensor in model.values() if tensor.kind == "float")
+        return fields | {name: _numbers(random, width) for name in names}
+
+    return write_more if names else write
+
+
 WRITERS: dict[str, Writer] = {
     "vector": lambda random, *_: {"vector": _numbers(random, 3)},
     "parameters": lambda random, *_: {"parameters": _numbers(random, 3)},
@@ -147,8 +163,9 @@ WRITERS: dict[str, Writer] = {
 
 
 def writer_for(kind: str, aggregator: Any) -> Writer:
-    """The writer of a kind of payload, with the signals that the aggregator's contract asks for."""
-    return _with_signals(WRITERS[kind], as_aggregator(aggregator).contract({}).signals)
+    """The writer of a kind of payload, with the signals and vectors that the aggregator's contract asks for."""
+    contract = as_aggregator(aggregator).contract({})
+    return _with_vectors(_with_signals(WRITERS[kind], contract.signals), contract.vectors)
 
 
 def payloads_for(write: Writer, replies: list[Any]) -> Payloads:

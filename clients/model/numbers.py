@@ -19,7 +19,7 @@ from clients.learners.base import Learner, Predictor
 from clients.learners.catalogue import PREDICTORS, REGISTERED, is_subclass, validate_learner
 from clients.learners.choice import is_factory, is_module
 from clients.learners.networks.architecture import shape_text
-from clients.learners.networks.modules import load_state, made_by, seeded, sendable, working_copy
+from clients.learners.networks.modules import averageable, load_state, made_by, seeded, working_copy
 from clients.learners.networks.own import OwnNetwork
 from clients.learners.trial import TRIAL_ROWS, trial_rows
 from clients.messages import checked
@@ -80,7 +80,7 @@ def saved_predictor(predictor: Predictor, task: Task) -> tuple[str, dict[str, An
         return predictor.kind, stored(predictor)
     trial = {"trial_scores": _trial_scores(predictor, task).tolist()}
     if isinstance(predictor, OwnNetwork):
-        return OwnNetwork.kind, trial | {"seed": predictor.seed, "state": stored(sendable(predictor.module))}
+        return OwnNetwork.kind, trial | {"seed": predictor.seed, "state": stored(averageable(predictor.module))}
     return Predictor.kind, trial | {"fields": stored(predictor)}
 
 
@@ -117,7 +117,7 @@ def _network(numbers: _NetworkNumbers, task: Task, code: Any) -> Predictor:
         module = working_copy(torch, template, task)
         shapes = (
             {f"tensor {name}": shape_text(values.shape) for name, values in state.items()}
-            for state in (sendable(module), numbers.state)
+            for state in (averageable(module), numbers.state)
         )
         if cause := difference(next(shapes), next(shapes), "in this module", "in the saved model"):
             raise InputError(cause)

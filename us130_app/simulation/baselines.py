@@ -9,7 +9,7 @@ from clients.tasks.cohort import Cohort
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.runtime.federate import federate
-from us130_app.simulation.workers import Job, Workers
+from us130_app.simulation.workers import Ticket, Workers
 
 #: Told what is being done, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
@@ -21,7 +21,7 @@ def quietly(label: str, done: int, total: int) -> None:
 
 def workers_for(federation: Federation) -> Workers:
     rows = sum(map(len, federation.readable.values()))
-    return Workers.for_table(rows, len(federation.test.task.column_names))
+    return Workers.for_table(rows, len(federation.test.task.column_names), preload=__name__)
 
 
 def _train_and_score(name: str, cohorts: list[Cohort], plan: Plan, test: Cohort) -> Scored:
@@ -38,7 +38,7 @@ class PendingBaselines:
         self._workers, alone = workers, plan.alone()
         self._label = f"{plan.model.name}: pooled and local baselines"
 
-        def job(name: str, cohorts: list[Cohort]) -> Job[Scored]:
+        def job(name: str, cohorts: list[Cohort]) -> Ticket[Scored]:
             return workers.add(partial(_train_and_score, name, cohorts, alone, federation.test))
 
         self._pooled = job("pooled", list(federation.readable.values()))

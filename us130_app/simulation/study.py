@@ -8,7 +8,7 @@ from typing import Any
 
 import aggregators
 from aggregators import AggregationError
-from aggregators.pipeline.aggregator import COORDINATORS_OPTIONS
+from aggregators.pipeline.definition import COORDINATORS_OPTIONS
 from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.evaluation import Ranking

@@ -80,7 +80,9 @@ def _unpickle_and_do(work: bytes) -> Any:
 
 
 @dataclass(eq=False)
-class Job(Generic[T]):
+class Ticket(Generic[T]):
+    """A job that has been handed in, by which its result is asked for."""
+
     here: Callable[[], T]
     #: The same work, for another process. None once it is known that it must stay in this one.
     elsewhere: Callable[[], T] | None
@@ -94,25 +96,27 @@ class Workers:
 
     Args:
         processes: The most processes that it starts.
+        preload: The module that a process imports before it is given a job.
 
     >>> with Workers() as workers:
     ...     workers.result(workers.add(lambda: 6 * 7))
     42
     """
 
-    def __init__(self, processes: int = 0) -> None:
+    def __init__(self, processes: int = 0, preload: str = __name__) -> None:
+        self._preload = preload
         self._unstarted, self._starting, self._closed = processes, False, False
-        self._waiting: deque[Job[Any]] = deque()
+        self._waiting: deque[Ticket[Any]] = deque()
         self._changed = threading.Condition()
         self._cleanup = ExitStack()
 
     @classmethod
-    def for_table(cls, rows: int, columns: int) -> Self:
+    def for_table(cls, rows: int, columns: int, preload: str = __name__) -> Self:
         """A process for each further core, as far as half of the free memory allows."""
         if rows < _MIN_ROWS or rows * columns > _MAX_NUMBERS:
             return cls()
         each = _BYTES_A_PROCESS + _BYTES_A_NUMBER * rows * columns
-        return cls(min(cores() - 1, int(psutil.virtual_memory().available / 2 / each)))
+        return cls(min(cores() - 1, int(psutil.virtual_memory().available / 2 / each)), preload)
 
     def __enter__(self) -> Self:
         if self._unstarted:
@@ -125,16 +129,16 @@ class Workers:
             self._changed.notify_all()
         self._cleanup.close()
 
-    def add(self, here: Callable[[], T], elsewhere: Callable[[], T] | None = None) -> Job[T]:
+    def add(self, here: Callable[[], T], elsewhere: Callable[[], T] | None = None) -> Ticket[T]:
         """`elsewhere` is the same work for another process, if `here` does more, such as showing progress."""
-        job = Job(here, elsewhere or here)
+        job = Ticket(here, elsewhere or here)
         with self._changed:
             self._waiting.append(job)
             self._changed.notify_all()
             self._start_another()
         return job
 
-    def result(self, job: Job[T]) -> T:
+    def result(self, job: Ticket[T]) -> T:
         """What the job returns or raises."""
         while not job.future.done():
             if mine := self._next_for_this_process(job):
@@ -144,7 +148,7 @@ class Workers:
                     mine.future.set_exception(error)
         return job.future.result()
 
-    def _next_for_this_process(self, wanted: Job[Any]) -> Job[Any] | None:
+    def _next_for_this_process(self, wanted: Ticket[Any]) -> Ticket[Any] | None:
         with self._changed:
             self._changed.wait_for(lambda: wanted.future.done() or wanted.elsewhere is None or self._waiting)
             if wanted.future.done():
@@ -170,7 +174,7 @@ class Workers:
         try:
             _hide_ctrl_c_from_new_processes()
             # A job is handed over only once the imports are done, so that nobody ever waits for them.
-            process.submit(_import_the_simulator).result()
+            process.submit(_import, self._preload).result()
             with self._changed:
                 self._starting = False
             while job := self._next_for_a_worker():
@@ -188,7 +192,7 @@ class Workers:
                     job.elsewhere = None
                 self._changed.notify_all()
 
-    def _next_for_a_worker(self) -> Job[Any] | None:
+    def _next_for_a_worker(self) -> Ticket[Any] | None:
         with self._changed:
             self._changed.notify_all()  # its last job has ended
             self._changed.wait_for(lambda: self._waiting or self._closed)
@@ -206,5 +210,5 @@ def _hide_ctrl_c_from_new_processes() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
 
-def _import_the_simulator() -> None:
-    import_module("us130_app.simulation.study")
+def _import(module: str) -> None:
+    import_module(module)

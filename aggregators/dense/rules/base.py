@@ -1,6 +1,6 @@
 """What every rule is, and the plain mean."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class Rule(Part):
     weights_show_trust: ClassVar[bool] = True
     #: Whether its result is the same under any weights. If so, it is refused beside a weighting.
     ignores_weights: ClassVar[bool] = False
+    #: Which secure sums are enough for it, if any: one total of all clients, or one for each of several groups.
+    works_on_sums: ClassVar[Literal["total", "groups"] | None] = None
+    #: Whether each value of its result lies between the clients' lowest and highest.
+    stays_among_updates: ClassVar[bool] = False
 
     @property
     def uses_weights(self) -> bool:
@@ -91,6 +95,8 @@ class Mean(Rule):
     """
 
     name = "mean"
+    works_on_sums = "total"
+    stays_among_updates = True
     robust = False
     weights_show_trust = False
 

@@ -55,6 +55,7 @@ class Krum(ByKrumScore):
     """
 
     name = "krum"
+    stays_among_updates = True
     ignores_weights = True
 
 
@@ -74,6 +75,7 @@ class MultiKrum(ByKrumScore):
     """
 
     name = "multi_krum"
+    stays_among_updates = True
     keep: PositiveCount | None = Field(None, description="clients to average; all but `f` if unset")
 
     def own_quorum(self) -> Quorum:

@@ -25,6 +25,8 @@ class Median(RobustRule):
     """
 
     name = "median"
+    works_on_sums = "groups"
+    stays_among_updates = True
     ignores_weights = True
 
     def combine_robustly(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
@@ -47,6 +49,7 @@ class TrimmedMean(RobustRule):
     """
 
     name = "trimmed_mean"
+    stays_among_updates = True
     ignores_weights = True
     trim: Count = Field(1, description="values dropped at each end")
     trim_fraction: Annotated[Real, Field(ge=0, lt=0.5)] | None = Field(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clients.learners.networks.modules import sendable
+from clients.learners.networks.modules import averageable
 from clients.tasks.agreement import shortened
 from clients.tasks.definitions import digest
 
@@ -37,7 +37,7 @@ def _activations(output: Any) -> str:
 
 def architecture_terms(module: Any, output: Any) -> dict[str, str]:
     """`output` is what the module gave for some rows, with gradients on."""
-    tensors = [f"{name} {shape_text(values.shape)}" for name, values in sendable(module).items()]
+    tensors = [f"{name} {shape_text(values.shape)}" for name, values in averageable(module).items()]
     layers = [_layer(layer) for layer in module.modules() if layer is not module]
     # Clinics send how far they have moved, so they must all start at the same place. Processors round random
     # numbers differently, so only signs are compared.

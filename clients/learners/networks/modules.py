@@ -201,7 +201,7 @@ def working_copy(torch: Any, template: Any, task: Task) -> Any:
     return module
 
 
-def sendable(module: Any) -> Parameters:
+def averageable(module: Any) -> Parameters:
     """The entries of the `state_dict` that an aggregator takes: real numbers, finite and not huge."""
     entries, bound = {}, Limits().max_magnitude
     for name, value in module.state_dict().items():

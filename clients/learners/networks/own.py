@@ -16,11 +16,11 @@ from clients.learners.dialect import Parameters
 from clients.learners.networks.architecture import architecture_terms
 from clients.learners.networks.modules import (
     Inputs,
+    averageable,
     copied,
     load_state,
     one_logit_a_row,
     seeded,
-    sendable,
     trial_output,
     working_copy,
 )
@@ -56,7 +56,7 @@ class OwnNetwork(Predictor):
 
 def _buffer_names(module: Any) -> list[str]:
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    return [name for name, values in sendable(module).items() if values.dtype.kind == "f" and name not in parameters]
+    return [name for name, values in averageable(module).items() if values.dtype.kind == "f" and name not in parameters]
 
 
 class OwnNetworkLearner(NetworkLearner):
@@ -83,7 +83,7 @@ class OwnNetworkLearner(NetworkLearner):
     def validate_template(cls, template: Any, task: Task) -> None:
         with seeded(0) as torch:
             module = working_copy(torch, template, task)
-            entries = sendable(module)
+            entries = averageable(module)
             output = trial_output(torch, module, task)
         one_logit_a_row(output, TRIAL_ROWS)
         trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
@@ -151,7 +151,7 @@ class OwnNetworkLearner(NetworkLearner):
         They are chosen once, before training. A tensor that diverges later is still sent, and refused with that cause.
         """
         unusual = {name for name in _buffer_names(self.module) if not is_buffer(name)}
-        return {name: _BUFFERS + name if name in unusual else name for name in sendable(self.module)}
+        return {name: _BUFFERS + name if name in unusual else name for name in averageable(self.module)}
 
     def initial(self) -> Parameters:
         state = self.module.state_dict()
