@@ -14,9 +14,9 @@ import real_data
 
 from aggregators.registry import every_aggregator
 from clients.evaluation import Ranking
-from clients.privacy.settings import Privacy
 from clients.run.clinic import Clinic
 from clients.run.plan import Plan
+from clients.run.spec import RunSpec
 from us130_app import partition, simulate
 from us130_app.runtime.runner import run_clinics
 
@@ -53,7 +53,7 @@ def budgets(dataset):
 
 def evaluation_error(clinics):
     """The AUROC that a deployed run publishes, less the true one. The test patients are dealt out as the held-out."""
-    plan, test = Plan.build("logistic", evaluates=True, privacy=Privacy(True, epsilon=1)), clinics.test
+    plan, test = Plan.of(RunSpec(secure=True, epsilon=1), evaluates=True), clinics.test
     homes = np.unique(test.patients, return_inverse=True)[1] % len(clinics.clinics)
 
     def work(place, rows):

@@ -8,6 +8,7 @@ import real_data
 
 from clients.evaluation import Ranking
 from clients.run.plan import Plan
+from clients.run.spec import RunSpec
 from us130_app import partition
 from us130_app.choices import ATTACKS
 from us130_app.runtime.federate import federate
@@ -30,7 +31,7 @@ RULES = {
 def figures(clinics, attack, aggregator, options):
     """The calibrated model's AUROC and Brier score on the clean test rows."""
     names, test = list(clinics.readable), clinics.test
-    plan = Plan.build("logistic", aggregator, options, rounds=ROUNDS, seed=SEED)
+    plan = Plan.of(RunSpec(aggregator=aggregator, options=options, rounds=ROUNDS, seed=SEED))
     model = federate(clinics.clinics, plan, faults(names, names[:ATTACKERS] if attack else [], attack, SEED)).model
     auroc, _, brier = Ranking(model.probabilities(test), test.labels).figures()
     return auroc, brier

@@ -11,10 +11,10 @@ import real_data
 
 from aggregators import unpack
 from clients import newton_statistics
-from clients.privacy.settings import Privacy
+from clients.run.plan import Plan
+from clients.run.spec import RunSpec
 from us130_app import partition, simulate
 from us130_app.runtime.federate import federate
-from us130_app.simulation.study import make_plan
 
 MODELS = [("logistic", "mean"), ("logistic", "scaffold"), ("mlp", None), ("logistic-exact", None), ("boosting", None)]
 
@@ -23,7 +23,7 @@ def against_plain(clinics, model, aggregator, repeats, rounds=None):
     """The two kinds of run take turns, and the least CPU time of each counts."""
     seconds, runs = {False: [], True: []}, {}
     for secure in [False, True] * repeats:
-        plan = make_plan(model, aggregator, {}, rounds, 0, privacy=Privacy(secure))
+        plan = Plan.of(RunSpec(model=model, aggregator=aggregator, rounds=rounds, secure=secure))
         started = time.process_time()
         runs[secure] = federate(clinics.clinics, plan)
         seconds[secure].append(time.process_time() - started)

@@ -5,6 +5,9 @@ from hypothesis import settings
 
 import aggregators
 from aggregators.sdk import FLNetSerializer
+from clients.run.plan import Plan
+from clients.run.spec import RunSpec
+from clients.us130.task import US130
 
 DEEP = settings.default.max_examples > 100
 ROBUST = [
@@ -53,3 +56,8 @@ class Registry(dict):
 
     def register_aggregator(self, aggregator, key):
         self[key] = aggregator
+
+
+def plan_for(model, aggregator=None, options=None, *, task=US130, exchanges=None, evaluates=False, **settings):
+    spec = RunSpec(model=model, aggregator=aggregator, options=options, **settings)
+    return Plan.of(spec, task, exchanges=exchanges, evaluates=evaluates)

@@ -83,7 +83,10 @@ class CalibrationAggregator(SumAggregator[CalibrationPayload, None]):
             weights = np.minimum(weights, 3 * np.median(weights[trusted])) * signals["credibility"]
             why += "; times its credibility, which falls to 0 for scores and outcomes far from the other clients'"
             if suspects := [name for name, left in zip(this.ids, trusted & (weights == 0), strict=True) if left]:
-                notes.append(f"left out of calibration, as far from the other clients: {', '.join(suspects[:20])}")
+                notes.append(
+                    f"left out of calibration, as far from the other clients: {', '.join(suspects[:20])}; "
+                    "that shows a difference, and not who is at fault"
+                )
         weights = shares(weights)
         effective_rows = 1 / (weights**2 / sizes).sum()
         outcome = self.finalize(self.add_up(this, weights * effective_rows / this.sizes), None)

@@ -125,7 +125,7 @@ def _figures(group: dict[str, Any] | None, table: dict[str, Any] | None) -> dict
 class MetricsAggregator(SumAggregator[MetricsPayload, None]):
     """Global AUROC, AUPRC, Brier, calibration and confusion matrix, overall and by group."""
 
-    name = "metrics"
+    name = summed_as = "metrics"
     schema = MetricsPayload
     trains = False
 

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
-from clients.messages import Message, Reply
+from clients.messages import Message, Mod, Reply
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 
 _ROWS_AT_ONCE = 20_000
+#: What a learner may be able to do beyond sending payloads. It may send updates to a model; take local steps that can
+#: be changed; take them as plain gradient steps; and train a torch module, whose layers can be looked into.
+UPDATES, LOCAL_STEPS, PLAIN_STEPS, TORCH = "updates", "local steps", "plain steps", "torch"
 
 
 def _count(value: Any) -> int:
@@ -52,6 +56,14 @@ class Predictor(Schema):
 
     def require_fit(self, task: Task) -> None:
         """Raises `PayloadError` if these numbers cannot be for the task's columns."""
+
+    def column_weights(self) -> Array | None:
+        """The weight of each of the task's columns, if the score is their weighted sum and a constant."""
+        return None
+
+    def odds_ratios_and_caveat(self, task: Task) -> tuple[pd.DataFrame, str] | None:
+        """If it has standard errors: the table of odds_ratios.csv, and what its reader must know."""
+        return None
 
     @abstractmethod
     def log_odds(self, cohort: Cohort) -> Array:
@@ -93,6 +105,8 @@ class Job:
     salt: str | None = None
     #: For a baseline: how many clinics' rows it has, which is 1 unless it is the pooled one.
     baseline_of: int | None = None
+    #: Patterns for the tensors that never leave the clinic.
+    keep_local: tuple[str, ...] = ()
 
     def random(self) -> np.random.Generator:
         """A new generator, which follows the seed and differs from clinic to clinic."""
@@ -130,6 +144,8 @@ class Learner(ABC):
     name: ClassVar[str]
     #: One of `aggregators.names()`. A learner that only works with its team's own aggregator leaves it empty.
     default_aggregator: ClassVar[str] = ""
+    #: For a clinic that trains alone, one that gives the same model more quickly.
+    baseline_aggregator: ClassVar[str] = ""
     #: The class that `predictor` returns, which a team's saved model is opened with.
     predictor_kind: ClassVar[type[Predictor]]
     #: Whether it decodes a reply's packed tensors itself, to check them as it does so. If not, it gets arrays.
@@ -144,6 +160,8 @@ class Learner(ABC):
     extras: ClassVar[tuple[str, ...]] = ()
     #: The signals that it can send. Each is the name of a method.
     signals: ClassVar[tuple[str, ...]] = ("loss",)
+    #: Which of the abilities above it has.
+    abilities: ClassVar[tuple[str, ...]] = ()
     #: The model whose tuned aggregator options suit it too, if it has none under its own name.
     tuned_as: ClassVar[str | None] = None
     #: The options of the `calibration` aggregator. Training rows flatter a model, so by default
@@ -160,8 +178,6 @@ class Learner(ABC):
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         self.cohort, self.job = cohort, job
-        #: FedCRF's cluster centres, if the run has any.
-        self.centres: Array | None = None
         self.notes: list[str] = []
 
     @classmethod
@@ -176,12 +192,10 @@ class Learner(ABC):
         if lacking := [name for name in (*contract.fields, *contract.setup) if name not in cls.extras]:
             return f"it needs {lacking[0]}, which this model cannot give"
         unknown = [name for name, function in contract.signals.items() if not function and name not in cls.signals]
-        if "oui" in unknown:
-            return "the signal oui is read from a hidden layer's activations, and this model has no hidden layer"
         if unknown:
             return (
                 f"it needs the signal {unknown[0]}, and this model knows only {' and '.join(cls.signals)}. "
-                f"List a function {unknown[0]}(rows, model) among its signals, in place of the name"
+                f"List a function {unknown[0]}(rows, model) among its signals, or send it from a Method's client"
             )
         return None
 
@@ -213,7 +227,7 @@ class Learner(ABC):
     @classmethod
     def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any, task: Task) -> dict[str, Any]:
         """The aggregator's options that follow from the run, unless the user gives others."""
-        return {"horizon": rounds} if "crowd" in contract.methods and "horizon" in contract.options else {}
+        return {}
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], rounds: int) -> None:
@@ -231,6 +245,14 @@ class Learner(ABC):
     @abstractmethod
     def predictor(self) -> Predictor:
         """The global model as of the last reply."""
+
+    def personal_predictor(self) -> Predictor | None:
+        """The global model with the tensors that this clinic has kept to itself; None if there are none."""
+        return None
+
+    def mods(self) -> list[Mod]:
+        """What its training payloads pass through on their way out."""
+        return []
 
     def loss(self) -> float:
         """The global model's mean log-loss on this clinic's training rows, with its scores taken as log-odds."""

@@ -3,7 +3,6 @@
 import re
 import sys
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 from aggregators.errors import printable
@@ -26,10 +25,10 @@ _LONGEST_NAME = 100
 
 @dataclass(frozen=True)
 class Named:
-    """A team's model, with the name that it was given on the command line or in a tool."""
+    """A team's model or aggregator, with the name that it was given on the command line or in a tool."""
 
     name: str
-    model: Any
+    own: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,18 +50,16 @@ class Choice:
 
 def choose(model: Any, task: Task, seed: int) -> Choice:
     """Refuses a model that cannot be trained on the task. A factory is called here, once, under the seed."""
-    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
-        raise InputError("seed: must be a whole number from 0 to 4294967295")
     if isinstance(model, Choice):
         return model
     if isinstance(model, str):
         return Choice(model, learner_named(model))
     if isinstance(model, Named):
-        return replace(choose(model.model, task, seed), name=own_name(model.name))
+        return replace(choose(model.own, task, seed), name=own_name(model.name))
     if is_subclass(model, Learner):
         validate_learner(model)
         return Choice(own_name(model.name), model)
-    template = made_by(model, task, int(seed)) if is_factory(model) else model
+    template = made_by(model, task, seed) if is_factory(model) else model
     learner = _learner_for(template)
     learner.validate_template(template, task)
     name = getattr(model, "__name__", "") if is_factory(model) else ""

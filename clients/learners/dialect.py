@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from aggregators.dense.families import FAMILIES, DensePayload
+from aggregators.dense.families import FAMILIES, DensePayload, Key
 from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Decoder
@@ -36,6 +36,11 @@ class Dialect:
             return send(message)
         others = {name: value for name, value in message.items() if name != "delta"}
         return send(others | self._whole(plus(self._current(), message["delta"])))
+
+    def column_order(self) -> list[str]:
+        """The float tensors, in the order in which a rule sees them side by side."""
+        names = [name for name, values in self._current().items() if values.dtype.kind == "f"]
+        return names if self.family == "vector" else sorted(names, key=lambda name: str(Key(self.family, name)))
 
     def _whole(self, model: Parameters) -> Message:
         if self.family == "coef":

@@ -1,1 +1,1 @@
-"""What a method adds to a learner's messages. Its server half has the same file name in `aggregators`."""
+"""Methods, which have a half at the clinics too. Each of ours has its other half in `aggregators.dense`."""

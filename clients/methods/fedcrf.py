@@ -8,11 +8,10 @@ from aggregators.errors import PayloadError
 from aggregators.kernels import fedcrf
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Reals, Schema
-from clients.messages import Send, checked
+from clients.messages import checked
+from clients.methods.base import Ask, BuiltIn
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
-
-SETUP = ("prototypes", "cells")
 
 
 def require_centres_fit(centres: Array, task: Task) -> None:
@@ -39,11 +38,11 @@ def _large_enough(features: Array, patients: Array, centres: Array) -> dict[int,
     return {cluster: rows for cluster, rows in cells.items() if len(np.unique(patients[rows])) >= fedcrf.MIN_PATIENTS}
 
 
-def set_up(cohort: Cohort, seed: int, send: Send) -> Array:
+def set_up(cohort: Cohort, seed: int, ask: Ask) -> Array:
     """Take part in the two set-up exchanges, and return the federation's centres."""
     features = cohort.design()
-    centres = read_centres(send(setup_payload(features, cohort, None, seed)), cohort.task)
-    send(setup_payload(features, cohort, centres, seed))
+    centres = read_centres(ask(lambda: setup_payload(features, cohort, None, seed)), cohort.task)
+    ask(lambda: setup_payload(features, cohort, centres, seed))
     return centres
 
 
@@ -68,3 +67,6 @@ def setup_payload(features: Array, cohort: Cohort, centres: Array | None, seed: 
         for cluster, rows in _large_enough(features, cohort.patients, centres).items()
     ]
     return {"n_features": features.shape[1], "cells": cells}
+
+
+FEDCRF = BuiltIn("fedcrf", supplies=("prototypes", "cells"), set_up=set_up)

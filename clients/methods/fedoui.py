@@ -1,9 +1,15 @@
-"""FedOUI's signal, for any torch model."""
+"""FedOUI at a clinic: its signal, for any torch model."""
 
 from typing import Any
 
+import numpy as np
+
 from aggregators.kernels import fedoui
 from clients.errors import InputError
+from clients.learners.base import TORCH
+from clients.learners.networks.modules import seeded
+from clients.learners.networks.network import NetworkLearner
+from clients.methods.base import BuiltIn
 
 PROBE_ROWS = 32
 
@@ -67,3 +73,19 @@ def oui(model: Any, probe: Any, layer: Any = None) -> float:
     else:
         raise InputError("layer: the model did not run it; give one of the model's own submodules")
     return fedoui.oui(calls[place][1].float().cpu().numpy())
+
+
+def _after_local_training(learner: NetworkLearner) -> float:
+    rows = np.resize(learner.job.random().permutation(len(learner.cohort))[:PROBE_ROWS], PROBE_ROWS)
+    # `oui` calls a module with one matrix, and a team's module may take its numbers and categories apart.
+    with seeded(0), learner.module.register_forward_pre_hook(lambda module, given: learner.arguments(given[0])):
+        return oui(learner.module, learner.features[rows])
+
+
+FEDOUI = BuiltIn(
+    "fedoui",
+    supplies=("oui",),
+    signal=_after_local_training,
+    needs=TORCH,
+    refusal="the signal oui is read from a hidden layer's activations, and this model has no hidden layer",
+)

@@ -1,25 +1,31 @@
-"""SCAFFOLD's client half (Karimireddy et al. 2020): every local step is corrected by c - c_k."""
+"""SCAFFOLD (Karimireddy et al. 2020): every local step is corrected by the server's control c less the clinic's own."""
 
-from clients.learners.descent import DescentLearner
-from clients.learners.dialect import Parameters, plus
-from clients.messages import Message, Reply, Send
+import numpy as np
+
+from aggregators.errors import PayloadError
+from clients.learners.base import PLAIN_STEPS
+from clients.methods.base import BuiltIn
+from clients.methods.local import Local
 
 
-class Scaffold:
-    def __init__(self, learner: DescentLearner) -> None:
-        self.learner = learner
-        #: c and c_k. Both start at 0, which an empty dict stands for.
-        self.server_control: Parameters = {}
-        self.own_control: Parameters = {}
+def corrected(local: Local) -> None:
+    server, own = local.state.get("controls", (np.zeros_like(local.start),) * 2)
+    correction = server - own
+    update = local.train(gradient=lambda weights: correction)
+    # Option II of the paper: the clinic's control becomes the mean gradient along its path.
+    change = -update / (local.step_size * local.steps) - server
+    reply = local.send(update, control_delta=change)
+    if np.shape(reply.get("control", 0)) != local.start.shape:
+        raise PayloadError("is missing, or does not have this model's tensors and shapes", "control")
+    # The server's control holds only the changes that it took.
+    local.state["controls"] = reply["control"], own + change if reply.accepted else own
 
-    def __call__(self, message: Message, send: Send) -> Reply:
-        learner = self.learner
-        # Option II of the paper: c_k becomes the mean gradient along the local path.
-        path = learner.step_size * learner.job.settings.steps
-        change = {name: -message["delta"][name] / path - self.server_control.get(name, 0) for name in learner.trainable}
-        reply = send(message | {"control_delta": change})
-        self.server_control = learner.dialect.tensors({"delta": reply.get("control")}, "delta", learner.trainable)
-        if reply.accepted:  # the server's c holds only the changes that it took
-            self.own_control = plus(change, self.own_control)
-        learner.correction = {name: c - self.own_control.get(name, 0) for name, c in self.server_control.items()}
-        return reply
+
+SCAFFOLD = BuiltIn(
+    "scaffold",
+    client=corrected,
+    supplies=("control_delta",),
+    needs=PLAIN_STEPS,
+    refusal="it needs control_delta, which SCAFFOLD reads from how far plain gradient steps have moved a clinic, and "
+    "which is wrong for a scikit-learn model or under a module's own local_optimizer",
+)

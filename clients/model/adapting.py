@@ -4,8 +4,10 @@ Neither takes an exchange, and the shift is no part of the published model.
 """
 
 import hashlib
+import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
@@ -59,16 +61,27 @@ def is_at_chance(probabilities: Array, labels: Array) -> bool:
 
 
 class _File(BaseModel):
-    format_version: Literal[1]
+    #: Format 2 adds `personal`, and is written only if there is any.
+    format_version: Literal[1, 2]
     #: Of the model's file. A shift means nothing beside another model.
     sha256: str
     intercept_shifts: dict[str, FiniteFloat] = Field(min_length=1)
+    #: By clinic, the entries of the model's file that differ in its own model.
+    personal: dict[str, dict[str, Any]] = {}
 
 
-def adapted_text(model_text: str, shifts: dict[str, float]) -> str:
-    """The content of adapted.json, for the model whose file holds `model_text`."""
+def adapted_text(model_text: str, shifts: dict[str, float], personal_texts: Mapping[str, str] | None = None) -> str:
+    """The content of adapted.json, for the model whose file holds `model_text`.
+
+    `personal_texts` has the same for each clinic that has a model of its own.
+    """
     digest = hashlib.sha256(model_text.encode()).hexdigest()
-    return _File(format_version=1, sha256=digest, intercept_shifts=shifts).model_dump_json(indent=1) + "\n"
+    personal = {
+        clinic: {name: value for name, value in json.loads(text).items() if name in ("calibration", "parameters")}
+        for clinic, text in (personal_texts or {}).items()
+    }
+    content = _File(format_version=2 if personal else 1, sha256=digest, intercept_shifts=shifts, personal=personal)
+    return content.model_dump_json(indent=1, exclude_defaults=True) + "\n"
 
 
 def shift_of(clinic: str, shifts: dict[str, float]) -> float:
@@ -79,8 +92,8 @@ def shift_of(clinic: str, shifts: dict[str, float]) -> float:
     return shifts[clinic]
 
 
-def read_shift(model_file: Path, clinic: str) -> float:
-    """One clinic's shift, from the adapted.json beside the model's file."""
+def read_adaptation(model_file: Path, clinic: str) -> tuple[float, dict[str, Any]]:
+    """One clinic's shift and its own entries of the model's file, from the adapted.json beside the model's file."""
     file = model_file.with_name(ADAPTED_FILE)
     if not file.is_file():
         raise InputError(f"{printable(file)} is missing; train again to get it, or name no clinic for the global model")
@@ -92,4 +105,4 @@ def read_shift(model_file: Path, clinic: str) -> float:
         ) from None
     if content.sha256 != hashlib.sha256(model_file.read_bytes()).hexdigest():
         raise InputError(f"{printable(file)}: belongs to another model; use the {model_file.name} of the same run")
-    return shift_of(clinic, content.intercept_shifts)
+    return shift_of(clinic, content.intercept_shifts), content.personal.get(clinic, {})

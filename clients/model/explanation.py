@@ -11,8 +11,6 @@ import pandas as pd
 
 from aggregators.kernels.devices import Array
 from clients.learners.base import Predictor
-from clients.learners.linear.averaged import Linear
-from clients.learners.linear.exact import ExactLinear
 from clients.tasks.cohort import Cohort
 from clients.tasks.features import MISSING, Category, Feature
 from clients.tasks.task import Task
@@ -71,10 +69,10 @@ def _mean_steps(predictor: Predictor, rows: Cohort, start: Array, orders: Array)
     return effects / len(orders)
 
 
-def _linear_terms(predictor: Linear, rows: Cohort) -> Array:
+def _linear_terms(weights: Array, rows: Cohort) -> Array:
     """Every order gives a linear model the same steps: each feature's columns times their weights."""
     starts = np.cumsum([0] + [len(feature.names) for feature in rows.task.features[:-1]])
-    terms: Array = np.add.reduceat(rows.design() * predictor.weights, starts, axis=1)
+    terms: Array = np.add.reduceat(rows.design() * weights, starts, axis=1)
     return terms
 
 
@@ -83,10 +81,9 @@ def shapley_values(predictor: Predictor, rows: Cohort) -> tuple[Array, Array]:
     reference = reference_values(rows.task)
     start = _scores(predictor, rows.with_values(np.tile(reference, (len(rows), 1))))
     effects, orders = np.zeros(rows.values.shape), _orders(len(reference))
-    # A team's subclass may score in another way, so the classes must be exactly ours.
-    if isinstance(predictor, Linear) and type(predictor) in (Linear, ExactLinear):
-        for block in _blocks(len(rows), len(predictor.weights)):
-            effects[block] = _linear_terms(predictor, rows.take(block))
+    if (weights := predictor.column_weights()) is not None:
+        for block in _blocks(len(rows), len(weights)):
+            effects[block] = _linear_terms(weights, rows.take(block))
     else:
         for block in _blocks(len(rows), orders.size):
             effects[block] = _mean_steps(predictor, rows.take(block), start[block], orders)

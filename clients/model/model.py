@@ -21,7 +21,7 @@ from clients.learners.base import Predictor
 from clients.learners.catalogue import PREDICTORS
 from clients.messages import checked
 from clients.methods.fedcrf import require_centres_fit
-from clients.model.adapting import MAX_SHIFT, read_shift
+from clients.model.adapting import MAX_SHIFT, read_adaptation
 from clients.model.explanation import explanation
 from clients.model.numbers import KINDS, opened_predictor, saved_predictor, stored
 from clients.model.task import SavedTask, saved_task
@@ -243,7 +243,8 @@ class Model:
             version = raw.get("format_version") if isinstance(raw, dict) else None
             if type(version) is not int or version < 1:
                 raise ValueError("it has no format_version")
-            content = checked(_File, raw) if version <= FORMAT_VERSION else None
+            shift, personal = (0.0, {}) if clinic is None else read_adaptation(file, clinic)
+            content = checked(_File, raw | personal) if version <= FORMAT_VERSION else None
             if content is None or content.encoder_version != ENCODER_VERSION or content.kind not in KINDS:
                 raise InputError(f"{printable(file)}: was saved by a newer version; upgrade flnet-aggregators")
             saved = content.task or checked(SavedTask, saved_task(US130))
@@ -274,4 +275,4 @@ class Model:
         model = cls(
             content.name, predictor, content.calibration, content.centres, content.synthetic, own, tuple(content.leaks)
         )
-        return model if clinic is None else model.shifted(read_shift(file, clinic))
+        return model if clinic is None else model.shifted(shift)

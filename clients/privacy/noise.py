@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from clients.errors import RunError
 from clients.privacy.clipping import Clipped
 from clients.privacy.gaussian import DiscreteGaussian
+from clients.stage import NoExchangeError
 
 #: A total is sent in whole numbers, and a patient's bound is so many of them.
 UNITS = 2**20
 
 
-class BudgetSpentError(RunError):
+class BudgetSpentError(NoExchangeError):
     """A release would overspend, so it was not made."""
 
 

@@ -9,14 +9,11 @@ from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Schema, Wholes
 from aggregators.payloads.masked import Roster
-from clients.messages import Message, Mod, Reply, checked, through
+from clients.messages import Message, Mod, Reply, checked
 from clients.privacy.clipping import Clipped
 from clients.privacy.noise import Ledger, decoded
 from clients.privacy.settings import Privacy
-from clients.run.exchange import Exchange
-
-#: The aggregator of every release. All else is worked out at the clinics, from the noisy totals.
-SUM = "sum"
+from clients.stage import Channel
 
 
 class _Totals(Schema):
@@ -47,7 +44,7 @@ class Noisy:
 class Releases:
     """Sends totals under one ledger, through a secure sum if the run has one."""
 
-    exchange: Exchange
+    channel: Channel
     privacy: Privacy
     ledger: Ledger
     #: The options of `sum` that every payload asks for.
@@ -66,9 +63,5 @@ class Releases:
             sharers = len(roster.members) - roster.colluders if roster else 1
             return {"sums": {name: self.ledger.release(name, clipped, share, sharers, keep)}, "options": self.options}
 
-        def send(first: Message) -> Reply:
-            unsent = [first]
-            return self.exchange.send_afresh(SUM, lambda roster: unsent.pop() if unsent else message(roster))
-
-        reply = through(mods, send)(message(self.exchange.roster))
+        reply = self.channel.release(name, message, mods)
         return Noisy.read(reply, name, clipped, share, self.privacy)

@@ -1,7 +1,7 @@
 """The privacy that a run is to have."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -19,8 +19,9 @@ COLLUDERS_OPTION = "secure.colluders"
 #: A void exchange is made again. Further ones come out of the training rounds.
 SPARE_EXCHANGES = 2
 DEFAULT_DELTA = 1e-6
+#: Under `epsilon`, the aggregator of every release. All else is worked out at the clinics, from the noisy totals.
+SUM = "sum"
 #: How the warning of `too_few_patients` begins.
-TOO_FEW_PATIENTS = "warning: too few patients for epsilon"
 _RANGES = {"epsilon": (0.01, 1000), "delta": (1e-15, 0.01)}
 #: The norm of the noise that training leaves in a mean gradient. On US-130, this much costs about 0.02 of AUROC.
 _TOLERABLE_NOISE = 0.008
@@ -50,12 +51,6 @@ class Privacy:
         elif self.delta is not None:
             raise InputError("delta: is part of a guarantee that epsilon switches on; give epsilon too, such as 1")
 
-    @classmethod
-    def from_terms(cls, terms: Mapping[str, Any]) -> "Privacy":
-        """What the clinics agreed on in a handshake."""
-        budget = (float(terms[name]) if name in terms else None for name in _RANGES)
-        return cls(COLLUDERS in terms, int(terms.get(COLLUDERS, 1)), *budget)
-
     @property
     def rho(self) -> float:
         """The budget that `epsilon` and `delta` allow."""
@@ -74,7 +69,7 @@ class Privacy:
         count = "by their noisy count, there are fewer" if noisy else f"there are {patients:,.0f}"
         masks = ", turn secure on, which needs less noise" if not self.secure and clinics >= 3 else ""
         return (
-            f"{TOO_FEW_PATIENTS} {self.epsilon:g}. It takes about {float(f'{needed:.2g}'):,.0f}, "
+            f"warning: too few patients for epsilon {self.epsilon:g}. It takes about {float(f'{needed:.2g}'):,.0f}, "
             f"and {count}. The guarantee holds, but the noise may leave the model worse than none; "
             f"add patients{masks}, or raise epsilon"
         )

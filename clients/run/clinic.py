@@ -1,11 +1,9 @@
 """One clinic's whole run: agree on the plan, and work through its stages. A fault is its own, and stalls nobody."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from aggregators.coordinator.rows import ROW_COUNT, RowCountAggregator
@@ -14,13 +12,14 @@ from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count
 from aggregators.payloads.masked import COLLUDERS
 from clients.errors import InputError, RunError
-from clients.messages import Reply, checked
+from clients.messages import checked
 from clients.model.model import Model
 from clients.privacy.masking import Masking
+from clients.run.channel import Live, Recorded
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
 from clients.run.record import Record
-from clients.run.stages import Evaluation, Mods, Step, Work
+from clients.stage import SET_UP, Channel, EndedRound, Evaluation, Mods, NoExchangeError, Results, Site
 from clients.tasks.agreement import task_difference
 from clients.tasks.cohort import Cohort
 
@@ -35,6 +34,8 @@ class Trained:
     evaluation: Evaluation | None
     notes: list[str]
     record: Record
+    #: The clinic's own model, if it has kept some layers to itself.
+    personal: Model | None = None
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Clinic:
     #: The training rows, and the held-out ones.
     records: Callable[[], tuple[Cohort, Cohort]]
     mods: Mods = field(default_factory=Mods)
-    on_step: Callable[[Step], None] = lambda step: None
+    on_round: Callable[[EndedRound], None] = lambda ended: None
     #: Called once the clinic will send nothing more of its own, whether it has finished or failed.
     on_leaving: Callable[[], None] = lambda: None
     #: Whether ids are drawn afresh for each run. If so, the rows seed the clinic's random numbers in the id's place.
@@ -89,8 +90,9 @@ class Clinic:
         privacy, masking = plan.privacy, None
         if privacy.secure:
             known = {plan.aggregator_name: plan.aggregator, ROW_COUNT: RowCountAggregator()}
-            grouped = plan.aggregator.summing(plan.aggregator.settings_for(plan.wishes)).grouped
-            masking = Masking(exchange.client_id, privacy.colluders, known, grouped, noisy=privacy.epsilon is not None)
+            masking = Masking(
+                exchange.client_id, privacy.colluders, known, plan.sums_by_group, noisy=privacy.epsilon is not None
+            )
         count = {"n_samples": len(train)} if privacy.epsilon is None else {}
         reply = exchange.greet({"plan": plan.terms(), **count, "synthetic": train.synthetic}, masking)
         agreement = exchange.agreement
@@ -102,21 +104,25 @@ class Clinic:
                 )
             difference = _difference(plan.terms(), agreement.plan) or reply.rejection
             raise InputError(f"this clinic's settings differ from the majority's. {difference}")
-        rows = agreement.approximate_rows
         if privacy.secure:
             plan.require_clinics(agreement.clients, agreement.clients)
-        if privacy.counts_rows:
-            rows = checked(_Rows, exchange.send(ROW_COUNT, {"n_samples": len(train)})).approximate_rows
-        job = plan.job(exchange.client_id, agreement.clients, max(rows, len(train)))
-        if self.random_ids:
-            job = replace(job, salt=digest(train))
-        work = Work(plan.learner(train, job), held_out, agreement.synthetic, self.mods, self.on_step, exchange)
-        work.on_warning, stages = self.on_warning, plan.stages
-        for place, stage in enumerate(stages):
-            work.later_exchanges = sum(later.exchanges for later in stages[place + 1 :])
-            stage.run(work, partial(exchange.send, stage.aggregator))
-        assert work.model is not None
-        return Trained(work.model, work.evaluation, work.learner.notes, exchange.record)
+        site = Site(train, held_out, self.mods, self.on_round, self.on_warning)
+        *_, done = _results(plan, site, Live(exchange), digest(train) if self.random_ids else None)
+        assert done.model is not None
+        record = replace(exchange.record, ledgers=dict(done.ledgers), too_few_patients=done.too_few_patients)
+        return Trained(done.model, done.evaluation, [*done.learner.notes, *done.notes], record, done.personal)
+
+
+def _results(plan: Plan, site: Site, channel: Channel, salt: str | None = None) -> Iterator[Results]:
+    """The results after each stage of the plan."""
+    rows = channel.approximate_rows
+    if plan.privacy.counts_rows:
+        reply = channel.exchange(SET_UP, ROW_COUNT, lambda send: send({"n_samples": len(site.train)}))
+        rows = checked(_Rows, reply).approximate_rows
+    job = plan.job(channel.client_id, channel.clinics, max(rows, len(site.train)), salt)
+    done = Results(plan.learner(site.train, job))
+    for stage in plan.stages:
+        yield (done := stage.run(site, channel, done))
 
 
 def digest(rows: Cohort) -> str:
@@ -139,16 +145,9 @@ def _difference(mine: dict[str, str], agreed: dict[str, str]) -> str | None:
 
 def replay(plan: Plan, replies: list[dict[str, Any]]) -> Model:
     """The global model, from a run's replies alone: for a coordinator that has no rows of its own."""
-    handshake, *later = replies
     no_rows = Cohort.empty(plan.task)
-    work = Work(plan.learner(no_rows, plan.job()), no_rows, handshake["synthetic"])
-    by_aggregator = defaultdict(list)
-    for reply in (reply for reply in later if reply["status"] == "ok"):
-        by_aggregator[reply["aggregator"]].append(Reply(reply, accepted=False, options=reply["receipt"]["options"]))
-    remaining = {stage.aggregator: iter(by_aggregator[stage.aggregator]) for stage in plan.stages}
-    with suppress(StopIteration):
-        for stage in plan.stages:
-            stage.replay(work, remaining[stage.aggregator])
-    if work.model is None:
-        raise RunError("the run ended before calibration, so there is no model")
-    return work.model
+    with suppress(NoExchangeError):
+        for done in _results(plan, Site(no_rows, no_rows), Recorded(replies)):
+            if done.model is not None:
+                return done.model
+    raise RunError("the run ended before calibration, so there is no model")

@@ -24,11 +24,11 @@ from clients.messages import Message, Reply, checked
 from clients.privacy.masking import Masking
 from clients.run.record import Record
 from clients.sdk import system_settings
+from clients.stage import CALIBRATION
 
 logger = logging.getLogger(__name__)
 
 _MAX_FORGED_REPLIES = 100
-CALIBRATION = "calibration"
 
 
 def refuse_privacy_switches() -> None:

@@ -1,10 +1,9 @@
-"""What a run will do, checked before anyone trains."""
+"""What a run will do, worked out from its `RunSpec` and checked before anyone trains."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
-from numbers import Integral
 from typing import Any
 
 import aggregators
@@ -12,19 +11,21 @@ from aggregators.errors import AggregationError, OptionError
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
-from aggregators.registry import as_aggregator
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
-from clients.learners.choice import Choice, choose
+from clients.learners.choice import Choice, Named, choose
 from clients.learners.defaults import AGGREGATOR_OPTIONS
-from clients.learners.linear.averaged import LinearLearner
-from clients.methods import fedcrf
-from clients.privacy.learners import PrivateLearner
+from clients.methods.base import Method
+from clients.methods.catalogue import ClientHalf, planned_options
 from clients.privacy.settings import COLLUDERS_OPTION, Privacy
-from clients.privacy.stages import CALIBRATION_PARTS, private_stages, require_the_sum
+from clients.privacy.stages import private_stages, require_the_sum
+from clients.run.aggregating import Aggregating, fitting_aggregators
 from clients.run.options import CLIENT, aggregators_part, learner_settings
-from clients.run.stages import Calibrate, Cluster, Evaluate, SetUp, Stage, Train
+from clients.run.spec import RunSpec
+from clients.run.stages import Calibrate, Evaluate, SetUp, Train
+from clients.stage import Stage
 from clients.tasks.agreement import task_terms
+from clients.tasks.cohort import Cohort
 from clients.tasks.task import ENCODER_VERSION, Task
 from clients.us130.task import US130
 
@@ -32,94 +33,114 @@ from clients.us130.task import US130
 _ABOUT_THE_OTHERS = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", CLIENT + "prox_mu")
 
 
-def fitting_aggregators(learner: type[Learner]) -> list[str]:
-    return [name for name in aggregators.names() if not learner.incompatibility(aggregators.create(name).contract({}))]
-
-
 @dataclass(frozen=True)
 class Plan:
+    #: With its model chosen, so that a team's factory is never called again.
+    spec: RunSpec
+    task: Task
+    #: The spec's model; under `epsilon`, with its private learner.
     model: Choice
     aggregator_name: str
     aggregator: Aggregator[Any, Any]
+    method: Method
     #: The options that every payload asks for. What the aggregator has pinned overrules them.
     wishes: dict[str, Any]
     #: The aggregator's answer to those wishes. It holds the one value that each option has in this run.
     contract: Contract
+    #: The learner's own options.
     settings: Options
     rounds: int
-    seed: int
     #: Whether the run ends with an exchange that evaluates the model on held-out rows.
     evaluates: bool
-    task: Task
-    privacy: Privacy
     #: For a baseline: how many clinics' rows it has.
     baseline_of: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        spec: RunSpec,
+        task: Task = US130,
+        *,
+        exchanges: int | None = None,
+        evaluates: bool = False,
+        simulated: bool = True,
+    ) -> "Plan":
+        """Refuses what cannot work.
+
+        Args:
+            spec: What was asked for.
+            task: What is predicted.
+            exchanges: In place of the spec's rounds, the number of all exchanges, as the platform counts them.
+            evaluates: Whether to end with an evaluation.
+            simulated: Whether the user is the coordinator too, and so may set its device and its limits.
+        """
+        spec = spec.changed(model=choose(spec.model, task, spec.seed))
+        model, given = spec.privacy.trained_as(spec.model), aggregators_part(spec.options)
+        given.pop(COLLUDERS_OPTION, None)
+        try:
+            name, method, aggregator, given = Aggregating.of(spec.aggregator, model, given, simulated)
+            if spec.epsilon is not None:
+                require_the_sum(name, aggregator, method)
+                spec.privacy.require_rows_apart(task.known_leaks)
+            contract = _first_contract(model, name, method, aggregator, given)
+            plan = cls(spec, task, model, name, aggregator, method, given, contract, Options(), 0, evaluates)
+            plan = plan._settled(exchanges)
+            if spec.secure:
+                aggregator.summing(aggregator.settings_for(plan.wishes))
+        except OptionError as error:
+            raise InputError(f"option {error.option}: {error.cause}") from None
+        except AggregationError as error:
+            raise InputError(str(error)) from None
+        plan.learner.check_options(plan.contract.options, plan.rounds)
+        if method.keep_local:  # only a learner knows its tensors' names, so one is made to check the patterns
+            plan.learner(Cohort.empty(task), plan.job())
+        return plan
+
+    def _settled(self, exchanges: int | None) -> "Plan":
+        """This plan has no rounds yet, and only the user's options. Returns it with all the rest."""
+        learner, contract, given, asked = self.learner, self.contract, self.wishes, self.spec.rounds
+        chosen = {*given, *contract.pinned, *(["rounds"] if asked else [])}
+        if exchanges is not None and (asked := exchanges - self.exchanges) < learner.min_rounds:
+            raise InputError(
+                f"{learner.name} with {self.aggregator_name} needs at least {self.exchanges + learner.min_rounds} "
+                f"exchanges, but federated_rounds is {exchanges}; raise it"
+            )
+        if implied := learner.implied_options(contract, chosen, asked):
+            given = given | implied
+            contract = self.aggregator.contract(given)
+        rounds = _rounds(asked, learner, contract, given)
+        settings = learner_settings(learner, self.spec.options, self.task)
+        usual = _usual_options(learner, contract, self.task) | planned_options(contract, rounds)
+        usual |= learner.wishes(contract, rounds, self.seed, self.model.template, self.task)
+        wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
+        return replace(self, wishes=wishes, contract=self.aggregator.contract(wishes), settings=settings, rounds=rounds)
 
     @property
     def learner(self) -> type[Learner]:
         return self.model.learner
 
-    @classmethod
-    def build(
-        cls,
-        model: Any,
-        aggregator: str | None = None,
-        options: Mapping[str, Any] | None = None,
-        *,
-        rounds: int | None = None,
-        exchanges: int | None = None,
-        seed: int = 0,
-        evaluates: bool = False,
-        extra: Mapping[str, Any] | None = None,
-        task: Task = US130,
-        privacy: Privacy | None = None,
-    ) -> "Plan":
-        """`rounds` counts training rounds. `exchanges` counts everything, as the platform's `federated_rounds` does."""
-        privacy = privacy or Privacy()
-        model = privacy.trained_as(choose(model, task, seed))
-        learner, template = model.learner, model.template
-        name, given = aggregator or model.default_aggregator, aggregators_part(options or {})
-        privacy = replace(privacy, colluders=given.pop(COLLUDERS_OPTION, privacy.colluders))
-        try:
-            instance = as_aggregator(extra[name]) if extra and name in extra else aggregators.create(name)
-            if privacy.epsilon is not None:
-                require_the_sum(name, instance)
-                privacy.require_rows_apart(task.known_leaks)
-            contract = _first_contract(model, name, instance, given)
-            chosen = {*given, *contract.pinned} if rounds is None else {*given, *contract.pinned, "rounds"}
-            if exchanges is not None:
-                overhead = 2 + len(contract.setup) + evaluates + privacy.extra_exchanges
-                overhead += 0 if privacy.epsilon is None else CALIBRATION_PARTS
-                rounds = _rounds_within(exchanges, overhead, learner, name)
-            if implied := learner.implied_options(contract, chosen, rounds):
-                given |= implied
-                contract = instance.contract(given)
-            rounds, seed = _rounds(rounds, learner, contract, given), int(seed)
-            settings = learner_settings(learner, options or {}, task)
-            usual = _usual_options(learner, contract, task) | learner.wishes(contract, rounds, seed, template, task)
-            wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
-            contract = instance.contract(wishes)
-            if privacy.secure:
-                instance.summing(instance.settings_for(wishes))
-        except OptionError as error:
-            raise InputError(f"option {error.option}: {error.cause}") from None
-        except AggregationError as error:
-            raise InputError(str(error)) from None
-        learner.check_options(contract.options, rounds)
-        return cls(model, name, instance, wishes, contract, settings, rounds, seed, evaluates, task, privacy)
+    @property
+    def seed(self) -> int:
+        return self.spec.seed
+
+    @property
+    def privacy(self) -> Privacy:
+        return self.spec.privacy
+
+    @property
+    def half(self) -> ClientHalf:
+        return ClientHalf(self.method, self.learner, self.contract)
 
     @property
     def stages(self) -> list[Stage]:
         """What follows the handshake. The schedule and the number of exchanges both come from this list."""
-        if self.privacy.epsilon is not None:
+        if self.spec.epsilon is not None:
             return private_stages(self.privacy, self.wishes, self.rounds, self.evaluates)
         name, setup = self.aggregator_name, self.contract.setup
-        stages: list[Stage] = [Train(name, self.rounds, self.wishes), Calibrate()]
-        if setup:
-            stages.insert(0, (Cluster if setup == fedcrf.SETUP else SetUp)(name, len(setup), self.wishes))
-        if self.evaluates:
-            stages.append(Evaluate())
-        return stages
+        before: list[Stage] = [SetUp(name, len(setup), self.wishes, self.half)] if setup else []
+        after: list[Stage] = [Calibrate(), Evaluate(self.spec.secure)] if self.evaluates else [Calibrate()]
+        reserved = sum(stage.exchanges for stage in after)
+        return [*before, Train(name, self.rounds, self.wishes, self.half, reserved), *after]
 
     @property
     def schedule(self) -> list[tuple[str, int]]:
@@ -132,6 +153,10 @@ class Plan:
         return 1 + sum(stage.exchanges for stage in self.stages) + self.privacy.extra_exchanges
 
     @property
+    def sums_by_group(self) -> bool:
+        return self.spec.secure and self.aggregator.summing(self.aggregator.settings_for(self.wishes)).grouped
+
+    @property
     def options(self) -> dict[str, Any]:
         """With the values in force: the aggregator's options that were pinned or wished for, and the learner's."""
         chosen = self.contract.pinned | self.wishes.keys()
@@ -140,7 +165,7 @@ class Plan:
 
     @property
     def option_names(self) -> set[str]:
-        return {*self.contract.options, *self.options, *([COLLUDERS_OPTION] if self.privacy.secure else [])}
+        return {*self.contract.options, *self.options, *([COLLUDERS_OPTION] if self.spec.secure else [])}
 
     def terms(self) -> dict[str, str]:
         """What the clinics must agree on in the handshake."""
@@ -148,66 +173,74 @@ class Plan:
             "model": self.model.name,
             "aggregator": self.aggregator_name,
             "encoder_version": str(ENCODER_VERSION),
-            "seed": str(self.seed),
+            **self.spec.terms(),
             **self.learner.terms(self.model.template, self.task),
+            **self.half.terms(),
             "options": json.dumps(self.options, sort_keys=True, default=lambda number: number.item()),
         }
         # A void exchange shifts all later ones, so a secure run has no schedule: its payloads name their aggregator.
-        if not self.privacy.secure:
+        if not self.spec.secure:
             terms["schedule"] = json.dumps(self.schedule)
-        return terms | task_terms(self.task) | self.privacy.terms()
+        return terms | task_terms(self.task)
 
-    def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0) -> Job:
-        run = (self.contract, self.settings, self.rounds, self.seed)
+    def job(self, client_id: str = "", clinics: int = 1, total_rows: int = 0, salt: str | None = None) -> Job:
         return Job(
-            *run, client_id, clinics, total_rows, self.model.template, self.model.name, baseline_of=self.baseline_of
+            self.contract,
+            self.settings,
+            self.rounds,
+            self.seed,
+            client_id,
+            clinics,
+            total_rows,
+            self.model.template,
+            self.model.name,
+            salt,
+            self.baseline_of,
+            tuple(self.method.keep_local),
         )
 
     def alone(self) -> "Plan":
         """The same training for one clinic by itself, with the model's own aggregator."""
-        if self.privacy.epsilon is not None:
+        if self.spec.epsilon is not None:
             return self.without_privacy().alone()
         options = {key: value for key, value in self.options.items() if key not in _ABOUT_THE_OTHERS}
         rounds: int | None = self.rounds
         name, aggregator = self.aggregator_name, self.aggregator
-        if self.learner.default_aggregator:
-            name = self.learner.default_aggregator
-            if name == "linear" and issubclass(self.learner, LinearLearner):
-                # The SDK carries named numbers slowly. So take the same mean of one packed array.
-                name = "linear_svm"
-            aggregator = aggregators.create(name, **self.aggregator.limits.model_dump())
-        if isinstance(aggregator, aggregators.DenseAggregator):
-            # A dense aggregator only combines models, so neither its options nor its usual rounds carry over.
-            options = {key: value for key, value in options.items() if key.startswith(CLIENT)}
-            rounds = None if rounds == self.learner.rounds_for(self.contract) else rounds
-        # The run's aggregator may be a team's, with options that ours lacks.
-        known = aggregator.contract({}).options
+        if own := self.learner.baseline_aggregator or self.learner.default_aggregator:
+            name, aggregator = own, aggregators.create(own, **self.aggregator.limits.model_dump())
+        contract = aggregator.contract({})
+        if contract.dense and rounds == self.learner.rounds_for(self.contract):
+            rounds = None  # the usual rounds depend on the aggregator
+        # A dense aggregator's options do not define the model, and a team's aggregator may have some that ours lacks.
+        known = () if contract.dense else contract.options
         options = {key: value for key, value in options.items() if key in known or key.startswith(CLIENT)}
-        extra = {name: aggregator}
-        return Plan.build(self.model, name, options, rounds=rounds, seed=self.seed, extra=extra, task=self.task)
+        alone = self.spec.changed(aggregator=Named(name, aggregator), options=options, rounds=rounds, secure=False)
+        return Plan.of(alone, self.task)
 
     def without_privacy(self) -> "Plan":
         """The same run in the clear, against which the cost of privacy is measured."""
-        if issubclass(self.learner, PrivateLearner):  # its options and rounds suit only noisy steps
-            model = replace(self.model, learner=self.learner.without_noise)
-            return Plan.build(model, seed=self.seed, evaluates=self.evaluates, task=self.task)
-        return replace(self, privacy=Privacy())
+        if self.spec.epsilon is None:
+            options = {key: value for key, value in self.spec.options.items() if key != COLLUDERS_OPTION}
+            return replace(self, spec=self.spec.changed(secure=False, options=options))
+        # The options and the rounds of a private learner suit only noisy steps.
+        plain = self.spec.changed(aggregator=None, options={}, rounds=None, secure=False, epsilon=None, delta=None)
+        return Plan.of(plain, self.task, evaluates=self.evaluates)
 
     def require_clinics(self, usable: int, enrolled: int) -> None:
-        settings = self.aggregator.settings_for(self.wishes)
-        if self.privacy.secure:
-            self.privacy.require_clinics(usable, self.aggregator.summing(settings).grouped)
-        if quorum := self.aggregator.missed_quorum(settings, enrolled, usable):
+        self.privacy.require_clinics(usable, self.sums_by_group)
+        if quorum := self.aggregator.missed_quorum(self.aggregator.settings_for(self.wishes), enrolled, usable):
             raise InputError(
                 f"{self.aggregator_name} needs at least {quorum.clients} clinics, but has {usable}; "
                 f"add clinics or {quorum.fix}"
             )
 
 
-def _first_contract(model: Choice, name: str, aggregator: Aggregator[Any, Any], given: Mapping[str, Any]) -> Contract:
+def _first_contract(
+    model: Choice, name: str, method: Method, aggregator: Aggregator[Any, Any], given: Mapping[str, Any]
+) -> Contract:
     """The contract under the user's own options, which may choose a rule, and so which defaults apply."""
     learner = model.learner
-    if cause := learner.incompatibility(aggregator.contract({})):
+    if cause := ClientHalf(method, learner, aggregator.contract({})).incompatibility():
         fitting = ", ".join(fitting_aggregators(learner))
         fix = f"use one of {fitting}" if fitting else f"use an aggregator that takes {' or '.join(learner.families)}"
         raise InputError(f"the model {model.name} cannot be trained with {name}: {cause}; {fix}")
@@ -221,18 +254,7 @@ def _first_contract(model: Choice, name: str, aggregator: Aggregator[Any, Any], 
         raise
 
 
-def _rounds_within(exchanges: int, overhead: int, learner: type[Learner], name: str) -> int:
-    if exchanges - overhead < learner.min_rounds:
-        raise InputError(
-            f"{learner.name} with {name} needs at least {overhead + learner.min_rounds} exchanges, "
-            f"but federated_rounds is {exchanges}; raise it"
-        )
-    return exchanges - overhead
-
-
 def _rounds(asked: int | None, learner: type[Learner], contract: Contract, given: Mapping[str, Any]) -> int:
-    if asked is not None and (not isinstance(asked, Integral) or asked < 1):
-        raise InputError("rounds: must be a whole number of at least 1")
     # Boosting's option `exchanges` counts its rounds and its set-up, so setting it sets the rounds too.
     if contract.setup and "exchanges" in contract.pinned | given.keys():
         fitting = contract.options["exchanges"] - len(contract.setup)

@@ -7,6 +7,7 @@ from typing import Any
 from aggregators.payloads.masked import Roster
 from clients.privacy.cover import Cover
 from clients.privacy.noise import Ledger
+from clients.stage import TRAINING
 
 
 @dataclass
@@ -14,14 +15,21 @@ class Record:
     #: By aggregator, the exchanges that this clinic has sent a payload in, void ones included.
     exchanges: Counter[str] = field(default_factory=Counter)
     void_exchanges: int = 0
+    #: By its number in the run, what each exchange that counted was for.
+    purposes: dict[int, str] = field(default_factory=dict)
     #: In a secure run: the roster as of now, and whom the totals have covered.
     roster: Roster | None = None
     cover: Cover | None = None
     #: Each clinic that has left the roster: `clinic`, `exchange` and `reason`.
     left: list[dict[str, Any]] = field(default_factory=list)
-    #: Under `epsilon`: the ledgers of the "training" and the "held-out" patients, and the steps that were taken.
+    #: Under `epsilon`: the ledgers of the "training" and the "held-out" patients, and any warning of too few.
     ledgers: dict[str, Ledger] = field(default_factory=dict)
-    noisy_steps: int = 0
+    too_few_patients: str | None = None
+
+    @property
+    def training(self) -> list[int]:
+        """The numbers of the exchanges that were training rounds."""
+        return [number for number, purpose in self.purposes.items() if purpose == TRAINING]
 
     def secure_sum(self) -> dict[str, Any] | None:
         if (roster := self.roster) is None or (cover := self.cover) is None:

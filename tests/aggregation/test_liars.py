@@ -85,7 +85,9 @@ def test_no_minority_spoils_the_probabilities_by_moving_rows_anywhere(share, pos
 def test_the_defence_holds_without_a_runs_token_and_names_the_liar():
     reply = calibrated("median", [LIES["flipped"](*HONEST[0]), *HONEST[1:]], meta=None)
     assert_near(reply, calibrated("median", HONEST))
-    assert reply["report"]["notes"] == ["left out of calibration, as far from the other clients: 0"]
+    assert reply["report"]["notes"] == [
+        "left out of calibration, as far from the other clients: 0; that shows a difference, and not who is at fault"
+    ]
 
 
 @pytest.mark.parametrize("rule", ROBUST)

@@ -14,7 +14,7 @@ from clients import Number, Task
 from clients.errors import InputError
 from us130_app import compare, load, partition, simulate
 from us130_app.cli import comparing
-from us130_app.cli.commands import Setting
+from us130_app.cli.scenario import Scenario
 from us130_app.report.bootstrap import interval_over_seeds
 from us130_app.report.standings import standings
 
@@ -82,8 +82,8 @@ def test_one_plot_lays_the_mean_courses_over_each_other(comparison):
 
 def test_the_command_begins_with_the_best_and_deals_anew_under_each_seed(table, tmp_path, capsys, no_plots):
     table.to_csv(tmp_path / "rows.csv", index=False)
-    setting = Setting(str(tmp_path / "rows.csv"), None, 2, None, None, None, TASK)
-    comparing.compare(setting, ["svm"], ["mean,median"], [], 1, range(2), tmp_path / "out")
+    scenario = Scenario(str(tmp_path / "rows.csv"), None, 2, None, TASK)
+    comparing.compare(scenario, ["svm"], ["mean,median"], [], 2, None, [], False, tmp_path / "out", rounds=1)
     output = capsys.readouterr().out
     assert output.index("Which is best?") < output.index("local (mean)") < output.index("Better?")
     runs = pd.read_csv(tmp_path / "out/runs.csv").set_index(["model", "aggregator", "seed"])

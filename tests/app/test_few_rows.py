@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from clients.run.clinic import Trained
-from clients.run.plan import Plan
 from clients.run.record import Record
+from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.report.privacy import account
 from us130_app.tool import outputs
@@ -48,7 +48,7 @@ def test_in_a_notebook(dataset, eight):
 
 
 def test_in_the_tools_outputs(model, eight, tmp_path):
-    plan, rows = Plan.build("logistic-exact"), load(eight).cohort
+    plan, rows = plan_for("logistic-exact"), load(eight).cohort
     trained = Trained(model, None, [], Record())
     log = {
         "model": "logistic-exact",

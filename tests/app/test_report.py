@@ -16,8 +16,8 @@ from clients.messages import checked
 from clients.model.model import Calibration, Model
 from clients.tasks.cohort import Cohort
 from us130_app import simulate
-from us130_app.cli.commands import Setting
 from us130_app.cli.comparing import compare
+from us130_app.cli.scenario import Scenario
 from us130_app.report.analysis import Baselines, Scored
 from us130_app.report.answer import answer
 from us130_app.report.curves import FALSE_POSITIVE_RATES, calibration_slope, roc
@@ -29,8 +29,8 @@ from us130_app.report.findings import Findings
 def folder(frame, tmp_path_factory):
     out = tmp_path_factory.mktemp("compare")
     frame.to_csv(out / "rows.csv")
-    setting = Setting(str(out / "rows.csv"), None, 3, None, None, None)
-    compare(setting, ["logistic,logistic-exact"], ["median", "linear"], [], 4, range(2), out)
+    scenario = Scenario(str(out / "rows.csv"), None, 3, None)
+    compare(scenario, ["logistic,logistic-exact"], ["median", "linear"], [], 2, None, [], False, out, rounds=4)
     return out
 
 

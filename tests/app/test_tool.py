@@ -26,8 +26,8 @@ from clients.learners.catalogue import LEARNERS
 from clients.model.adapting import intercept_shift
 from clients.run.clinic import digest
 from clients.run.options import parse_options
-from clients.run.plan import Plan
 from clients.tasks.cohort import Cohort, held_out
+from tests.helpers import plan_for
 from us130_app.runtime.federate import federate
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.config import ToolConfig, ToolInput
@@ -209,7 +209,7 @@ def test_over_http_any_ids_give_the_simulators_model(name, aggregator, files, in
 
     monkeypatch.setattr(Aggregator, "random_ids", True)
     options = parse_options(QUICK.get(name, "").split())
-    plan = Plan.build(name, aggregator, options, exchanges=exchanges - 1, extra=extra)  # it has no evaluation
+    plan = plan_for(name, extra.get(aggregator, aggregator), options, exchanges=exchanges - 1)  # it has no evaluation
     simulated = federate({digest(rows[file]): rows[file] for file in in_order}, plan).model
     assert [app.model.to_json() == simulated.to_json() for app in apps.values()] == [True] * 3
 

@@ -6,11 +6,10 @@ from platform_run import participant, runner_for
 
 from aggregators.payloads.masked import MASKED
 from clients import InputError, Number, Task
-from clients.privacy.settings import Privacy
 from clients.run.exchange import Exchange
-from clients.run.plan import Plan
 from clients.tables.table import frame_rows, read_table
 from clients.tasks.encoder import for_training
+from tests.helpers import plan_for
 from us130_app.tool import private
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.config import ToolConfig
@@ -78,9 +77,7 @@ def test_a_void_evaluation_is_not_made_again_and_costs_no_model(files, tmp_path,
 def test_without_patient_ids_the_split_does_not_follow_from_the_file():
     def split(task):
         table = read_table(frame_rows(Task([Number("x")], "y").made_up(300)), "rows", task.header)
-        return private.split(
-            for_training(table, task), Plan.build("logistic", task=task, privacy=Privacy(epsilon=1)), 0.5
-        )
+        return private.split(for_training(table, task), plan_for("logistic", task=task, epsilon=1), 0.5)
 
     (train, held_out), (again, _) = (split(Task([Number("x")], "y")) for _ in range(2))
     assert len({*train.encounters, *held_out.encounters}) == len(train) + len(held_out) == 300

@@ -14,10 +14,12 @@ import pytest
 import us130_app
 from clients.errors import InputError
 from clients.learners.base import Learner
-from clients.privacy.settings import Privacy
+from clients.run.plan import Plan
+from clients.run.spec import RunSpec
+from tests.helpers import plan_for
 from us130_app.simulation import baselines, study, workers
 from us130_app.simulation.baselines import PendingBaselines, quietly
-from us130_app.simulation.study import Study, make_plan
+from us130_app.simulation.study import Study
 from us130_app.simulation.workers import Workers
 
 
@@ -52,8 +54,7 @@ def test_a_worker_trains_the_same_models(pool, unequal, model, settings, monkeyp
     here = us130_app.simulate(unequal, model, **settings)
     for module in (study, baselines):
         monkeypatch.setattr(module, "federate", lambda *arguments: pytest.fail("it was trained in this process"))
-    privacy = Privacy(settings.get("secure", False))
-    plan = make_plan(model, None, settings.get("options", {}), settings.get("rounds"), 0, privacy=privacy)
+    plan = plan_for(model, **{name: value for name, value in settings.items() if name != "attack"})
     finish = Study.of(unequal, plan, None, settings.get("attack")).start(pool, quietly)
     pending = PendingBaselines(unequal, plan, pool)
     let_the_worker_finish(pool)
@@ -76,7 +77,7 @@ def test_a_teams_code_stays_in_this_process(pool):
 
 
 def test_an_error_of_the_user_comes_back_as_it_is(pool):
-    job = pool.add(lambda: pytest.fail("it ran here"), partial(make_plan, "logistik", None, {}, None, 0))
+    job = pool.add(lambda: pytest.fail("it ran here"), partial(Plan.of, RunSpec(model="logistik")))
     let_the_worker_finish(pool)
     with pytest.raises(InputError, match="logistik"):
         pool.result(job)

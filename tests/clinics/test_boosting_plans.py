@@ -7,7 +7,7 @@ import pytest
 import aggregators
 from clients import Number, Task
 from clients.privacy.settings import Privacy
-from clients.run.plan import Plan
+from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.tool.config import ToolConfig
 
@@ -31,13 +31,13 @@ TOOL = {"exchanges": ToolConfig().federated_rounds, "evaluates": True}
         ({"options": {"learning_rate": 0.3}}, 1, 500),
         ({"options": {"colsample": 1}}, 1, 500),
         (TOOL, 23, 24),
-        (TOOL | {"privacy": Privacy(secure=True)}, 27, 24),
+        (TOOL | {"secure": True}, 27, 24),
         (TOOL | {"exchanges": 60}, 8, 60),
         (TOOL | {"exchanges": 500}, 1, 500),
     ],
 )
 def test_the_width_and_the_exchanges_follow_from_what_is_given(given, width, exchanges):
-    plan = Plan.build("boosting", **given)
+    plan = plan_for("boosting", **given)
     assert (plan.contract.options["parallel_trees"], plan.exchanges) == (width, exchanges)
     assert (plan.alone().contract.options, plan.alone().rounds) == (
         plan.contract.options | {"min_bin_rows": 0},

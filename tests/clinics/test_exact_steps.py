@@ -12,8 +12,9 @@ from sklearn.linear_model import LogisticRegression
 
 from clients import COLUMN_NAMES
 from clients.learners.catalogue import LEARNERS
-from clients.run.plan import Plan, fitting_aggregators
+from clients.run.aggregating import fitting_aggregators
 from clients.tasks.cohort import Cohort
+from tests.helpers import plan_for
 from us130_app.runtime.federate import federate
 
 SIZES = np.array([40, 400, 80, 200, 130, 60, 90])
@@ -111,7 +112,7 @@ def test_full_batch_steps_match_the_mathematics(model, aggregator, parts):
     step_sizes = [LR] if aggregator == "scaffold" else [LR, LR / 10]
     own = {"hidden": HIDDEN, "dropout": 0} if model == "mlp" else {"weak_factor": 1}
     options = {f"client.{name}": value for name, value in (own | {"steps": 1, "lr": LR, "l2": L2}).items()}
-    plan = Plan.build(model, aggregator, options | SERVER_OPTIONS.get(aggregator, {}), rounds=len(step_sizes))
+    plan = plan_for(model, aggregator, options | SERVER_OPTIONS.get(aggregator, {}), rounds=len(step_sizes))
     run = federate(parts, plan)
     reports = [exchange["report"] for exchange in run.exchanges if exchange["aggregator"] == aggregator]
 
@@ -151,7 +152,7 @@ def test_a_teams_linear_model_is_the_rule_on_each_clinics_own_fit(aggregator, pa
     start = np.append(np.zeros(COLUMNS), -2)
     updates = np.array([flat([fit.coef_, fit.intercept_]) for fit in fits]) - start
     rule = ROBUST_RULES.get(aggregator, lambda updates: np.average(updates, axis=0, weights=SIZES))
-    predictor = federate(parts, Plan.build(LogisticRegression(C=0.1), aggregator)).model.predictor
+    predictor = federate(parts, plan_for(LogisticRegression(C=0.1), aggregator)).model.predictor
     np.testing.assert_allclose(flat([predictor.weights, predictor.bias]), start + rule(updates), rtol=0, atol=1e-5)
 
 
@@ -159,8 +160,8 @@ def test_the_forest_is_the_mean_by_size_of_each_clinics_forest(parts, clinics):
     forests, features = {}, clinics.test.design()
     run = federate(
         parts,
-        Plan.build("forest", options={"client.trees": 3, "client.min_leaf_rows": 5}),
-        on_step=lambda step: forests.update({step.learner.job.client_id: step.learner.fitted}),
+        plan_for("forest", options={"client.trees": 3, "client.min_leaf_rows": 5}),
+        on_round=lambda step: forests.update({step.learner.job.client_id: step.learner.fitted}),
     )
     expected = np.average([forests[name].predict_proba(features)[:, 1] for name in parts], axis=0, weights=SIZES)
     np.testing.assert_allclose(run.model.predictor.probabilities(features), expected, rtol=0, atol=1e-9)

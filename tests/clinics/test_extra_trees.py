@@ -16,7 +16,7 @@ from clients.learners.trees.extra_trees import MAX_DRAWS, ExtraTrees
 from clients.learners.trees.leaves import Leaves
 from clients.learners.trees.ranks import Ranks
 from clients.messages import checked
-from clients.run.plan import Plan
+from tests.helpers import plan_for
 from us130_app.runtime.federate import federate
 
 
@@ -109,8 +109,8 @@ def test_a_row_at_a_threshold_goes_left():
 
 def test_a_baseline_is_the_mean_of_its_trees_and_is_calibrated_out_of_bag(clinics):
     rows, learners = clinics.readable["clinic_001"].take(slice(200)), []
-    plan = Plan.build("forest", options={"client.trees": 3, "client.min_leaf_rows": 5})
-    run = federate({"pooled": rows}, replace(plan, baseline_of=4), on_step=lambda step: learners.append(step.learner))
+    plan = plan_for("forest", options={"client.trees": 3, "client.min_leaf_rows": 5})
+    run = federate({"pooled": rows}, replace(plan, baseline_of=4), on_round=lambda step: learners.append(step.learner))
     grown, features = learners[0].grown, rows.design()
     assert len(grown) == 12
     risks = np.array([by_hand(one.tree, features) for one in grown])

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 from clients import COLUMN_NAMES, US130, InputError
 from clients.learners.networks.own import OwnNetworkLearner
 from clients.methods.fedoui import oui
-from clients.run.plan import Plan
+from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
 from us130_app.simulation import baselines, study
@@ -64,7 +64,7 @@ def test_calibration_holds_on_unseen_rows(own, sizes, rounds, rows):
     rows = with_a_clear_signal(rows)
     ends = np.cumsum([0, *sizes])
     parts = {f"clinic {i}": rows.take(slice(ends[i], ends[i + 1])) for i in range(len(sizes))}
-    model = federate(parts, Plan.build(own, rounds=rounds)).model
+    model = federate(parts, plan_for(own, rounds=rounds)).model
     slope = calibration_slope(model, rows.take(slice(2000, None)))
     assert 0.85 < slope < 1.15
 
@@ -77,7 +77,7 @@ def test_a_clinic_too_small_to_cross_validate_takes_part(own, rows):
         "two patients": one_of_each,
         "one patient": replace(one_of_each, patients=one_of_each.patients[[0, 0]]),
     }
-    assert not federate(parts, Plan.build(own)).failures
+    assert not federate(parts, plan_for(own)).failures
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def having(**attributes):
 )
 def test_a_module_that_cannot_train_is_refused_with_the_true_cause(own, message):
     with pytest.raises(InputError, match=message):
-        Plan.build(own)
+        plan_for(own)
 
 
 def test_buffer_names_are_the_float_buffers_that_are_sent():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
-from clients.run.plan import Plan
 from clients.tasks.cohort import Cohort
+from tests.helpers import plan_for
 from us130_app import partition, simulate
 from us130_app.runtime.federate import federate
 
@@ -86,6 +86,6 @@ def test_exact_logistic_matches_statsmodels_within_ten_exchanges(real):
     pooled = sm.Logit(rows.labels, sm.add_constant(design)[:, used]).fit(disp=0, tol=1e-10)
     for count in (1, 5, 130):
         parts = {str(i): rows.take(part) for i, part in enumerate(np.array_split(rows.feature("age").argsort(), count))}
-        fit = federate(parts, Plan.build("logistic-exact", options={"l2": 0}, rounds=10)).model.predictor
+        fit = federate(parts, plan_for("logistic-exact", options={"l2": 0}, rounds=10)).model.predictor
         np.testing.assert_allclose(np.append(fit.bias, fit.weights)[used], pooled.params, atol=1e-6, rtol=0)
         np.testing.assert_allclose(np.array(fit.standard_errors)[used], pooled.bse, atol=1e-6, rtol=0)

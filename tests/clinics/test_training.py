@@ -19,9 +19,11 @@ from clients import COLUMN_NAMES, InputError, RunError
 from clients.learners.catalogue import LEARNERS
 from clients.messages import Reply
 from clients.methods.fedcrf import setup_payload
-from clients.methods.scaffold import Scaffold
-from clients.run.plan import Plan, fitting_aggregators
+from clients.methods.local import Local
+from clients.methods.scaffold import corrected
+from clients.run.aggregating import fitting_aggregators
 from clients.tasks.cohort import Cohort
+from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
 
@@ -58,7 +60,7 @@ def test_small_clinics_and_clinics_with_one_class_take_part(name, clinics):
         "ill": rows.take(rows.labels == 1),
         "one": rows.take(slice(1)),
     }
-    plan = Plan.build(name, rounds=3)
+    plan = plan_for(name, rounds=3)
     run = federate(parts, plan)
     assert not run.failures
     assert all(line["accepted"] for exchange in run.exchanges for line in exchange["report"]["clients"])
@@ -108,7 +110,7 @@ def test_boosting_grows_the_same_model_on_any_partition(width, dataset, tmp_path
 
 
 def learner(name, cohort, aggregator="mean", **options):
-    plan = Plan.build(name, aggregator, {f"client.{key}": value for key, value in options.items()})
+    plan = plan_for(name, aggregator, {f"client.{key}": value for key, value in options.items()})
     return plan.learner(cohort, plan.job(total_rows=len(cohort)))
 
 
@@ -141,7 +143,7 @@ def test_scaffold_reaches_the_pooled_optimum_on_unequal_and_unlike_clinics(datas
 
     def error(aggregator):
         options = {"client.steps": 10, "client.epochs": 10, "client.lr": 0.2, "client.l2": 100, "client.weak_factor": 1}
-        fit = federate(parts, Plan.build("logistic", aggregator, options, rounds=300)).model.predictor
+        fit = federate(parts, plan_for("logistic", aggregator, options, rounds=300)).model.predictor
         return np.abs(fit.scores(rows) - pooled.decision_function(rows.design())).max()
 
     assert error("scaffold") < 0.01 < 0.1 < error("fedavg_delta")
@@ -150,8 +152,15 @@ def test_scaffold_reaches_the_pooled_optimum_on_unequal_and_unlike_clinics(datas
 @pytest.mark.parametrize("accepted", [False, True])
 def test_a_scaffold_client_keeps_its_control_only_if_it_was_accepted(accepted, clinics):
     client, server = learner("logistic", clinics.test, "scaffold"), aggregators.create("scaffold")
-    Scaffold(client)(client.payload(), lambda message: Reply(server.aggregate([message | {"n_samples": 1}]), accepted))
-    assert client.correction["weights"].any() != accepted  # alone in a run, c equals c_k
+    state = {}
+
+    def send(message):
+        return Reply(server.aggregate([message | {"n_samples": 1}]), accepted)
+
+    corrected(Local(client, state, send))
+    servers, own = state["controls"]
+    assert servers.any()
+    np.testing.assert_allclose(own, servers if accepted else 0, atol=1e-6)  # alone in a run, c equals c_k
 
 
 def test_nothing_under_20_patients_leaves_a_fedcrf_clinic(clinics):
@@ -221,7 +230,7 @@ class Squashed(torch.nn.Linear):
 )
 def test_an_own_model_that_would_mislead_is_refused_before_training(own, message):
     with pytest.raises(InputError, match=message):
-        Plan.build(own)
+        plan_for(own)
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -266,7 +275,7 @@ def test_an_interrupt_leaves_no_clinic_training(clinics, request):
 
     before = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
-        federate(clinics.clinics, Plan.build("mlp", rounds=1000), on_step=interrupt)
+        federate(clinics.clinics, plan_for("mlp", rounds=1000), on_round=interrupt)
     assert [thread.name for thread in set(threading.enumerate()) - before if "clinic_00" in thread.name] == []
 
 
@@ -292,15 +301,15 @@ def test_a_teams_own_aggregator_in_any_style(own, attack, clinics):
 
 
 def test_a_tutorial_style_aggregator_never_sees_a_clinic_that_abstains(clinics):
-    plan = Plan.build("logistic", "draft", rounds=2, extra={"draft": Draft()})
+    plan = plan_for("logistic", Draft(), rounds=2)
     run = federate(clinics.clinics | {"clinic_002": InputError("a bad file")}, plan)
     assert list(run.failures) == ["clinic_002"]
 
 
 def test_too_few_exchanges_are_refused_with_the_number_needed():
-    assert Plan.build("logistic", "fedcrf", exchanges=6, evaluates=True).rounds == 1
+    assert plan_for("logistic", "fedcrf", exchanges=6, evaluates=True).rounds == 1
     with pytest.raises(InputError, match="needs at least 6 exchanges, but federated_rounds is 5"):
-        Plan.build("logistic", "fedcrf", exchanges=5, evaluates=True)
+        plan_for("logistic", "fedcrf", exchanges=5, evaluates=True)
 
 
 def test_scores_without_a_design_matrix_are_those_with_one(clinics):
@@ -309,6 +318,6 @@ def test_scores_without_a_design_matrix_are_those_with_one(clinics):
 
 
 def test_a_logistic_baseline_is_what_the_clinic_would_train_under_linear(clinics):
-    own, plan = {"one": clinics.readable["clinic_002"]}, Plan.build("logistic", "linear", rounds=3)
+    own, plan = {"one": clinics.readable["clinic_002"]}, plan_for("logistic", "linear", rounds=3)
     as_baseline, as_asked = (federate(own, one).model.probabilities(clinics.test) for one in (plan.alone(), plan))
     np.testing.assert_array_equal(as_baseline, as_asked)

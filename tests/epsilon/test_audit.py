@@ -19,10 +19,10 @@ from clients.privacy.clipping import Patients
 from clients.privacy.noise import UNITS, Ledger
 from clients.privacy.releases import Releases
 from clients.privacy.settings import Privacy
-from clients.run.plan import Plan
 from clients.tasks.cohort import Cohort
 from clients.tasks.features import Number
 from clients.tasks.task import Task
+from tests.helpers import plan_for
 from us130_app import load
 
 TASK = Task([Number("x")], "y", patient="id")
@@ -52,7 +52,7 @@ def payloads(total):
 
 def audit(cohort):
     """What is wrong. The coordinator is a clinic too, so it takes its own payload out, and four remain."""
-    plan = Plan.build("logistic", task=TASK, privacy=PRIVACY)
+    plan = plan_for("logistic", task=TASK, secure=True, epsilon=PRIVACY.epsilon)
     others = [cohort.take(cohort.patients % 4 == place) for place in range(4)]
     worlds = [others, [with_a_planted_patient(others[0], 3), *others[1:]]]
     totals = [[plan.learner(rows, plan.job()).gradient() for rows in world] for world in worlds]
@@ -103,7 +103,7 @@ def test_the_audit_catches_too_little_noise(cohort, monkeypatch, faulty, found):
 @pytest.mark.parametrize("model", ["logistic", "mlp"])
 @pytest.mark.parametrize(("value", "rows"), [(3, 40), (-3e38, 2), (np.inf, 1), (np.nan, 5), (50, 3000)])
 def test_no_patient_moves_a_total_past_its_bound(cohort, model, value, rows):
-    plan = Plan.build(model, task=TASK, privacy=PRIVACY)
+    plan = plan_for(model, task=TASK, secure=True, epsilon=PRIVACY.epsilon)
 
     def totals(rows):
         learner = plan.learner(rows, plan.job())

@@ -10,12 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clients import US130, Category, InputError, Number, Task
-from clients.privacy.settings import Privacy
-from clients.run.plan import Plan
 from clients.tables.files import sources
 from clients.tables.table import read_table
 from clients.tasks.encoder import for_training
-from us130_app import load, partition
+from tests.helpers import plan_for
+from us130_app import load, partition, simulate
 from us130_app.simulation.guarantee import require_a_guarantee
 
 FEATURES = [
@@ -69,7 +68,7 @@ def in_the_tool(path, task):
 
 
 def guaranteed(federation):
-    plan = Plan.build("logistic", task=federation.dataset.task, privacy=Privacy(epsilon=1))
+    plan = plan_for("logistic", task=federation.dataset.task, epsilon=1)
     return require_a_guarantee(federation, plan, None)
 
 
@@ -121,6 +120,14 @@ def test_in_a_simulation_no_patient_moves_another(file, asked, dropped, density,
     table = ward().drop(columns=list(dropped))
     more = with_rows(table, [[key, site, "train", density, "20", "weiblich", "yes"]], place)
     assert_one_patient_more(*(in_a_simulation(saved(one, file), task, *asked) for one in (table, more)))
+
+
+@pytest.mark.filterwarnings("ignore:warning")
+def test_a_simulation_trains_on_the_rows_that_were_read_one_by_one(file):
+    table = with_rows(ward(), [["1001", "north", "train", "1,02", "20", "weiblich", "yes"]], 0)
+    clinics = partition(load(saved(table, file), task=TASK))
+    result = simulate(clinics, epsilon=1, rounds=1, baselines=False)
+    assert all(rows.feature("density").max() < 1.05 for rows in result.federation.readable.values())
 
 
 def test_a_copy_of_a_row_without_an_id_is_one_more_patient(file):

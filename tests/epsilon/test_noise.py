@@ -14,8 +14,7 @@ from clients.privacy.accountant import epsilon_for, rho_for
 from clients.privacy.clipping import Clipped, Patients
 from clients.privacy.gaussian import DiscreteGaussian
 from clients.privacy.noise import UNITS, BudgetSpentError, Ledger, sensitivity, sigma_for
-from clients.privacy.settings import Privacy
-from clients.run.plan import Plan
+from tests.helpers import plan_for
 
 
 @pytest.fixture
@@ -101,7 +100,7 @@ def test_a_patient_whose_sum_is_not_finite_counts_for_nothing():
 
 
 def started(model, cohort):
-    plan = Plan.build(model, options={"client.clip": 0.7}, privacy=Privacy(epsilon=1))
+    plan = plan_for(model, options={"client.clip": 0.7}, epsilon=1)
     learner, random = plan.learner(cohort, plan.job()), np.random.default_rng(1)
     learner.set_up(np.append(100, random.uniform(0, 30, len(learner.scales))), 1e-3)
     learner.step(random.normal(0, 3, len(learner.parameters)))

@@ -16,10 +16,9 @@ from aggregators.registry import every_aggregator
 from clients import US130, Category, InputError, Model, Number, Task
 from clients.errors import RunError
 from clients.privacy import noise
-from clients.privacy.settings import Privacy
 from clients.run.clinic import Clinic
 from clients.run.exchange import Exchange
-from clients.run.plan import Plan
+from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import run_clinics
@@ -110,12 +109,12 @@ def test_a_teams_task_is_learned_nearly_as_well_as_without_noise(model, tmp_path
     table["ill"] = random.logistic(size=len(table)) < (table["age"] - 60) / 10 - table["dose"] - 1
     federation = partition(load(table, task=task), 3, "size-skew")
     result = simulate(federation, model, epsilon=3, secure=True, baselines=False)
-    exact = simulate(federation, "logistic-exact", baselines=False).metrics["federated"]
+    exact = simulate(result.federation, "logistic-exact", baselines=False).metrics["federated"]
     assert result.metrics["federated"]["auroc"] > exact["auroc"] - 0.01 > 0.75
     assert result.metrics["federated"]["brier"] < exact["brier"] + 0.005
     assert result.metrics["federated"]["f1"] > exact["f1"] - 0.05
     reopened = Model.load(result.model.save(tmp_path))
-    np.testing.assert_allclose(reopened.probabilities(federation.test), result.scored.probabilities, atol=1e-6)
+    np.testing.assert_allclose(reopened.probabilities(result.federation.test), result.scored.probabilities, atol=1e-6)
 
 
 def test_logistic_regression_keeps_its_accuracy_on_the_real_data(real):
@@ -160,14 +159,14 @@ def test_rows_that_cannot_be_bounded_by_patient_are_refused(frame, clinics, sent
 
 def test_a_clinic_that_finds_a_leak_in_its_own_rows_sends_no_total(clinics, sent):
     cohorts = clinics.clinics | {"clinic_005": replace(clinics.clinics["clinic_005"], leaks=("late",))}
-    run = federate(cohorts, Plan.build("logistic", rounds=1, privacy=Privacy(epsilon=1)))
+    run = federate(cohorts, plan_for("logistic", rounds=1, epsilon=1))
     assert "late changes when other rows are removed" in run.failures["clinic_005"]
     assert [name for name, payloads in sent.items() if not any("sums" in one for one in payloads)] == ["clinic_005"]
 
 
 def test_a_clinic_keeps_its_own_epsilon_whatever_the_majority_has(clinics, sent):
     def work(epsilon, rows):
-        plan = Plan.build("logistic", rounds=1 if epsilon else 3, privacy=Privacy(epsilon=epsilon))
+        plan = plan_for("logistic", rounds=1 if epsilon else 3, epsilon=epsilon)
         return lambda app: app.take_part(Clinic(lambda: plan, lambda: (rows, rows.take(slice(0)))))
 
     for majority in (None, 8):
@@ -210,7 +209,7 @@ def test_the_commands_state_the_guarantee_its_limits_and_its_cost(us130, frame, 
     assert out.count("too few patients for epsilon") == 1
     privacy = json.loads((tmp_path / "run/metrics.json").read_text())["privacy"]
     assert [privacy[name] for name in ("secure", "epsilon", "delta", "unit")] == [True, 2, 1e-7, "patient"]
-    plain = simulate(partition(load("rows.csv"), 3), baselines=False).metrics["federated"]["auroc"]
+    plain = simulate(partition(load("rows.csv"), 3).made_privately(), baselines=False).metrics["federated"]["auroc"]
     assert privacy["cost"]["auroc"]["without"] == pytest.approx(plain, abs=1e-4)
     page = (tmp_path / "run/report.html").read_text()
     assert all(text in page for text in ("at most 7.39", "outside the guarantee", f"against {plain:.4f}"))

@@ -13,10 +13,10 @@ from aggregators.coordinator.runs import Runs
 from aggregators.payloads.masked import MASKED
 from clients import Session
 from clients.errors import InputError, RunError
-from clients.run.stages import Mods
+from clients.stage import Mods
+from tests.helpers import plan_for
 from us130_app import run_local
 from us130_app.runtime.federate import Fault, federate
-from us130_app.simulation.study import Privacy, make_plan
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -281,13 +281,13 @@ def leaving(number):
 
 
 def secure_run(cohorts, model, rounds, faults=None, **options):
-    return federate(cohorts, make_plan(model, None, options, rounds, 0, privacy=Privacy(True)), faults)
+    return federate(cohorts, plan_for(model, None, options, rounds=rounds, secure=True), faults)
 
 
 def test_exact_regression_ends_at_the_pooled_fit_of_those_who_stayed(clinics):
     first, *stayers = clinics.clinics
     model = secure_run(clinics.clinics, "logistic-exact", 14, {first: leaving(3)}).model
-    alone = federate({name: clinics.clinics[name] for name in stayers}, make_plan("logistic-exact", None, {}, 14, 0))
+    alone = federate({name: clinics.clinics[name] for name in stayers}, plan_for("logistic-exact", rounds=14))
     np.testing.assert_allclose(model.probabilities(clinics.test), alone.model.probabilities(clinics.test), atol=1e-7)
 
 

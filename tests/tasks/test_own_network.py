@@ -17,7 +17,7 @@ from torch import nn
 import aggregators
 from clients import InputError, Model
 from clients.run.clinic import Clinic
-from clients.run.plan import Plan
+from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.runtime.runner import Failure, run_clinics
 
@@ -51,7 +51,7 @@ def test_a_factorys_first_weights_follow_the_seed_alone(sepsis):
         return layer
 
     before = torch.get_rng_state(), random.getstate()
-    first, again, other = (flat(Plan.build(drawn, seed=seed, task=sepsis).model.template) for seed in (1, 1, 2))
+    first, again, other = (flat(plan_for(drawn, seed=seed, task=sepsis).model.template) for seed in (1, 1, 2))
     assert len(first) == len(sepsis.column_names) + 1
     assert (first == again).all()
     assert (first != other).all()
@@ -71,8 +71,8 @@ def test_an_argument_with_a_default_is_not_taken_for_the_number_of_inputs(sepsis
     def lazy(width=5):
         return nn.Sequential(nn.LazyLinear(width), nn.Linear(width, 1))
 
-    assert Plan.build(lazy, task=sepsis).model.template[1].in_features == 5
-    assert Plan.build(partial(Net, width=3), task=sepsis).model.template.output.in_features == 3
+    assert plan_for(lazy, task=sepsis).model.template[1].in_features == 5
+    assert plan_for(partial(Net, width=3), task=sepsis).model.template.output.in_features == 3
 
 
 def test_forward_gets_scaled_numbers_and_the_indices_of_levels(saved, ward):
@@ -142,7 +142,7 @@ def small_embedding(n_inputs, levels):
 )
 def test_what_cannot_work_is_refused_before_training(own, more, message, sepsis):
     with pytest.raises(InputError, match=message):
-        Plan.build(own, task=sepsis, **more)
+        plan_for(own, task=sepsis, **more)
 
 
 class Counting(Linear):
@@ -197,7 +197,7 @@ def named_net(factory):
 )
 def test_a_clinic_with_another_architecture_is_told_at_the_handshake(usual, odd, message, hospitals, sepsis):
     def work(own, cohort):
-        plan = Plan.build(own, "mean", rounds=1, task=sepsis)
+        plan = plan_for(own, "mean", rounds=1, task=sepsis)
         return lambda app: app.take_part(Clinic(lambda: plan, lambda: (cohort, cohort)))
 
     works = {name: work(odd if name == "Zürich" else usual, cohort) for name, cohort in hospitals.readable.items()}

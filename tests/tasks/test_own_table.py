@@ -19,8 +19,8 @@ from sklearn.metrics import roc_auc_score
 from aggregators.testing.mutations import mutated
 from clients import US130, Category, InputError, Model, Number, Task
 from clients.learners.catalogue import LEARNERS
-from clients.run.plan import Plan
 from clients.tasks.task_file import read_task, task_content, task_from
+from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
 
@@ -303,7 +303,7 @@ def test_a_clinic_with_another_task_is_told_how_it_differs(change, message, ward
     task = sepsis.adding(Number("old"), derive=old)
     parts = partition(load(ward, task=task)).readable
     parts["Zürich"] = partition(load(ward, task=change(task))).readable["Zürich"]
-    run = federate(parts, Plan.build("logistic", rounds=2, task=task))
+    run = federate(parts, plan_for("logistic", rounds=2, task=task))
     assert list(run.failures) == ["Zürich"]
     assert re.search(f"task differs.*{message}", run.failures["Zürich"])
 

@@ -1,7 +1,8 @@
-"""The `us130` command's arguments. The work, and its slow imports, are in `commands`."""
+"""The `us130` command's arguments. The work, and its slow imports, are in the modules beside this one."""
 
 import errno
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from clients.run.settings import SETTINGS, Setting, listing_settings
 from us130_app.choices import ATTACKS, PARTITIONS
 from us130_app.namesakes import hidden_package
 
@@ -39,7 +41,6 @@ TaskOption = Annotated[
 TestData = Annotated[str | None, Option(metavar="PATH", help="Test on these rows, and train on all of --data.")]
 Clinics = Annotated[int | None, Option(min=1, help="Simulated clinics. [default: 5, or the sites or files]")]
 Partition = Annotated[str | None, Option(help=f"{', '.join(PARTITIONS)}. [default: iid, or the sites or files]")]
-Rounds = Annotated[int | None, Option(min=1, help="Training rounds. [default: the model's own]")]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same clinics and the same model.")]
 Options = Annotated[
     list[str] | None,
@@ -49,26 +50,34 @@ Options = Annotated[
 ]
 Attackers = Annotated[int | None, Option(min=0, help="Make the first N clinics faulty.")]
 Attack = Annotated[str | None, Option(help=f"Their fault: {', '.join(ATTACKS)}.")]
-Secure = Annotated[
-    bool, Option("--secure", help="Mask every payload, so that the coordinator sees only sums over 3 or more clinics.")
-]
 LeaveOneOut = Annotated[
     bool, Option("--leave-one-out", help="Also train without each clinic, to see what a newcomer would get.")
 ]
-Epsilon = Annotated[
-    float | None, Option(help="Differential privacy for each patient, for logistic and mlp. Smaller is more private.")
-]
-Delta = Annotated[float | None, Option(help="The delta of --epsilon. [default: 1e-06]")]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")
 ]
 
 
-def _commands() -> Any:
-    return import_module("us130_app.cli.commands")
+def _module(name: str) -> Any:
+    return import_module(f"us130_app.cli.{name}")
+
+
+def _scenario(
+    data: str | None, test_data: str | None, clinics: int | None, scheme: str | None, task: str | None
+) -> Any:
+    return _module("scenario").Scenario(data, test_data, clinics, scheme, _module("code").chosen_task(task))
+
+
+def _flag(name: str, setting: Setting) -> Any:
+    return Annotated[setting.kind, Option(f"--{name.replace('_', '-')}", help=setting.about.help)]
+
+
+#: Gives a command a flag for each of the run's settings.
+_with_settings = partial(listing_settings, annotation=_flag)
 
 
 @app.command()
+@_with_settings
 def run(
     model: Annotated[
         str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting; or your own, as module:attribute.")
@@ -84,25 +93,23 @@ def run(
     test_data: TestData = None,
     clinics: Clinics = None,
     partition: Partition = None,
-    rounds: Rounds = None,
-    seed: Seed = 0,
     attackers: Attackers = None,
     attack: Attack = None,
-    secure: Secure = False,
-    epsilon: Epsilon = None,
-    delta: Delta = None,
     baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
     leave_one_out: LeaveOneOut = False,
     out: Out = None,
+    **settings: Any,
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
-    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure, epsilon=epsilon, delta=delta)
-    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
+    scenario = _scenario(data, test_data, clinics, partition, task)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
-    _commands().run(setting, model, aggregator, options, rounds, seed, baselines, out, leave_one_out)
+    _module("running").run(
+        scenario, model, aggregator, options, attackers, attack, baselines, leave_one_out, out, **settings
+    )
 
 
 @app.command()
+@_with_settings
 def compare(
     models: Annotated[
         list[str] | None, Option(metavar="A,B", help="Names or module:attribute. [default: all six]")
@@ -120,8 +127,6 @@ def compare(
     test_data: TestData = None,
     clinics: Clinics = None,
     partition: Partition = None,
-    rounds: Rounds = None,
-    seed: Seed = 0,
     seeds: Annotated[
         int, Option(min=1, metavar="N", help="Repeat with N seeds, from --seed on, to show the spread.")
     ] = 1,
@@ -131,16 +136,14 @@ def compare(
         Option("--attack", "--attacks", metavar="A,B", help=f"Their faults, each in turn: none, {', '.join(ATTACKS)}."),
     ] = None,
     leave_one_out: LeaveOneOut = False,
-    secure: Secure = False,
-    epsilon: Epsilon = None,
-    delta: Delta = None,
     out: Out = None,
+    **settings: Any,
 ) -> None:
-    """Is the global model better? Answers in one HTML report."""
-    attack, every_seed = ",".join(attacks or []), range(seed, seed + seeds)
-    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure, epsilon=epsilon, delta=delta)
-    setting = _commands().Setting(data, test_data, clinics, partition, attackers, attack, chosen, privacy)
-    _commands().compare(setting, models or [], aggregators or [], option or [], rounds, every_seed, out, leave_one_out)
+    """Which model is best, and is the global model better? Answers in one HTML report."""
+    scenario = _scenario(data, test_data, clinics, partition, task)
+    _module("comparing").compare(
+        scenario, models, aggregators, option or [], seeds, attackers, attacks, leave_one_out, out, **settings
+    )
 
 
 @app.command()
@@ -162,7 +165,7 @@ def predict(
     ] = None,
 ) -> None:
     """Give each row its risk."""
-    _commands().predict(model, data, out, task, module, explain=explain, clinic=clinic)
+    _module("commands").predict(model, data, out, task, module, explain=explain, clinic=clinic)
 
 
 @app.command()
@@ -178,7 +181,7 @@ def split(
     ] = None,
 ) -> None:
     """Deal one table out to one CSV a clinic."""
-    _commands().split(data, clinics, partition, seed, out, task, holdout)
+    _module("commands").split(data, clinics, partition, seed, out, task, holdout)
 
 
 @app.command()
@@ -199,7 +202,7 @@ def score(
     ] = None,
 ) -> None:
     """Rank teams' saved runs on the same test patients."""
-    import_module("us130_app.cli.scoring").score(runs, test_data, out, task or [], module or [])
+    _module("scoring").score(runs, test_data, out, task or [], module or [])
 
 
 @app.command()
@@ -211,7 +214,7 @@ def describe(
     clinics: Clinics = None,
     partition: Partition = None,
     seed: Seed = 0,
-    secure: Secure = False,
+    secure: Annotated[bool, Option("--secure", help=SETTINGS["secure"].about.help)] = False,
     epsilon: Annotated[float | None, Option(hidden=True)] = None,
     delta: Annotated[float | None, Option(hidden=True)] = None,
 ) -> None:
@@ -221,9 +224,7 @@ def describe(
             "describe adds no noise, and nothing bounds one patient's part in its sums, so it cannot promise an "
             "epsilon; leave that out. Small counts are hidden, and --secure hides each clinic's sums."
         )
-    chosen, privacy = _commands().chosen_task(task), _commands().Privacy(secure)
-    setting = _commands().Setting(data, test_data, clinics, partition, None, None, chosen, privacy)
-    import_module("us130_app.cli.describing").describe(setting, seed, out)
+    _module("describing").describe(_scenario(data, test_data, clinics, partition, task), seed, secure, out)
 
 
 @app.command("new-task")
@@ -246,9 +247,7 @@ def new_task(
     ] = None,
 ) -> None:
     """Draft a task file for a table of your own."""
-    import_module("us130_app.cli.drafting").new_task(
-        data, outcome, positive or [], site, patient, split, features or [], out
-    )
+    _module("drafting").new_task(data, outcome, positive or [], site, patient, split, features or [], out)
 
 
 @app.command("list")
@@ -256,16 +255,19 @@ def list_(
     name: Annotated[str | None, Argument(help="An aggregator or a model, to see its options.")] = None,
 ) -> None:
     """Show the models, aggregators, partitions and attacks."""
-    _commands().show(name)
+    _module("commands").show(name)
 
 
 @app.command()
 def check(
-    target: Annotated[str, Argument(metavar="MODULE:ATTRIBUTE", help="Your aggregator, its class, or a rule.")],
+    target: Annotated[
+        str, Argument(metavar="MODULE:ATTRIBUTE", help="Your aggregator, its class, a rule or a Method.")
+    ],
     examples: Annotated[int, Option(min=1, help="Random cases for each property.")] = 150,
+    model: Annotated[str, Option(help="For a Method: the model that it is tried on.")] = "logistic",
 ) -> None:
     """Try to spoil an aggregator's rounds with bad payloads."""
-    raise typer.Exit(0 if _commands().check(target, examples) else 1)
+    raise typer.Exit(0 if _module("checking").check(target, examples, model) else 1)
 
 
 @app.command("new-tool")
@@ -280,10 +282,13 @@ def new_tool(
         list[str] | None, Option("--aggregator", "--aggregators", metavar="A,B", help="The same for aggregators.")
     ] = None,
     option: Options = None,
-    cuda: Annotated[bool, Option("--cuda", help="Put torch's CUDA build into the image: gigabytes larger.")] = False,
+    cuda: Annotated[
+        bool,
+        Option("--cuda", help="Put torch's CUDA build into the image: gigabytes larger. The platform gives no GPU."),
+    ] = False,
 ) -> None:
     """Write an FL-Net tool that the platform can build as it is, with copies of your own files."""
-    _commands().new_tool(folder, cuda, task, models or [], aggregators or [], option or [])
+    _module("commands").new_tool(folder, cuda, task, models or [], aggregators or [], option or [])
 
 
 def _describe(error: OSError) -> str:

@@ -32,6 +32,15 @@ def _forget_namesake(file: Path) -> None:
         del sys.modules[file.stem]
 
 
+def listed(values: list[str] | None) -> list[str]:
+    """The names in a repeatable flag, each once.
+
+    >>> listed(["mean,median", "krum mean"])
+    ['mean', 'median', 'krum']
+    """
+    return list(dict.fromkeys(name for value in values or [] for name in value.replace(",", " ").split()))
+
+
 def module_of(target: str) -> str:
     """The name that a target's module is imported under.
 
@@ -63,7 +72,9 @@ def imported(target: str) -> Any:
 def _own_aggregator(target: str) -> Any:
     own = imported(target)
     try:
-        return as_aggregator(own() if is_factory(own) else own)
+        own = own() if is_factory(own) else own
+        as_aggregator(own)  # only to refuse what is none
+        return own
     except AggregationError as error:
         raise InputError(f"{printable(target)}: {error}") from None
     except Exception as error:

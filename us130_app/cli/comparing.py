@@ -2,11 +2,14 @@
 
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from clients.learners.catalogue import LEARNERS
+from clients.learners.choice import Named
 from clients.run.options import parse_options
-from us130_app.cli.code import named_aggregators, named_models
-from us130_app.cli.commands import Setting, introduce
+from clients.run.spec import RunSpec
+from us130_app.cli.code import listed, named_aggregators, named_models
+from us130_app.cli.scenario import Scenario, introduce, name_the_faulty
 from us130_app.cli.terminal import progress, say, table
 from us130_app.report import best
 from us130_app.report.answer import answer
@@ -15,10 +18,6 @@ from us130_app.report.verdicts import UNCLEAR, ends, judge, title
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.comparison import Lineup
 from us130_app.simulation.folder import RUNS_FILE, choose_folder
-
-
-def _names(values: list[str]) -> list[str]:
-    return list(dict.fromkeys(name for value in values for name in value.replace(",", " ").split()))
 
 
 def _versus(run: Findings, first: Findings, has_rivals: bool) -> str | None:
@@ -52,37 +51,36 @@ def _show(comparison: Comparison) -> None:
         say("", f"The global models against each clinic's own{seed}:")
     say(*(f"{question} {text}" for question, text in answers.items()))
     if faults := [attack for run in runs if (attack := run["attack"])]:
-        kinds, clinics = ", ".join(dict.fromkeys(fault["kind"] for fault in faults)), ", ".join(faults[0]["clinics"])
-        say(f"Faulty on purpose ({kinds}): {clinics}. The local and pooled models have no fault.")
+        name_the_faulty((fault["kind"] for fault in faults), faults[0]["clinics"])
     say(*comparison.remarks())
 
 
 def compare(
-    setting: Setting,
-    models: list[str],
-    chosen: list[str],
+    scenario: Scenario,
+    models: list[str] | None,
+    aggregators: list[str] | None,
     options: list[str],
-    rounds: int | None,
-    seeds: range,
+    seeds: int,
+    attackers: int | None,
+    attacks: list[str] | None,
+    leave_one_out: bool,
     out: Path | None,
-    leave_one_out: bool = False,
+    **settings: Any,
 ) -> None:
-    privacy = setting.privacy
-    possible = [name for name, learner in LEARNERS.items() if not privacy.incompatibility(learner)]
-    every_model, aggregators = named_models(_names(models) or possible), named_aggregators(_names(chosen))
-    lineup = Lineup.of(
-        every_model, [*aggregators.items()], parse_options(options), rounds, seeds, setting.task, privacy
-    )
-    out = choose_folder(out, "compare", setting.data, for_comparison=True)
-    federation_for = lru_cache(1)(setting.reader())
-    first = lineup.first_study(federation_for(seeds[0]))
+    spec = RunSpec(options=parse_options(options), **settings)
+    unfit = {name: cause for name, learner in LEARNERS.items() if (cause := spec.incompatibility(learner))}
+    every_model = named_models(listed(models) or [name for name in LEARNERS if name not in unfit])
+    named = [Named(*one) for one in named_aggregators(listed(aggregators)).items()]
+    lineup = Lineup.of(spec, every_model, named, range(spec.seed, spec.seed + seeds), scenario.task)
+    out = choose_folder(out, "compare", scenario.data, for_comparison=True)
+    federation_for = lru_cache(1)(scenario.reader())
+    first = lineup.first_study(federation_for(spec.seed))
     introduce(first.federation)
     say(*first.warnings)
     if not models:
-        say(*(f"Left out: {privacy.incompatibility(LEARNERS[name])}." for name in LEARNERS if name not in possible))
+        say(*(f"Left out: {cause}." for cause in unfit.values()))
     with progress() as shown:
-        attacks = _names([setting.attack or ""])
-        comparison = lineup.run(federation_for, setting.attackers, attacks, shown, leave_one_out=leave_one_out)
+        comparison = lineup.run(federation_for, attackers, listed(attacks), shown, leave_one_out=leave_one_out)
         shown("drawing the report", 0, 1)
         report = comparison.save(out)
         shown("drawing the report", 1, 1)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from clients.storage import csv_text, json_text, replace_files, restore
-from us130_app.cli.commands import Setting, introduce
+from us130_app.cli.scenario import Scenario, introduce
 from us130_app.cli.terminal import say
 from us130_app.report.answer import SYNTHETIC_NOTICE
 from us130_app.report.cohort import as_frame
@@ -20,12 +20,12 @@ _OPENINGS = {
 }
 
 
-def describe(setting: Setting, seed: int, out: Path) -> None:
+def describe(scenario: Scenario, seed: int, secure: bool, out: Path) -> None:
     require_writable(out)
     restore(out)
-    replaceable(out, _OPENINGS, setting.data)
-    federation = setting.reader()(seed)
-    cohort, data = cohort_table(federation, setting.privacy.secure), federation.describe()
+    replaceable(out, _OPENINGS, scenario.data)
+    federation = scenario.reader()(seed)
+    cohort, data = cohort_table(federation, secure), federation.describe()
     introduce(federation)
     # The rows that were left out, and the notes on a clinic's cells, have counts that may be small.
     about = {name: value for name, value in data.items() if name not in ("rows_left_out", "notes")}
@@ -37,7 +37,7 @@ def describe(setting: Setting, seed: int, out: Path) -> None:
     )
     content = json_text({"format_version": _FORMAT_VERSION, "data": about, **cohort})
     texts = dict(zip(_OPENINGS, (csv_text(table), content, page), strict=True))
-    replace_files(out, texts, lambda: replaceable(out, _OPENINGS, setting.data))
+    replace_files(out, texts, lambda: replaceable(out, _OPENINGS, scenario.data))
     say(cohort["summary"], f"{table['count'].isna().sum():,} of {len(table):,} counts are hidden.")
     if synthetic:
         say(SYNTHETIC_NOTICE)

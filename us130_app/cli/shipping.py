@@ -11,6 +11,7 @@ from clients.errors import InputError
 from clients.learners.catalogue import LEARNERS
 from clients.learners.choice import choose, is_module, own_name
 from clients.run.options import parse_options
+from clients.run.spec import RunSpec
 from us130_app.cli.code import (
     aggregator_names,
     attribute_of,
@@ -45,8 +46,8 @@ def _wire_models(wiring: Wiring, targets: list[str]) -> dict[str, Any]:
         name = choose(model, wiring.task, 0).name
         wiring.defaults.setdefault("model", name)
         if ":" in target:
-            own[name], wiring.models[name] = model.model, _include(wiring, target)
-            wiring.seeds_torch |= is_module(model.model)
+            own[name], wiring.models[name] = model.own, _include(wiring, target)
+            wiring.seeds_torch |= is_module(model.own)
         elif name not in LEARNERS:
             raise InputError(f"--model {name}: name its class as module:attribute, so that its file is copied")
     return own
@@ -77,6 +78,6 @@ def wiring_for(task: str | None, models: list[str], chosen: list[str], options: 
         raise InputError(f"option {printable(joined[0], 60)}: a tool splits options at commas; give each its --option")
     if models or chosen or options:
         model, aggregator = wiring.defaults.get("model", "logistic"), wiring.defaults.get("aggregator")
-        plan = team.plan(model, aggregator, parse_options(options))
+        plan = team.plan(RunSpec(model=model, aggregator=aggregator, options=parse_options(options)))
         wiring.defaults |= {"aggregator_options": ", ".join(options), "federated_rounds": plan.exchanges}
     return wiring

@@ -11,7 +11,6 @@ from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from aggregators.sums.metrics import is_publishable
 from clients.evaluation import Ranking, evaluate
-from clients.learners.linear.exact import ExactLinear
 from clients.model.model import Model
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
@@ -72,9 +71,8 @@ def drivers(model: Model, rows: Cohort) -> Drivers:
         "task": model.task.describe(),
         "leak": leak_warning(leaks) if leaks else None,
     }
-    if isinstance(predictor := model.predictor, ExactLinear):
-        found["odds_ratios"] = records(predictor.odds_ratios(model.task))
-        found["odds_ratio_caveat"] = predictor.caveat(model.task)
+    if estimated := model.predictor.odds_ratios_and_caveat(model.task):
+        found["odds_ratios"], found["odds_ratio_caveat"] = records(estimated[0]), estimated[1]
     return found
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from aggregators.kernels.devices import Array
-from clients.model.adapting import intercept_shift, is_at_chance, log_odds
+from clients.model.adapting import intercept_shift, is_at_chance, log_odds, shift_of
 from clients.model.model import Model
 from clients.tasks.cohort import Cohort
 from us130_app.data.giveaways import giveaways
@@ -29,6 +29,8 @@ class Evidence:
     baselines: Baselines
     #: By clinic, the global model that was trained without it.
     left_out: dict[str, Scored] = field(default_factory=dict)
+    #: By clinic, its own model, if the method keeps some layers at the clinics.
+    personal: dict[str, Model] = field(default_factory=dict)
 
     @cached_property
     def _training_risks(self) -> dict[str, Array]:
@@ -36,15 +38,23 @@ class Evidence:
 
     @cached_property
     def shifts(self) -> dict[str, float]:
-        """By clinic, what adapts the global model to it. No test row has a part in that."""
-        return {name: intercept_shift(self._training_risks[name], rows.labels) for name, rows in self.training.items()}
+        """By clinic, what adapts the global model to it, or its personal one. No test row has a part in that."""
+        risks = self._training_risks | {
+            name: own.probabilities(self.training[name]) for name, own in self.personal.items()
+        }
+        return {name: intercept_shift(risks[name], rows.labels) for name, rows in self.training.items()}
+
+    def adapted(self, clinic: str) -> Model:
+        return self.personal.get(clinic, self.model).shifted(shift_of(clinic, self.shifts))
 
     def _own_patients(self, clinic: str) -> OwnPatients:
         own, risks = self.homes == clinic, {}
         if local := self.baselines.local.get(clinic):
             risks["local"] = local.probabilities[own]
         risks["federated"] = self.scored.probabilities[own]
-        risks["adapted"] = expit(log_odds(risks["federated"]) + self.shifts[clinic])
+        personal = self.personal.get(clinic)
+        unshifted = personal.probabilities(self.test.take(own)) if personal else risks["federated"]
+        risks["adapted"] = expit(log_odds(unshifted) + self.shifts[clinic])
         if left_out := self.left_out.get(clinic):
             risks["left_out"] = left_out.probabilities[own]
         return OwnPatients.of(risks, self.test.take(own))

@@ -12,7 +12,7 @@ from clients.model.model import Model
 from clients.run.clinic import Clinic, Trained
 from clients.run.plan import Plan
 from clients.run.record import Record
-from clients.run.stages import Mods, Step
+from clients.stage import EndedRound, Mods
 from clients.tasks.cohort import Cohort
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
 
@@ -37,22 +37,24 @@ class Run:
     bytes_sent: int
     seconds: float
     record: Record
+    #: By clinic, its own model, if the method keeps some layers at the clinics.
+    personal: dict[str, Model]
 
 
 def federate(
     cohorts: Mapping[str, Cohort | InputError],
     plan: Plan,
     faults: Mapping[str, Fault] | None = None,
-    on_step: Callable[[Step], None] = lambda step: None,
+    on_round: Callable[[EndedRound], None] = lambda ended: None,
 ) -> Run:
     """Train at one clinic for each cohort. A clinic that has an error in place of its rows abstains."""
     interrupted = threading.Event()
     exchanges: list[dict[str, Any]] = []
 
-    def observe(step: Step) -> None:
+    def observe(ended: EndedRound) -> None:
         if interrupted.is_set():
             raise RunError("the run was interrupted")
-        on_step(step)
+        on_round(ended)
 
     def work_for(cohort: Cohort | InputError, fault: Fault) -> Callable[[SimulatedApp], Trained]:
         def records() -> tuple[Cohort, Cohort]:
@@ -75,8 +77,10 @@ def federate(
     )
     failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Failure)}
     # Every clinic that finishes has the same model.
-    trained = next((outcome for outcome in outcomes.values() if isinstance(outcome, Trained)), None)
-    if trained is None:
+    finished = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Trained)}
+    if (trained := next(iter(finished.values()), None)) is None:
         raise root_cause([failure for name, failure in failures.items() if failure.error is not cohorts[name]])
     causes = {name: failure.cause for name, failure in failures.items()}
-    return Run(trained.model, exchanges, causes, trained.notes, sent, time.perf_counter() - started, trained.record)
+    personal = {name: one.personal for name, one in finished.items() if one.personal}
+    seconds = time.perf_counter() - started
+    return Run(trained.model, exchanges, causes, trained.notes, sent, seconds, trained.record, personal)

@@ -12,11 +12,12 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import is_packed
 from clients.errors import InputError
+from clients.learners.base import UPDATES
 from clients.learners.descent import DescentLearner
 from clients.learners.dialect import Parameters
 from clients.messages import Message, Reply, Send
 from clients.run.plan import Plan
-from clients.run.stages import Mods
+from clients.stage import Mods
 from clients.tasks.cohort import Cohort
 from clients.tasks.features import Number
 from us130_app.choices import ATTACKS
@@ -179,7 +180,7 @@ def attackers_among(clinics: list[str], count: int | None, attack: str | None, p
         raise InputError(
             f"attackers must be from 0 to {len(clinics) - 1}, so that one of the {len(clinics)} clinics is honest"
         )
-    if attack in _ON_UPDATES and not issubclass(plan.learner, DescentLearner):
+    if attack in _ON_UPDATES and UPDATES not in plan.learner.abilities:
         raise InputError(
             f"{attack} forges a model update, and {plan.model.name} sends none that it can forge (logistic, svm "
             "and networks do); try label-flip or nan"

@@ -7,7 +7,8 @@ from typing import Any
 
 from clients.errors import InputError
 from clients.learners.choice import Named
-from clients.privacy.settings import Privacy
+from clients.run.settings import listing_settings
+from clients.run.spec import RunSpec
 from us130_app.data.partitions import Federation
 from us130_app.simulation.baselines import quietly
 from us130_app.simulation.compared import Comparison
@@ -15,19 +16,24 @@ from us130_app.simulation.comparison import Lineup
 
 
 def _several(given: Any) -> list[Any]:
-    """A network or a forest can be iterated over too, so only a list or a tuple counts as several."""
+    """A network or a forest can be iterated over too, so only a dict, a list or a tuple counts as several."""
+    if isinstance(given, Mapping):
+        return [Named(str(name), one) for name, one in given.items()]
+    if given is None:
+        return []
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _seeds(seeds: Any, first: Any) -> list[int]:
-    if isinstance(seeds, Integral) and isinstance(first, Integral):
-        seeds = range(int(first), int(first) + int(seeds))
+def _seeds(seeds: Any, first: int) -> list[int]:
+    if isinstance(seeds, Integral):
+        seeds = range(first, first + int(seeds))
     listed = list(seeds) if isinstance(seeds, Iterable) else []
     if not listed or not all(isinstance(seed, Integral) for seed in listed) or len(set(listed)) < len(listed):
         raise InputError("seeds: give how many, such as 3, or different whole numbers, such as [0, 1, 2]")
     return [int(seed) for seed in listed]
 
 
+@listing_settings
 def compare(
     clinics: Federation,
     models: Any = "logistic",
@@ -35,15 +41,11 @@ def compare(
     *,
     seeds: int | Iterable[int] = 1,
     options: Mapping[str, Any] | None = None,
-    rounds: int | None = None,
-    seed: int = 0,
     attackers: int | None = None,
     attack: str | list[str] | None = None,
     baselines: bool = True,
     leave_one_out: bool = False,
-    secure: bool = False,
-    epsilon: float | None = None,
-    delta: float | None = None,
+    **settings: Any,
 ) -> Comparison:
     """Train each model with each aggregator that fits it, and find out which run is best.
 
@@ -56,6 +58,7 @@ def compare(
         seeds: How many, from `seed` on; or the seeds themselves.
         options: Each run gets those that it has.
         attack: One, or a list to try in turn, with "none" for a run without any.
+        **settings: The run's settings.
 
     >>> from us130_app import load, partition
     >>> clinics = partition(load("synthetic", rows=1500), 3)
@@ -67,16 +70,10 @@ def compare(
     """
     if not isinstance(clinics, Federation):
         raise InputError("compare takes clinics; call us130_app.partition(us130_app.load()) first")
-    if isinstance(models, Mapping):
-        models = [Named(str(name), model) for name, model in models.items()]
     if not (models := _several(models)):
         raise InputError('models: give at least one, such as "logistic"')
-    if isinstance(aggregators, Mapping):
-        named: list[tuple[str | None, Any]] = [(str(name), one) for name, one in aggregators.items()]
-    else:
-        named = [] if aggregators is None else [(None, one) for one in _several(aggregators)]
-    privacy, attacks = Privacy(secure, epsilon=epsilon, delta=delta), [] if attack is None else _several(attack)
-    lineup = Lineup.of(models, named, options or {}, rounds, _seeds(seeds, seed), clinics.dataset.task, privacy)
+    spec = RunSpec(options=options, **settings)
+    lineup = Lineup.of(spec, models, _several(aggregators), _seeds(seeds, spec.seed), clinics.dataset.task)
     for warning in lineup.first_study(clinics).warnings:
         warnings.warn(warning, stacklevel=2)
-    return lineup.run(lambda seed: clinics, attackers, attacks, quietly, baselines, leave_one_out)
+    return lineup.run(lambda seed: clinics, attackers, _several(attack), quietly, baselines, leave_one_out)

@@ -3,19 +3,18 @@
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from aggregators.errors import AggregationError, printable
 from aggregators.kernels.devices import Array
 from aggregators.pipeline.definition import COORDINATORS_OPTIONS
-from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.evaluation import Ranking
-from clients.learners.choice import Choice, choose
-from clients.learners.networks.network import NetworkLearner
-from clients.privacy.settings import Privacy
-from clients.run.plan import Plan, fitting_aggregators
+from clients.learners.base import TORCH
+from clients.learners.choice import Choice, Named, choose
+from clients.run.aggregating import fits
+from clients.run.plan import Plan
+from clients.run.spec import RunSpec
 from clients.tasks.task import Task
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Baselines, Scored
@@ -25,7 +24,7 @@ from us130_app.simulation.baselines import PendingBaselines, Progress, workers_f
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.result import Result
-from us130_app.simulation.study import Study, make_plan
+from us130_app.simulation.study import Study
 from us130_app.simulation.workers import Workers
 
 #: Among several attacks, this stands for a run without any.
@@ -36,13 +35,11 @@ Pair = tuple[str, str]
 RunKey = tuple[str, str, str | None]
 
 
-def fits(model: Choice, aggregator: Any) -> bool:
-    """Whether the model can be trained with it. None stands for the model's own aggregator."""
-    if aggregator is None or isinstance(aggregator, str):
-        return not aggregator or aggregator in fitting_aggregators(model.learner)
+def _fits(model: Choice, aggregator: Any) -> bool:
+    given = aggregator.own if isinstance(aggregator, Named) else aggregator
     try:
-        return not model.learner.incompatibility(as_aggregator(aggregator).contract({}))
-    except AggregationError:  # it is no aggregator at all, which `make_plan` explains
+        return given is None or fits(model.learner, given)
+    except AggregationError:  # it is no aggregator at all, which its plan explains
         return False
 
 
@@ -54,28 +51,28 @@ def _unlike(name: str, taken: Container[str]) -> str:
     return numbered
 
 
-def _plans(
-    models: Sequence[Choice],
-    aggregators: Sequence[tuple[str | None, Any]],
-    options: Mapping[str, Any],
-    plan: Callable[[Choice, Any, Mapping[str, Any], str | None], Plan],
-) -> dict[Pair, Plan]:
+def _plans(spec: RunSpec, models: Sequence[Choice], aggregators: Sequence[Any], task: Task) -> dict[Pair, Plan]:
     """Each model with each of the aggregators that fits it, or with its own; each run with the options that it has."""
-    fitting = [[place for place, (_, one) in enumerate(aggregators) if fits(model, one)] for model in models]
-    for place, (name, aggregator) in enumerate(aggregators):
+
+    def plan(model: Choice, aggregator: Any, names: Container[str]) -> Plan:
+        options = {name: value for name, value in spec.options.items() if name in names}
+        return Plan.of(spec.changed(model=model, aggregator=aggregator, options=options), task)
+
+    fitting = [[place for place, one in enumerate(aggregators) if _fits(model, one)] for model in models]
+    for place, aggregator in enumerate(aggregators):
         if not any(place in places for places in fitting):
-            plan(models[0], aggregator, {}, name)  # raises, with the reason and the choices
+            plan(models[0], aggregator, ())  # raises, with the reason and the choices
     plans: dict[Pair, Plan] = {}
-    unused = set(options)
+    unused = set(spec.options)
     for model, places in zip(models, fitting, strict=True):
-        for name, aggregator in [aggregators[place] for place in places] or [(None, None)]:
-            bare = plan(model, aggregator, {}, name)
+        for aggregator in [aggregators[place] for place in places] or [None]:
+            bare = plan(model, aggregator, ())
             # A rule's own options exist only once that rule is chosen.
-            if "rule" in options.keys() & bare.option_names:
-                bare = plan(model, aggregator, {"rule": options["rule"]}, name)
+            if "rule" in spec.options.keys() & bare.option_names:
+                bare = plan(model, aggregator, ["rule"])
             known = bare.option_names | COORDINATORS_OPTIONS
-            shown = _unlike(name or bare.aggregator_name, [theirs for own, theirs in plans if own == model.name])
-            plans[model.name, shown] = plan(model, aggregator, {k: options[k] for k in options if k in known}, name)
+            shown = _unlike(bare.aggregator_name, [theirs for own, theirs in plans if own == model.name])
+            plans[model.name, shown] = plan(model, aggregator, known)
             unused -= known
     if unused:
         raise InputError(f"option {printable(min(unused), 60)}: none of these runs has it; see `us130 list NAME`")
@@ -110,7 +107,7 @@ def _results(
 ) -> Iterator[tuple[RunKey, Result | RunError]]:
     """Each study's result, or why it failed. Runs of one model share their baselines."""
     # torch stays in the memory of every process that has used it. So networks come last, when all else is freed.
-    keys = sorted(studies, key=lambda key: issubclass(studies[key].plan.learner, NetworkLearner))
+    keys = sorted(studies, key=lambda key: TORCH in studies[key].plan.learner.abilities)
     # A finished study holds its model. So each is taken off this queue when its turn comes, and can then be freed.
     started, pending = deque[Callable[[], Result]](), {}
     for key in keys:
@@ -163,25 +160,16 @@ class Lineup:
 
     @classmethod
     def of(
-        cls,
-        models: Sequence[Any],
-        aggregators: Sequence[tuple[str | None, Any]],
-        options: Mapping[str, Any],
-        rounds: int | None,
-        seeds: Iterable[int],
-        task: Task,
-        privacy: Privacy,
+        cls, spec: RunSpec, models: Sequence[Any], aggregators: Sequence[Any], seeds: Iterable[int], task: Task
     ) -> "Lineup":
-        """Each of `aggregators` is the name to show, or None for its own, and whatever `make_plan` takes."""
+        """The `spec` has the options and the settings that the runs share."""
 
         def under(seed: int) -> dict[Pair, Plan]:
-            def plan(model: Choice, aggregator: Any, options: Mapping[str, Any], name: str | None) -> Plan:
-                return make_plan(model, aggregator, options, rounds, seed, name, task, privacy)
-
+            seeded = spec.changed(seed=seed)
             chosen: list[Choice] = []
             for model in (choose(model, task, seed) for model in models):
                 chosen.append(replace(model, name=_unlike(model.name, [one.name for one in chosen])))
-            return _plans(chosen, aggregators, options, plan)
+            return _plans(seeded, chosen, aggregators, task)
 
         return cls({seed: under(seed) for seed in seeds})
 
@@ -240,24 +228,3 @@ class Lineup:
             [*dict.fromkeys(skipped), *failures],
             cohort_for_report(first.federation, first.plan.privacy),
         )
-
-
-# Only `compare` in cli/commands.py calls the next three. They go when cli/comparing.py takes its place.
-
-
-def plans_for(
-    models: Sequence[Any], aggregators: Mapping[str, Any], options: Any, rounds: Any, seed: int, *setting: Any
-) -> list[Plan]:
-    return list(Lineup.of(models, [*aggregators.items()], options, rounds, [seed], *setting).plans[seed].values())
-
-
-def compare(
-    federation_for: Any, plans: dict[int, list[Plan]], attackers: Any, attacks: Any, shown: Any, _: Any, left: bool
-) -> tuple[list[Findings], list[str]]:
-    named = {seed: {(one.model.name, one.aggregator_name): one for one in own} for seed, own in plans.items()}
-    found = Lineup(named).run(federation_for, attackers, attacks, shown, leave_one_out=left)
-    return found.runs, found.failures
-
-
-def save_comparison(findings: list[Findings], failures: list[str], out: Path, cohort: Any = None) -> Path:
-    return Comparison(findings, failures, cohort).save(out)

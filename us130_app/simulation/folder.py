@@ -27,6 +27,7 @@ _OPENINGS = {
     RUNS_FILE: rb"model,aggregator,attack,seed,auroc,auprc,brier,local_auroc,",
     "report.html": rb"(?s)<!doctype html>.*<title>Is the global model better",
 }
+RUN_FILES = tuple(_OPENINGS)
 
 
 def _is_ours(file: Path) -> bool:

@@ -62,12 +62,16 @@ def require_a_guarantee(federation: Federation, plan: Plan, attack: str | None) 
     return replace(private, test_notes=[*private.test_notes, _OTHER_TEST_ROWS])
 
 
+def too_few_patients(federation: Federation, plan: Plan) -> str | None:
+    patients = int(_clinics_by_patient(federation).sum())
+    return plan.privacy.too_few_patients(patients, len(federation.readable), len(plan.task.column_names))
+
+
 def warnings_before_training(federation: Federation, plan: Plan) -> list[str]:
     privacy = plan.privacy
     if privacy.epsilon is None or privacy.delta is None:
         return []
-    patients, columns = int(_clinics_by_patient(federation).sum()), len(plan.task.column_names)
-    warnings = [privacy.too_few_patients(patients, len(federation.readable), columns)]
+    patients, warnings = int(_clinics_by_patient(federation).sum()), [too_few_patients(federation, plan)]
     if privacy.delta * patients >= 1:
         warnings.append(
             f"warning: with {patients:,} patients, delta {privacy.delta:g} would allow one of them to be exposed; "

@@ -13,8 +13,7 @@ import pandas as pd
 
 from clients.errors import InputError
 from clients.evaluation import evaluate
-from clients.learners.linear.exact import ExactLinear
-from clients.model.adapting import ADAPTED_FILE, adapted_text, shift_of
+from clients.model.adapting import ADAPTED_FILE, adapted_text
 from clients.model.model import MODEL_FILE, Model
 from clients.run.plan import Plan
 from clients.storage import csv_text, json_text
@@ -35,6 +34,11 @@ from us130_app.simulation.guarantee import shared_patients, warnings_before_trai
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_PERSONAL = (
+    "this method keeps some layers at the clinics, so the global model has them as they were before training; "
+    "judge it by each clinic's adapted model"
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -64,11 +68,8 @@ class Result:
 
     @property
     def _training(self) -> list[dict[str, Any]]:
-        name = self.plan.aggregator_name
-        own = [line["report"] for line in self.rounds if line["aggregator"] == name and line["status"] == "ok"]
-        if steps := self.run.record.noisy_steps:  # set-up and calibration use the same aggregator
-            return own[1 : 1 + steps]
-        return own[len(self.plan.contract.setup) :]
+        lines = (self.rounds[number - 1] for number in self.run.record.training)
+        return [line["report"] for line in lines if line["status"] == "ok"]
 
     def weights(self) -> pd.DataFrame:
         """One row a training round, one column a clinic. Empty cells where the rule has no weights."""
@@ -78,9 +79,8 @@ class Result:
     @cached_property
     def _evidence(self) -> Evidence:
         clinics = self.federation
-        return Evidence(
-            self.model, clinics.readable, clinics.test, clinics.test_homes, self.scored, self.baselines, self.left_out
-        )
+        rows = clinics.readable, clinics.test, clinics.test_homes
+        return Evidence(self.model, *rows, self.scored, self.baselines, self.left_out, self.run.personal)
 
     @cached_property
     def metrics(self) -> Metrics:
@@ -109,6 +109,8 @@ class Result:
         if np.ptp(self.scored.probabilities) == 0:
             warnings.append("the global model gives every test row the same risk; give it more rows or rounds")
         warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
+        if self.run.personal:
+            warnings.append(_PERSONAL)
         if not analysis.can_judge(self.federation.test):
             warnings.append(NO_VERDICT)
         remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
@@ -173,8 +175,8 @@ class Result:
         return by_clinic.as_table(self.metrics)
 
     def adapted(self, clinic: str) -> Model:
-        """The global model, shifted to this clinic's own event rate."""
-        return self.model.shifted(shift_of(clinic, self._evidence.shifts))
+        """The global model, with any personal layers of this clinic, shifted to the clinic's own event rate."""
+        return self._evidence.adapted(clinic)
 
     def methods(self) -> str:
         """A paragraph on how this run was made, to paste into a write-up."""
@@ -198,9 +200,9 @@ class Result:
         return pd.DataFrame(self.findings["importance"])
 
     def odds_ratios(self) -> pd.DataFrame:
-        if not isinstance(self.model.predictor, ExactLinear):
+        if not (estimated := self.model.predictor.odds_ratios_and_caveat(self.model.task)):
             raise InputError("only the model logistic-exact has standard errors; use it, or see importance()")
-        return self.model.predictor.odds_ratios(self.model.task)
+        return estimated[0]
 
     def plot(self, kind: str = "course") -> "Figure":
         """One of: models, gain, adapted, roc, calibration, decision, recall, drivers, course, weights."""
@@ -265,8 +267,8 @@ class Result:
         } | {
             "options": plan.options | plan.aggregator.coordinators_options,
             "task": task_content(self.model.task),
+            **plan.spec.settings,
             "rounds": plan.rounds,
-            "seed": plan.seed,
             "privacy": asdict(plan.privacy),
             "versions": {name: version(name) for name in ("flnet-aggregators", "FL-Net-Python-Tool-API", "numpy")},
         }
@@ -277,16 +279,16 @@ class Result:
 
         out, model = Path(folder), self.model
         rounds = {"format_version": FOLDER_VERSION, "synthetic": model.synthetic, "exchanges": self.rounds}
-        model_text = model.to_json()
+        model_text, personal = model.to_json(), {name: own.to_json() for name, own in self.run.personal.items()}
         texts = {
             MODEL_FILE: model_text,
-            ADAPTED_FILE: adapted_text(model_text, self._evidence.shifts),
+            ADAPTED_FILE: adapted_text(model_text, self._evidence.shifts, personal),
             "settings.json": json_text(self.settings()),
             "metrics.json": json_text(self.metrics),
             "rounds.json": json_text(rounds),
             "importance.csv": csv_text(self.importance().assign(**model.mark)),
         }
-        if isinstance(model.predictor, ExactLinear):
+        if "odds_ratios" in self.findings:
             texts["odds_ratios.csv"] = csv_text(self.odds_ratios().assign(**model.mark))
         page = render([self.findings], cohort=cohort_for_report(self.federation, self.plan.privacy))
         write_folder(out, texts | {"report.html": page})

@@ -6,20 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import aggregators
-from aggregators import AggregationError
-from aggregators.pipeline.definition import COORDINATORS_OPTIONS
-from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.evaluation import Ranking
 from clients.learners.base import Predictor
-from clients.learners.choice import choose
-from clients.privacy.settings import Privacy
 from clients.run.plan import Plan
-from clients.run.stages import Step
+from clients.run.settings import listing_settings
+from clients.run.spec import RunSpec
+from clients.stage import EndedRound
 from clients.tasks.cohort import Cohort
-from clients.tasks.task import Task
-from clients.us130.task import US130
 from us130_app.data.partitions import Federation
 from us130_app.report.analysis import Scored
 from us130_app.runtime.federate import Run, federate
@@ -30,37 +24,6 @@ from us130_app.simulation.result import Result
 from us130_app.simulation.workers import Workers
 
 _CHECKPOINTS = 20
-#: The stages around training have these aggregators, so a team's cannot go by their names.
-_TAKEN_NAMES = ("handshake", "row count", "calibration", "metrics")
-
-
-def make_plan(
-    model: Any,
-    aggregator: Any,
-    options: Mapping[str, Any],
-    rounds: int | None,
-    seed: int,
-    name: str | None = None,
-    task: Task = US130,
-    privacy: Privacy | None = None,
-) -> Plan:
-    """`aggregator` is a name, an instance or a rule function. `name` is what to call one of the last two."""
-    model, options = (privacy or Privacy()).trained_as(choose(model, task, seed)), dict(options)
-    try:
-        if aggregator is None or isinstance(aggregator, str):
-            name = aggregator or model.default_aggregator
-            # No payload may set these, but in a simulation the user is the coordinator.
-            pinned = {key: options.pop(key) for key in COORDINATORS_OPTIONS & options.keys()}
-            instance = aggregators.create(name, **pinned)
-        else:
-            instance = as_aggregator(aggregator)
-            name = name or instance.report_name()
-            name = f"own {name}" if name in _TAKEN_NAMES else name
-    except AggregationError as error:
-        raise InputError(str(error) if isinstance(aggregator, str) else f"aggregator: {error}") from None
-    return Plan.build(
-        model, name, options, rounds=rounds, seed=seed, extra={name: instance}, task=task, privacy=privacy
-    )
 
 
 def _train(
@@ -75,10 +38,10 @@ def _train(
     checkpoints: dict[int, Predictor] = {}
     every = -(-plan.rounds // _CHECKPOINTS)
 
-    def observe(step: Step) -> None:
-        on_round(step.round)
-        if (step.round % every == 0 or step.reply.get("done")) and step.round not in checkpoints:
-            checkpoints[step.round] = step.learner.predictor()
+    def observe(ended: EndedRound) -> None:
+        on_round(ended.round)
+        if (ended.round % every == 0 or ended.reply.get("done")) and ended.round not in checkpoints:
+            checkpoints[ended.round] = ended.learner.predictor()
 
     on_round(0)
     readable = [name for name, rows in clinics.items() if isinstance(rows, Cohort)]
@@ -100,7 +63,7 @@ class Study:
     @classmethod
     def of(cls, federation: Federation, plan: Plan, attackers: int | None, attack: str | None) -> "Study":
         plan.require_clinics(len(federation.readable), len(federation.clinics))
-        require_a_guarantee(federation, plan, attack)
+        federation = require_a_guarantee(federation, plan, attack)
         return cls(federation, plan, attack, attackers_among(list(federation.readable), attackers, attack, plan))
 
     @property
@@ -110,6 +73,16 @@ class Study:
 
     def run(self, progress: Progress) -> Result:
         return self.start(Workers(), progress)()
+
+    def complete(self, workers: Workers, progress: Progress, baselines: bool, leave_one_out: bool) -> Result:
+        """The run, and what it is compared with. The `workers` begin on the baselines at once."""
+        pending = PendingBaselines(self.federation, self.plan, workers) if baselines else None
+        result = self.run(progress)
+        if leave_one_out:
+            result = self.with_each_left_out(result, progress)
+        if pending is None:
+            return result
+        return replace(self.with_cost_of_privacy(result, progress), baselines=pending.result(progress))
 
     def start(self, workers: Workers, progress: Progress) -> Callable[[], Result]:
         """Hands the training to `workers`. The function that it returns waits for the result."""
@@ -170,21 +143,18 @@ class Study:
             return replace(result, run=replace(result.run, notes=notes))
 
 
+@listing_settings
 def simulate(
     clinics: Federation,
     model: Any = "logistic",
     aggregator: Any = None,
     *,
     options: Mapping[str, Any] | None = None,
-    rounds: int | None = None,
-    seed: int = 0,
     attackers: int | None = None,
     attack: str | None = None,
     baselines: bool = True,
     leave_one_out: bool = False,
-    secure: bool = False,
-    epsilon: float | None = None,
-    delta: float | None = None,
+    **settings: Any,
 ) -> Result:
     """Train through the FL-Net SDK, and evaluate on the test rows.
 
@@ -193,18 +163,14 @@ def simulate(
         model: A name; a torch factory such as a class `Net(n_inputs)`, whose module gives one logit a row; a
             `Learner` class; or a torch module or an unfitted scikit-learn linear model or forest, which is copied
             and never changed.
-        aggregator: A name, an instance or a rule function; by default, the model's own. It is never changed.
+        aggregator: A name, an instance, a rule function or a `Method`; by default, the model's own. It is
+            never changed.
         options: Those of `us130 run --option`, such as `{"trim": 2, "client.lr": 0.1}`.
-        rounds: Training rounds; by default, the model's own number.
-        seed: The same seed gives the same model.
         attackers: How many of the first clinics are faulty; one, if only `attack` is given.
         attack: Their fault. `us130 list` describes each.
         baselines: Also train the pooled model and each clinic's own; with privacy, the same run without it too.
         leave_one_out: Also train once without each clinic, to see what one that did not take part would get.
-        secure: Mask every payload, so that the coordinator sees only sums over at least 3 clinics.
-        epsilon: Train `logistic` or `mlp` with differential privacy for each patient; smaller is more private.
-            The noise never follows `seed`.
-        delta: The guarantee's delta; by default 1e-6.
+        **settings: The run's settings.
 
     >>> from us130_app import load, partition
     >>> result = simulate(partition(load("synthetic", rows=2000), 3), "logistic", "median", rounds=2)
@@ -213,17 +179,10 @@ def simulate(
     """
     if not isinstance(clinics, Federation):
         raise InputError("simulate takes clinics; call us130_app.partition(us130_app.load()) first")
-    privacy = Privacy(secure, epsilon=epsilon, delta=delta)
-    plan = make_plan(model, aggregator, options or {}, rounds, seed, task=clinics.dataset.task, privacy=privacy)
-    study = Study.of(clinics, plan, attackers, attack)
+    spec = RunSpec(model=model, aggregator=aggregator, options=options, **settings)
+    study = Study.of(clinics, Plan.of(spec, clinics.dataset.task), attackers, attack)
     if leave_one_out:
         study.require_one_to_spare()
     for warning in study.warnings:
         warnings.warn(warning, stacklevel=2)
-    result = study.run(quietly)
-    if leave_one_out:
-        result = study.with_each_left_out(result, quietly)
-    if not baselines:
-        return result
-    result = study.with_cost_of_privacy(result, quietly)
-    return replace(result, baselines=PendingBaselines(clinics, plan, Workers()).result(quietly))
+    return study.complete(Workers(), quietly, baselines, leave_one_out)

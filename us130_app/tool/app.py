@@ -13,7 +13,6 @@ from clients.errors import InputError, RunError
 from clients.model.model import MODEL_FILE, Model
 from clients.run.clinic import Clinic, Trained
 from clients.run.exchange import Exchange
-from clients.run.options import parse_options
 from clients.run.plan import Plan
 from clients.tables.files import sources
 from clients.tables.table import Table, read_table
@@ -28,7 +27,7 @@ from us130_app.runtime.runner import blank_app
 from us130_app.runtime.sdk import MetricName, system_settings
 from us130_app.tool import outputs, private, secure, withholding
 from us130_app.tool.archive import rebuilt
-from us130_app.tool.config import AUTO, ToolConfig, ToolInput, ToolOutput, read_config
+from us130_app.tool.config import ToolConfig, ToolInput, ToolOutput, read_config
 from us130_app.tool.monitor import Monitor, SecureMonitor
 from us130_app.tool.team import Team
 from us130_app.tool.workarounds import INPUT, PlatformApp
@@ -87,13 +86,10 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         return self.config
 
     def _plan(self) -> Plan:
-        config = self._settings()
-        run = {"exchanges": config.federated_rounds, "seed": config.seed, "privacy": config.privacy}
+        config, spec = self._settings(), self._settings().spec
         if not 0 < config.validation_share <= 0.9:
             raise InputError("validation_share: must be above 0 and at most 0.9")
-        pairs = [pair for pair in config.aggregator_options.replace(";", ",").split(",") if pair.strip()]
-        name = None if config.aggregator.strip() in ("", AUTO) else config.aggregator.strip()
-        return self._team.plan(config.model, name, parse_options(pairs), **run)
+        return self._team.plan(spec, config.federated_rounds)
 
     def _read(self, path: Path) -> Encoded:
         config, task = self._settings(), self._team.task
@@ -124,7 +120,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         self.model = None
         try:
             return (self._train_privately if self._settings().epsilon else self._train)(data.data, exchange)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # this is the SDK's thread, so not even a KeyboardInterrupt is the user's
             cause = str(error) if isinstance(error, InputError | RunError) else located(error)
             protection = self._settings().protection
             withheld = protection and withholding.may_quote_rows(error, training=bool(exchange.record.exchanges))
@@ -134,7 +130,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             if system_settings.test_mode or not exchange.completed:
                 if withheld:
                     raise RunError(cause) from None
-                if isinstance(error, SystemExit):  # the SDK would take the thread's silent end for a success
+                if not isinstance(error, Exception):  # the SDK would take the thread's silent end for a success
                     raise RunError(cause) from error
                 raise
         trained = self.model is not None
@@ -148,7 +144,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         def records() -> tuple[Cohort, Cohort]:
             return prepared()[1].train, prepared()[1].held_out
 
-        clinic = Clinic(self._plan, records, on_step=lambda step: prepared()[1].step(step), random_ids=True)
+        clinic = Clinic(self._plan, records, on_round=lambda ended: prepared()[1].after_round(ended), random_ids=True)
         trained = clinic.run(exchange)
         self.model = trained.model
         self._save()
@@ -166,7 +162,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         self.model = trained.model
         self._save()
         if trained.evaluation and (auroc := trained.evaluation.overall.auroc) is not None:
-            self.send_metric(MetricName.VAL_AUC, auroc, trained.record.noisy_steps + 1, "round")
+            self.send_metric(MetricName.VAL_AUC, auroc, len(trained.record.training) + 1, "round")
         return private.after_training(self.resolve_local_output_path, trained, self._plan())
 
     def _results(self, trained: Trained, encoded: Encoded, monitor: Monitor, seconds: float) -> ToolOutput:
@@ -212,7 +208,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
 
     def run_prediction(self, data: ToolInput) -> ToolOutput:
         config = self.config or ToolConfig()
-        _ = config.privacy  # it raises if a setting is misspelt, before any row is read
+        _ = config.spec  # it raises if a setting is misspelt, before any row is read
         self._load()
         assert self.model is not None
         model, protection = self.model.shifted(config.intercept_shift), config.protection

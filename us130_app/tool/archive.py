@@ -1,6 +1,5 @@
 """The global model at a coordinator that did not train it: one that abstained, or one that has no rows."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +8,10 @@ from aggregators.coordinator.runs import MAX_RUNS
 from aggregators.pipeline.meta import CommunicationId
 from clients.errors import RunError
 from clients.model.model import Model
-from clients.privacy.settings import Privacy
 from clients.run.clinic import replay
 from clients.run.exchange import calibrates
 from clients.run.plan import Plan
+from clients.run.spec import RunSpec
 from clients.tasks.agreement import task_difference
 from us130_app.runtime.sdk import system_settings
 from us130_app.tool.team import Team
@@ -20,9 +19,7 @@ from us130_app.tool.team import Team
 
 def plan_from_terms(terms: Mapping[str, str], exchanges: int, team: Team) -> Plan:
     """The plan that the clinics agreed on in a handshake."""
-    options, seed = json.loads(terms["options"]), int(terms["seed"])
-    run = {"exchanges": exchanges, "seed": seed, "privacy": Privacy.from_terms(terms)}
-    plan = team.plan(terms["model"], terms["aggregator"], options, **run)
+    plan = team.plan(RunSpec.from_terms(terms), exchanges)
     # The model's numbers are for the clinics' columns, and it would be saved under the coordinator's.
     if plan.terms()["encoder_version"] != terms["encoder_version"] or task_difference(plan.task, terms):
         raise RunError("the coordinator encodes rows unlike the clinics, so it has no model; use one image everywhere")
@@ -35,7 +32,7 @@ def plan_from_terms(terms: Mapping[str, str], exchanges: int, team: Team) -> Pla
 def rebuilt(replies: list[dict[str, Any]], team: Team) -> Model:
     """The model of a run, from all its replies."""
     plan = plan_from_terms(replies[0]["plan"], replies[0]["exchanges"], team)
-    return replay(plan, [reply for reply in replies if reply["status"] == "ok"])
+    return replay(plan, replies)
 
 
 class Archive:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import Field, TypeAdapter, ValidationError
@@ -13,11 +13,17 @@ from pydantic.dataclasses import dataclass
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.catalogue import LEARNERS
-from clients.privacy.settings import DEFAULT_DELTA, Privacy
+from clients.privacy.settings import DEFAULT_DELTA
+from clients.run.options import parse_options
+from clients.run.settings import SETTINGS
+from clients.run.spec import RunSpec
 from us130_app.runtime.app import RunConfig
 from us130_app.runtime.sdk import AppInputConfig, AppOutputConfig
 
+C = TypeVar("C")
 AUTO = "auto"
+#: The platform counts all exchanges, as `federated_rounds`, and the training rounds follow from that.
+_HYPERPARAMETERS = {name: setting for name, setting in SETTINGS.items() if name != "rounds"}
 _TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT"}
 _EXPECTED = {str: "text", int: "a whole number", float: "a number, such as 0.5", bool: "true or false"}
 #: The platform's editor takes a minus sign in a number for a range, and refuses an exponent. So these are text there.
@@ -26,7 +32,20 @@ _ENTERED_AS_TEXT = ("intercept_shift", "delta")
 _SDK_NAMES = ("communication_id", "total_rounds", "output_filename", "app_id", "local")
 
 
+def _with_the_runs_settings(config: type[C]) -> type[C]:
+    """Adds a hyperparameter for each setting of a run that the class does not word by itself."""
+    for name, setting in _HYPERPARAMETERS.items():
+        if name not in config.__annotations__:
+            # A field of the platform's form always holds a value, so 0 stands for a number that is not set.
+            unset = setting.default is None
+            config.__annotations__[name] = get_args(setting.kind)[0] if unset else setting.kind
+            description = f"{setting.about.help} 0 is off." if unset else setting.about.help
+            setattr(config, name, Field(default=0 if unset else setting.default, description=description))
+    return config
+
+
 @dataclass
+@_with_the_runs_settings
 class ToolConfig(RunConfig):
     """The hyperparameters. Their ranges are checked with the plan, where a fault leaves nobody waiting."""
 
@@ -36,7 +55,6 @@ class ToolConfig(RunConfig):
     model: str = Field(default="logistic", description="The model family.", examples=list(LEARNERS))
     aggregator: str = Field(default=AUTO, description="A registered aggregator's name, or auto for the model's own.")
     aggregator_options: str = Field(default="", description="KEY=VALUE pairs, such as: trim=2, client.lr=0.1")
-    seed: int = Field(default=0, description="The same seed gives the same model.")
     intercept_shift: float = Field(
         default=0.0,
         description="For a prediction: adapts the model to this clinic. Its training report gives the value.",
@@ -58,16 +76,22 @@ class ToolConfig(RunConfig):
     delta: float = Field(default=DEFAULT_DELTA, description="The delta of epsilon. Change it only with epsilon set.")
 
     @property
-    def privacy(self) -> Privacy:
+    def spec(self) -> RunSpec:
         """Raises if the hyperparameters leave a doubt, since a run must never have less privacy than was meant."""
-        if self.epsilon:
-            return Privacy(self.secure, epsilon=self.epsilon, delta=self.delta)
-        if self.delta != DEFAULT_DELTA:
+        if not self.epsilon and self.delta != DEFAULT_DELTA:
             raise InputError(
                 f"delta is {self.delta:g}, but epsilon is 0, which turns differential privacy off; "
                 f"set epsilon too, such as 1, or set delta back to {DEFAULT_DELTA:g}"
             )
-        return Privacy(self.secure)
+        settings = {name: getattr(self, name) for name in _HYPERPARAMETERS}
+        settings |= {name: None for name, value in settings.items() if SETTINGS[name].default is None and not value}
+        pairs = [pair for pair in self.aggregator_options.replace(";", ",").split(",") if pair.strip()]
+        return RunSpec(
+            model=self.model,
+            aggregator=None if self.aggregator.strip() in ("", AUTO) else self.aggregator.strip(),
+            options=parse_options(pairs),
+            **settings | {"delta": self.delta if self.epsilon else None},
+        )
 
     @property
     def protection(self) -> str | None:
@@ -82,16 +106,16 @@ class _Refused(ToolConfig):
     cause: str = ""
 
     @property
-    def privacy(self) -> Privacy:
+    def spec(self) -> RunSpec:
         raise InputError(self.cause)
 
 
 def read_config(values: Mapping[str, Any]) -> ToolConfig:
-    """The hyperparameters that the platform sent. If one is unknown or unreadable, the result's `privacy` raises.
+    """The hyperparameters that the platform sent. If one is unknown or unreadable, the result's `spec` raises.
 
     Any unknown name may be a misspelt privacy setting, so none is passed over.
 
-    >>> read_config({"Epsilon": 1}).privacy
+    >>> read_config({"Epsilon": 1}).spec
     Traceback (most recent call last):
     clients.errors.InputError: there is no hyperparameter 'Epsilon'; write epsilon
     """

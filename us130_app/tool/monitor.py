@@ -12,7 +12,7 @@ from aggregators.sdk import secure_count
 from clients.evaluation import evaluate
 from clients.model.model import Model
 from clients.run.plan import Plan
-from clients.run.stages import Step
+from clients.stage import EndedRound
 from clients.tasks.cohort import Cohort
 from us130_app.report.analysis import can_judge
 from us130_app.report.findings import History, Point, SetAside
@@ -69,25 +69,25 @@ class Monitor:
             name: validated.get(key) for name, key in _VALIDATION.items()
         }
 
-    def step(self, step: Step) -> None:
+    def after_round(self, ended: EndedRound) -> None:
         """Until the federation calibrates, each round's model is calibrated on this clinic's training rows."""
-        predictor, options = step.learner.predictor(), step.learner.calibration
-        train = step.learner.training_scores()
+        predictor, options = ended.learner.predictor(), ended.learner.calibration
+        train = ended.learner.training_scores()
         counts = scores.histograms(train, self.train.labels)
         slope, intercept = scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
         threshold = expit(slope * scores.best_cut(*counts) + intercept)
         held_out = predictor.scores(self.held_out)
         figures = self._figures(expit(slope * train + intercept), expit(slope * held_out + intercept), threshold)
         costs = {
-            MetricName.ROUND_SECONDS: step.seconds,
-            MetricName.COMM_SECONDS: step.waited,
+            MetricName.ROUND_SECONDS: ended.seconds,
+            MetricName.COMM_SECONDS: ended.waited,
             MetricName.N_PARAMS: predictor.size,
         }
-        self._send(figures | costs, step.round)
-        self.report = step.reply["report"]
-        self.course.append({"round": step.round, "auroc": figures[MetricName.VAL_AUC]})
-        self.weights.append(step.reply.weight)
-        self.rejections.update(filter(None, [step.reply.rejection]))
+        self._send(figures | costs, ended.round)
+        self.report = ended.reply["report"]
+        self.course.append({"round": ended.round, "auroc": figures[MetricName.VAL_AUC]})
+        self.weights.append(ended.reply.weight)
+        self.rejections.update(filter(None, [ended.reply.rejection]))
 
     def start(self) -> None:
         facts = {

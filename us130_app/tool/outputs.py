@@ -9,8 +9,6 @@ import pandas as pd
 
 from aggregators.errors import printable
 from aggregators.sdk import secure_count
-from clients.learners.linear.averaged import Linear
-from clients.learners.linear.exact import ExactLinear
 from clients.model.adapting import ADAPTED_FILE, adapted_text
 from clients.model.model import MODEL_FILE, Model
 from clients.run.clinic import Trained
@@ -28,6 +26,18 @@ from us130_app.tool.config import ToolOutput
 from us130_app.tool.monitor import Monitor
 
 Place = Callable[[str], Path]
+_PERSONAL = (
+    "The model adapted to this clinic has personal layers. It is not saved, because every file that a tool writes "
+    "leaves the clinic. The published model has those layers as they were before training."
+)
+
+
+def coefficients_of(model: Model, otherwise: pd.DataFrame) -> pd.DataFrame:
+    if estimated := model.predictor.odds_ratios_and_caveat(model.task):
+        return estimated[0]
+    if (weights := model.predictor.column_weights()) is None:
+        return otherwise
+    return pd.DataFrame({"feature": model.task.column_names, "coefficient": model.calibration.slope * weights})
 
 
 def with_coefficients(
@@ -40,13 +50,7 @@ def with_coefficients(
     kept: Mapping[str, str] | None = None,
 ) -> ToolOutput:
     """The four outputs. A model without coefficients has the importances of its `drivers` in their place."""
-    predictor, table = model.predictor, pd.DataFrame(drivers["importance"] or {"withheld": [withholding.FEW_ROWS]})
-    if isinstance(predictor, ExactLinear):
-        table = predictor.odds_ratios(model.task)
-    elif isinstance(predictor, Linear):
-        table = pd.DataFrame(
-            {"feature": model.task.column_names, "coefficient": model.calibration.slope * predictor.weights}
-        )
+    table = coefficients_of(model, pd.DataFrame(drivers["importance"] or {"withheld": [withholding.FEW_ROWS]}))
     if model.synthetic:
         lines = [*lines, SYNTHETIC_NOTICE]
     return written(place, predictions, table.assign(**model.mark), page, [*lines, "Not for clinical use."], kept)
@@ -87,12 +91,13 @@ def without_results(place: Place, cause: str, trained: bool) -> ToolOutput:
     return written(place, notice, notice, page, lines)
 
 
-def evidence_of(model: Model, local: Model | None, monitor: Monitor) -> Evidence:
+def evidence_of(trained: Trained, local: Model | None, monitor: Monitor) -> Evidence:
     """The global model and the clinic's own, on the rows that `monitor` has."""
-    clinic, held_out = monitor.client_id, monitor.held_out
+    model, clinic, held_out = trained.model, monitor.client_id, monitor.held_out
     baselines = Baselines(None, {clinic: Scored.of(local, held_out)} if local else {}, {})
     homes = np.full(len(held_out), clinic)
-    return Evidence(model, {clinic: monitor.train}, held_out, homes, Scored.of(model, held_out), baselines)
+    scored, personal = Scored.of(model, held_out), {clinic: trained.personal} if trained.personal else {}
+    return Evidence(model, {clinic: monitor.train}, held_out, homes, scored, baselines, personal=personal)
 
 
 def opening(trained: Trained, run: Metrics) -> list[str]:
@@ -109,9 +114,11 @@ def opening(trained: Trained, run: Metrics) -> list[str]:
     return lines
 
 
-def adapted(model: Model, clinic: str, shift: float) -> tuple[str, dict[str, str]]:
+def adapted(trained: Trained, clinic: str, shift: float) -> tuple[str, dict[str, str]]:
     """The summary's line on the adapted model, and its files. MODEL_DIR is published, so they lie among the outputs."""
-    text = model.to_json()
+    if trained.personal:
+        return _PERSONAL, {}
+    text = trained.model.to_json()
     line = f"To predict with the model adapted to this clinic, set intercept_shift to {shift:z.2f}."
     return line, {MODEL_FILE: text, ADAPTED_FILE: adapted_text(text, {clinic: shift})}
 
@@ -120,17 +127,16 @@ def after_training(
     place: Place, trained: Trained, local: Model | None, monitor: Monitor, log: RunLog, history: History
 ) -> ToolOutput:
     """For a plain run. `log` and `history` hold what the clinic saw of it, and `monitor` has its rows."""
-    model, held_out = trained.model, monitor.held_out
-    evidence = evidence_of(model, local, monitor)
+    model, clinic, held_out = trained.model, monitor.client_id, monitor.held_out
+    evidence = evidence_of(trained, local, monitor)
     run = evidence.findings(evidence.metrics(log), history)
     answers = answer([run])
     rejected = sum(item["rounds"] for item in run["set_aside"])
     answers["More stable?"] = f"This clinic's payload was set aside in {rejected} of {run['cost']['rounds']} rounds."
     lines = opening(trained, run)
     lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
-    shift = evidence.shifts[monitor.client_id]
-    advice, kept = adapted(model, monitor.client_id, shift)
-    predictions = model.predict(held_out).assign(adapted_probability=model.shifted(shift).probabilities(held_out))
+    advice, kept = adapted(trained, clinic, evidence.shifts[clinic])
+    predictions = model.predict(held_out).assign(adapted_probability=evidence.adapted(clinic).probabilities(held_out))
     page = render([run], answers=answers, federation=trained.evaluation)
     return with_coefficients(place, model, predictions, run, page, [*lines, advice], kept)
 

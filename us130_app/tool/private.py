@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from aggregators.errors import printable
-from clients.learners.linear.averaged import Linear
 from clients.run.clinic import Trained
 from clients.run.plan import Plan
 from clients.tasks.cohort import Cohort, held_out
@@ -16,7 +15,7 @@ from us130_app.report import privacy
 from us130_app.report.answer import SYNTHETIC_NOTICE
 from us130_app.report.page import render_private
 from us130_app.tool.config import ToolOutput
-from us130_app.tool.outputs import Place, written
+from us130_app.tool.outputs import Place, coefficients_of, written
 
 #: The SDK refuses a missing or empty output.
 _NO_ROWS = "A run under epsilon uploads nothing about single rows. To score rows, run a prediction with the model."
@@ -48,7 +47,7 @@ def after_training(place: Place, trained: Trained, plan: Plan) -> ToolOutput:
     model, account = trained.model, privacy.account(plan, trained.record)
     auroc = trained.evaluation.overall.auroc if trained.evaluation else None
     lines = [
-        f"{model.name} under epsilon: {trained.record.noisy_steps} rounds in {plan.exchanges} exchanges.",
+        f"{model.name} under epsilon: {len(trained.record.training)} rounds in {plan.exchanges} exchanges.",
         "There is no AUROC: too few patients were held out to show one through the noise, or its exchange was void."
         if auroc is None
         else f"Across all clinics: AUROC {auroc}, with noise, and with less weight on patients who have many rows.",
@@ -59,10 +58,7 @@ def after_training(place: Place, trained: Trained, plan: Plan) -> ToolOutput:
     ]
     if (lacking := plan.learner.default_rounds - plan.rounds) > 0:
         lines.append(f"{model.name} was tuned for federated_rounds {plan.exchanges + lacking}, at the same budget.")
-    coefficients = pd.DataFrame({"withheld": [_NO_IMPORTANCE]})
-    if isinstance(model.predictor, Linear):
-        weights = model.calibration.slope * model.predictor.weights
-        coefficients = pd.DataFrame({"feature": model.task.column_names, "coefficient": weights})
+    coefficients = coefficients_of(model, pd.DataFrame({"withheld": [_NO_IMPORTANCE]}))
     run: dict[str, Any] = {"model": model.name, "aggregator": plan.aggregator_name, "privacy": account}
     run |= {"attack": None, "task": model.task.describe(), "data": {"synthetic": model.synthetic}}
     page = render_private(run, [printable(line, 2000) for line in lines])

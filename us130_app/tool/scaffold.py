@@ -13,9 +13,10 @@ from wheel.wheelfile import WheelFile
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import write_csv
+from us130_app.namesakes import PACKAGES
 from us130_app.tool.app import TEST_DATA
 from us130_app.tool.config import app_yml
-from us130_app.tool.sources import DISTRIBUTION, PACKAGES
+from us130_app.tool.sources import DISTRIBUTION
 from us130_app.tool.wiring import EXAMPLE, TASK_FILE, Wiring
 
 _SDK = "FL-Net-Python-Tool-API"

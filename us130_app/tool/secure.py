@@ -39,12 +39,12 @@ def after_training(
 ) -> ToolOutput:
     """`log` holds what the clinic saw of the run, and `monitor` has its rows."""
     model, clinic = trained.model, monitor.client_id
-    evidence = outputs.evidence_of(model, local, monitor)
+    evidence = outputs.evidence_of(trained, local, monitor)
     run = evidence.metrics(log)
     drivers = withholding.rounded(analysis.drivers(model, monitor.held_out), monitor.held_out)
     advice, kept = "There is no model adapted to this clinic, since its shift would describe too few rows.", None
     if analysis.can_judge(monitor.train):
-        advice, kept = outputs.adapted(model, clinic, round(evidence.shifts[clinic], DECIMALS))
+        advice, kept = outputs.adapted(trained, clinic, round(evidence.shifts[clinic], DECIMALS))
     lines = [
         *outputs.opening(trained, run),
         _on_own_patients(run, clinic),

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from aggregators.errors import printable
 from clients.errors import InputError
+from us130_app.namesakes import PACKAGES
 
 DISTRIBUTION = "flnet-aggregators"
-PACKAGES = ("aggregators", "clients", "us130_app")
 #: A tool's folder has these for its own use, and its image leaves some of them out.
 _TAKEN = ("main.py", "main", "serve.py", "data", "model", "output", "test_data", "vendor")
 

@@ -10,6 +10,7 @@ from clients.errors import InputError
 from clients.learners.choice import Named, own_name
 from clients.model.model import Model
 from clients.run.plan import Plan
+from clients.run.spec import RunSpec
 from clients.tasks.task import Task
 from clients.us130.task import US130
 
@@ -33,17 +34,18 @@ class Team:
         """By the names that the handshake and model files have for them."""
         return {own_name(name): model for name, model in self.models.items()}
 
-    def plan(self, model: str, aggregator: str | None, options: Mapping[str, Any], **run: Any) -> Plan:
-        """For the names in the hyperparameters or in a handshake. `run` holds further arguments of `Plan.build`."""
-        for kind, name, own in (("model", model, self.models), ("aggregator", aggregator or "", self.aggregators)):
-            if ":" in name and name not in own:
+    def plan(self, spec: RunSpec, exchanges: int | None = None) -> Plan:
+        """For a spec whose model and aggregator are names, from the hyperparameters or from a handshake."""
+        named = {}
+        for kind, own in (("model", {**self._models, **self.models}), ("aggregator", self.aggregators)):
+            if (name := getattr(spec, kind) or "") in own:
+                named[kind] = Named(name, own[name])
+            elif ":" in name:
                 raise InputError(
                     f"{kind}: a hyperparameter cannot name code; import {printable(name, 80)} in main.py, "
                     f"list it in OWN_{kind.upper()}S, and give the name that it has there"
                 )
-        known = {**self._models, **self.models}
-        chosen = Named(model, known[model]) if model in known else model
-        return Plan.build(chosen, aggregator, options, evaluates=True, extra=self.aggregators, task=self.task, **run)
+        return Plan.of(spec.changed(**named), self.task, exchanges=exchanges, evaluates=True, simulated=False)
 
     def load(self, file: Path) -> Model:
         # A model file holds its task, all but the functions of derived features.

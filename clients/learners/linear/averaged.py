@@ -14,7 +14,7 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive
 from clients.learners.base import Predictor
-from clients.learners.descent import DescentLearner, DescentSettings, Steps
+from clients.learners.descent import DescentLearner, DescentSettings, Steps, Term
 from clients.learners.dialect import Parameters
 from clients.messages import checked
 from clients.tasks.cohort import Cohort
@@ -34,6 +34,10 @@ class Linear(Predictor):
     def require_fit(self, task: Task) -> None:
         if self.weights.shape != (len(task.column_names),):
             raise PayloadError(f"weights: must be {len(task.column_names)} numbers")
+
+    def column_weights(self) -> Array | None:
+        # A team's subclass may score in another way, and its weights then do not explain its scores.
+        return self.weights if type(self).log_odds is Linear.log_odds else None
 
     def log_odds(self, cohort: Cohort) -> Array:
         scores: Array = cohort.design_times(self.weights) + self.bias
@@ -83,20 +87,20 @@ class LinearLearner(DescentLearner):
         weights, bias = self._gradient(self.model["weights"], float(self.model["bias"]), slice(None))
         return {"weights": weights, "bias": np.array(bias)}
 
-    def descend(self, rows: Array, lr: float, correction: Parameters) -> Parameters:
-        weights, bias = start, start_bias = self.model["weights"], float(self.model["bias"])
-        shift, bias_shift = correction.get("weights", 0.0), float(correction.get("bias", 0.0))
+    def descend(self, start: Parameters, batches: Array, term: Term | None) -> Parameters:
+        weights, bias = first, first_bias = start["weights"], float(start["bias"])
         # A plain step on FedProx's term overshoots if mu is large. Dividing by 1 + pull, below, never does.
-        pull = lr * self.job.settings.prox_mu
+        lr, pull = self.step_size, self.step_size * self.job.settings.prox_mu
         with _ONE_AT_A_TIME:
-            for batch in rows:
+            for batch in batches:
                 gradient, bias_gradient = self._gradient(weights, bias, batch)
-                weights = (weights - lr * (gradient + shift) + pull * start) / (1 + pull)
-                bias = (bias - lr * (bias_gradient + bias_shift) + pull * start_bias) / (1 + pull)
+                added = term({"weights": weights, "bias": np.array(bias)}) if term else {}
+                weights = (weights - lr * (gradient + added.get("weights", 0.0)) + pull * first) / (1 + pull)
+                bias = (bias - lr * (bias_gradient + float(added.get("bias", 0.0))) + pull * first_bias) / (1 + pull)
         return {"weights": weights, "bias": np.array(bias)}
 
-    def predictor(self) -> Linear:
-        return checked(Linear, self.model)
+    def predictor_of(self, model: Parameters) -> Linear:
+        return checked(Linear, model)
 
 
 class LogisticLearner(LinearLearner):
@@ -104,6 +108,8 @@ class LogisticLearner(LinearLearner):
 
     name = "logistic"
     default_aggregator = "linear"
+    #: The SDK carries named numbers slowly, and this is the same mean of one packed array.
+    baseline_aggregator = "linear_svm"
     settings_kind: ClassVar[type[Options]] = LogisticSettings
 
     @property

@@ -121,6 +121,9 @@ class ExactLinear(Linear):
             if (errors := getattr(self, name)) is not None and len(errors) != 1 + len(self.weights):
                 raise PayloadError(f"{name}: must be {1 + len(self.weights)} numbers")
 
+    def odds_ratios_and_caveat(self, task: Task) -> tuple[pd.DataFrame, str]:
+        return self.odds_ratios(task), self.caveat(task)
+
     def odds_ratios(self, task: Task) -> pd.DataFrame:
         """With 95% Wald intervals: one that takes the rows as independent, and one that is clustered by patient.
 

@@ -9,7 +9,8 @@ import numpy as np
 from aggregators.kernels.devices import Array
 from aggregators.payloads.fields import Options
 from clients.errors import InputError
-from clients.learners.base import Job
+from clients.learners.base import UPDATES, Job
+from clients.learners.descent import Term
 from clients.learners.dialect import Parameters, minus, plus
 from clients.learners.estimators import estimator_terms
 from clients.learners.folds import held_out_folds
@@ -46,8 +47,8 @@ class OwnLinearLearner(LogisticLearner):
 
     name = "own-linear"
     families = tuple(family for family in LinearLearner.families if family != "gradient")
-    #: SCAFFOLD corrects each local step, and scikit-learn takes those steps itself.
-    extras = tuple(extra for extra in LinearLearner.extras if extra != "control_delta")
+    #: scikit-learn takes the local steps itself.
+    abilities = (UPDATES,)
     tuned_as = "logistic"
     settings_kind = Options
     #: A team's scores may be on any scale. Calibration gets cross-validated ones, so it may sharpen them.
@@ -79,7 +80,7 @@ class OwnLinearLearner(LogisticLearner):
             )
         return {"weights": np.ravel(estimator.coef_), "bias": np.reshape(estimator.intercept_, ())}
 
-    def update_on(self, rows: Array) -> Parameters:
+    def update_on(self, rows: Array, steps: int | None = None, term: Term | None = None) -> Parameters:
         unseeded = self.job.template.get_params().get("random_state", 0) is None
         seed = int(self.random.integers(2**31)) if unseeded else None
         local = self._fit(self.model, rows, seed)

@@ -10,12 +10,11 @@ from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive, PositiveCount, Real
-from clients.learners.base import Job, Predictor
-from clients.learners.descent import DescentLearner, DescentSettings, Steps
+from clients.learners.base import TORCH, Job, Predictor
+from clients.learners.descent import DescentLearner, DescentSettings, Steps, Term
 from clients.learners.dialect import Parameters
 from clients.learners.networks.modules import one_logit_a_row, seeded
 from clients.messages import checked
-from clients.methods.fedoui import PROBE_ROWS, oui
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 
@@ -66,14 +65,13 @@ class NetworkLearner(DescentLearner):
     default_aggregator = "fedavg"
     settings_kind: ClassVar[type[Options]] = NetworkSettings
     families = ("delta", "state_dict", "parameters", "vector")
-    signals = ("loss", "oui")
+    abilities: ClassVar[tuple[str, ...]] = (*DescentLearner.abilities, TORCH)
     tuned_as = "mlp"
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         with seeded(job.seed) as torch:
             self.module = self.build(torch.nn, job, cohort.task)
         super().__init__(cohort, job)
-        self.probe = self.features[job.random().permutation(len(cohort))[:PROBE_ROWS]]
 
     def build(self, nn: Any, job: Job, task: Task) -> Any:
         units = job.settings.hidden
@@ -93,44 +91,47 @@ class NetworkLearner(DescentLearner):
     def trainable(self) -> list[str]:
         return [name for name, parameter in self.module.named_parameters() if parameter.requires_grad]
 
-    def _load(self, torch: Any, module: Any) -> Any:
-        module.load_state_dict({name: torch.tensor(values) for name, values in self.model.items()})
+    def _load(self, torch: Any, module: Any, model: Parameters) -> Any:
+        module.load_state_dict({name: torch.tensor(values) for name, values in model.items()})
         return module
 
-    def forward(self, torch: Any, rows: Array) -> Any:
-        return self.module(torch.from_numpy(rows))
+    def arguments(self, rows: Any) -> tuple[Any, ...]:
+        """For the module, from a tensor of rows of `features`."""
+        return (rows,)
 
     def batch_loss(self, torch: Any, batch: Array) -> Any:
-        logits = one_logit_a_row(self.forward(torch, self.features[batch]), len(batch))
+        logits = one_logit_a_row(self.module(*self.arguments(torch.from_numpy(self.features[batch]))), len(batch))
         labels = torch.from_numpy(self.cohort.labels[batch]).float()
         return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
 
-    def descend(self, rows: Array, lr: float, correction: Parameters) -> Parameters:
+    def added(self, term: Term | None, start: Parameters, parameters: dict[str, Any]) -> Parameters:
+        """What `term` adds to the gradient at the module's current `parameters`."""
+        return term(start | {name: one.detach().numpy() for name, one in parameters.items()}) if term else {}
+
+    def descend(self, start: Parameters, batches: Array, term: Term | None) -> Parameters:
         decay = float(self.decay())
         # A plain step on FedProx's term overshoots if mu is large. Dividing by 1 + pull, below, never does.
-        pull = lr * self.job.settings.prox_mu
+        lr, pull = self.step_size, self.step_size * self.job.settings.prox_mu
         with seeded(int(self.random.integers(2**62))) as torch:
-            named = dict(self._load(torch, self.module).train().named_parameters())
-            parameters = [named[name] for name in self.trainable]
-            drifts = [torch.tensor(pull * self.model[name] - lr * correction.get(name, 0)) for name in self.trainable]
-            for batch in rows:
-                gradients = torch.autograd.grad(self.batch_loss(torch, batch), parameters, materialize_grads=True)
+            named = dict(self._load(torch, self.module, start).train().named_parameters())
+            trained = {name: named[name] for name in self.trainable}
+            for batch in batches:
+                gradients = torch.autograd.grad(
+                    self.batch_loss(torch, batch), [*trained.values()], materialize_grads=True
+                )
+                added = self.added(term, start, trained)
                 with torch.no_grad():
                     norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
                     step = lr / max(norm / _MAX_GRADIENT_NORM, 1)
-                    for parameter, gradient, drift in zip(parameters, gradients, drifts, strict=True):
+                    for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
                         if parameter.ndim > 1:  # biases and normalization scales are not penalized
                             parameter.mul_(1 - lr * decay)
                         parameter.sub_(gradient, alpha=step)
-                        if pull or correction:
-                            parameter.add_(drift).div_(1 + pull)
+                        if pull or added:
+                            parameter.add_(torch.as_tensor(pull * start[name] - lr * added.get(name, 0))).div_(1 + pull)
             return self.initial()
 
-    def oui(self) -> float:
-        with seeded(0):
-            return oui(self.module, np.resize(self.probe, (PROBE_ROWS, self.features.shape[1])))
-
-    def predictor(self) -> Predictor:
-        hidden_weights, hidden_bias, output_weights, output_bias = self.model.values()
+    def predictor_of(self, model: Parameters) -> Predictor:
+        hidden_weights, hidden_bias, output_weights, output_bias = model.values()
         hidden = {"hidden_weights": hidden_weights, "hidden_bias": hidden_bias}
         return checked(Network, hidden | {"output_weights": output_weights[0], "output_bias": output_bias[0]})

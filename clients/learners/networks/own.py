@@ -109,10 +109,9 @@ class OwnNetworkLearner(NetworkLearner):
 
     @classmethod
     def wishes(cls, contract: Contract, rounds: int, seed: int, template: Any, task: Task) -> dict[str, Any]:
-        wishes = super().wishes(contract, rounds, seed, template, task)
-        if "buffers" in contract.options:
-            wishes["buffers"] = "" if all(map(is_buffer, cls.buffer_names(template, task))) else f"{_BUFFERS}*"
-        return wishes
+        if "buffers" not in contract.options:
+            return {}
+        return {"buffers": "" if all(map(is_buffer, cls.buffer_names(template, task))) else f"{_BUFFERS}*"}
 
     @classmethod
     def buffer_names(cls, template: Any, task: Task) -> list[str]:
@@ -136,13 +135,11 @@ class OwnNetworkLearner(NetworkLearner):
     def matrix(self) -> Array:
         return self.inputs.matrix(self.cohort)
 
-    def forward(self, torch: Any, rows: Array) -> Any:
-        return self.module(*self.inputs.arguments(torch.from_numpy(rows)))
+    def arguments(self, rows: Any) -> tuple[Any, ...]:
+        return self.inputs.arguments(rows)
 
-    def oui(self) -> float:
-        # OUI calls a module with one matrix.
-        with self.module.register_forward_pre_hook(lambda module, given: self.inputs.arguments(given[0])):
-            return super().oui()
+    def plain_name(self, name: str) -> str:
+        return name.removeprefix(_BUFFERS)
 
     @cached_property
     def _sent(self) -> dict[str, str]:
@@ -157,9 +154,9 @@ class OwnNetworkLearner(NetworkLearner):
         state = self.module.state_dict()
         return dict(unpack({sent: state[name] for name, sent in self._sent.items()}))
 
-    def _load(self, torch: Any, module: Any) -> Any:
-        return load_state(torch, module, {name: self.model[sent] for name, sent in self._sent.items()})
+    def _load(self, torch: Any, module: Any, model: Parameters) -> Any:
+        return load_state(torch, module, {name: model[sent] for name, sent in self._sent.items()})
 
-    def predictor(self) -> Predictor:
+    def predictor_of(self, model: Parameters) -> Predictor:
         with seeded(0) as torch:
-            return OwnNetwork(module=self._load(torch, copied(torch, self.module)), seed=self.job.seed)
+            return OwnNetwork(module=self._load(torch, copied(torch, self.module), model), seed=self.job.seed)

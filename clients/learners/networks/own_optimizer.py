@@ -7,9 +7,9 @@ from pydantic import Field
 
 from aggregators.errors import located
 from aggregators.kernels.devices import Array
-from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
-from clients.learners.descent import DescentSettings, Steps
+from clients.learners.base import LOCAL_STEPS, TORCH, UPDATES
+from clients.learners.descent import DescentSettings, Steps, Term
 from clients.learners.dialect import Parameters
 from clients.learners.networks.modules import seeded, working_copy
 from clients.learners.networks.own import OwnNetworkLearner
@@ -45,19 +45,11 @@ class OwnOptimizerLearner(OwnNetworkLearner):
 
     name = "own-network"
     settings_kind = OwnOptimizerSettings
+    abilities = (UPDATES, LOCAL_STEPS, TORCH)
     refused_settings = {
         "lr": "the module's local_optimizer() sets the step size; change its lr there",
         "l2": "the module's local_optimizer() sets the penalty; give it a weight_decay there",
     }
-
-    @classmethod
-    def incompatibility(cls, contract: Contract) -> str | None:
-        if "control_delta" in contract.fields:
-            return (
-                "SCAFFOLD reads a clinic's mean gradient from how far plain gradient steps have moved it, "
-                "which is wrong under the module's own local_optimizer"
-            )
-        return super().incompatibility(contract)
 
     @classmethod
     def validate_template(cls, template: Any, task: Task) -> None:
@@ -80,25 +72,31 @@ class OwnOptimizerLearner(OwnNetworkLearner):
 
     @property
     def step_size(self) -> float:
-        """As a share of the optimizer's own."""
-        return self.slowdown
+        """That of the optimizer's first group of parameters."""
+        with seeded(0) as torch:
+            return float(_optimizer(torch, self.module).param_groups[0]["lr"] * self.slowdown)
 
-    def descend(self, rows: Array, lr: float, correction: Parameters) -> Parameters:
+    def descend(self, start: Parameters, batches: Array, term: Term | None) -> Parameters:
         mu = self.job.settings.prox_mu
         with seeded(int(self.random.integers(2**62))) as torch:
-            module = self._load(torch, self.module).train()
+            module = self._load(torch, self.module, start).train()
             optimizer = _optimizer(torch, module)
             for group in optimizer.param_groups:
-                group["lr"] = group["lr"] * lr
-            starts = [(one, one.detach().clone()) for one in module.parameters() if one.requires_grad and mu]
+                group["lr"] = group["lr"] * self.slowdown
+            trained = {name: one for name, one in module.named_parameters() if one.requires_grad}
+            starts = [(one, one.detach().clone()) for one in trained.values() if mu]
 
             def objective(batch: Array) -> Any:
                 # FedProx's term is part of the loss, so that any optimizer minimizes the objective of the paper.
                 module.zero_grad()
                 loss = self.batch_loss(torch, batch) + mu / 2 * sum((one - at).square().sum() for one, at in starts)
-                loss.backward()
+                added = self.added(term, start, trained)
+                # The gradient of a parameter times a constant is that constant.
+                (
+                    loss + sum((one * torch.as_tensor(added[n])).sum() for n, one in trained.items() if n in added)
+                ).backward()
                 return loss
 
-            for batch in rows:
+            for batch in batches:
                 optimizer.step(partial(objective, batch))
             return self.initial()

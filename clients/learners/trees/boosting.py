@@ -179,7 +179,7 @@ class BoostingLearner(Learner):
     families, extras = ("histograms",), ("bins",)
     #: The model equals the pooled one, and Platt scaling would change that. So only the threshold is chosen.
     calibration = {"fit": False}
-    #: The least is what the tool's default leaves to a secure run, rounded down to whole trees.
+    #: The tool's default of 24 exchanges leaves a secure run 17 rounds. That must be allowed, and 16 make whole trees.
     default_rounds, min_rounds = _LEVELS // _USUAL_WIDTH, 16
 
     def __init__(self, cohort: Cohort, job: Job) -> None:

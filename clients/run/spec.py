@@ -1,0 +1,82 @@
+"""A run as it was asked for, in one value."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from aggregators.errors import printable
+from aggregators.payloads.masked import COLLUDERS
+from clients.errors import InputError
+from clients.learners.base import Learner
+from clients.privacy.settings import COLLUDERS_OPTION, Privacy
+from clients.run.settings import SETTINGS, RunSettings
+
+#: The handshake has these in another form: as the number of exchanges, and as the term `COLLUDERS`.
+_AGREED_OTHERWISE = ("rounds", "secure")
+
+
+class RunSpec(BaseModel, RunSettings):
+    """What to train, and with which of the `RunSettings`. `Plan.of` works out all that follows from it.
+
+    >>> RunSpec(model="mlp", epsilon=1).terms()
+    {'seed': '0', 'epsilon': '1.0', 'delta': '1e-06'}
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    #: Our name for one, or a team's own. Either may be `Named`.
+    model: Any = "logistic"
+    #: The same; None for the model's own.
+    aggregator: Any = None
+    #: The aggregator's, and with `client.` in front, the learner's.
+    options: dict[str, Any] = {}
+
+    def __init__(self, **given: Any) -> None:
+        # pydantic would read secure=0 as false, and epsilon=True as 1. Privacy is never guessed, so it goes first.
+        Privacy(given.get("secure", False), epsilon=given.get("epsilon"), delta=given.get("delta"))
+        try:
+            super().__init__(**given | {"options": given.get("options") or {}})
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            if name in SETTINGS:
+                raise InputError(f"{name}: must be {SETTINGS[name].about.allowed}") from None
+            if name == "options":
+                raise InputError('options: give a dict, such as {"trim": 2, "client.lr": 0.1}') from None
+            raise InputError(f"there is no setting {printable(name, 60)}; choose from {', '.join(SETTINGS)}") from None
+
+    def changed(self, **changes: Any) -> Self:
+        return type(self)(**dict(self) | changes)
+
+    @property
+    def privacy(self) -> Privacy:
+        return Privacy(self.secure, self.options.get(COLLUDERS_OPTION, 1), self.epsilon, self.delta)
+
+    def incompatibility(self, learner: type[Learner]) -> str | None:
+        """Why this model cannot be trained under these settings, if so."""
+        return self.privacy.incompatibility(learner)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTINGS}
+
+    def terms(self) -> dict[str, str]:
+        """For the handshake. A setting at its default is left out, so adding one keeps older clinics' terms valid."""
+        chosen = {
+            name: json.dumps(value)
+            for name, value in self.settings.items()
+            if name == "seed" or (value != SETTINGS[name].default and name not in _AGREED_OTHERWISE)
+        }
+        return chosen | self.privacy.terms()
+
+    @classmethod
+    def from_terms(cls, terms: Mapping[str, str]) -> Self:
+        """What the clinics agreed on in a handshake, with the model and the aggregator by name."""
+        options = json.loads(terms["options"])
+        if COLLUDERS in terms:
+            options[COLLUDERS_OPTION] = int(terms[COLLUDERS])
+        settings = {name: json.loads(terms[name]) for name in SETTINGS if name in terms} | {
+            "secure": COLLUDERS in terms
+        }
+        return cls(model=terms["model"], aggregator=terms["aggregator"], options=options, **settings)
