@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit, ndtr
 
 from clients.evaluation import Ranking
-from us130_app.report.bootstrap import interval, interval_over_seeds, patient_draws
+from us130_app.evidence.bootstrap import interval, interval_over_seeds, patient_draws
 
 ROWS, LEAD, SHARED = 300, 1.3, 0.98
 

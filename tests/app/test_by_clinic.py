@@ -15,7 +15,7 @@ from clients import Model, Number, Task
 from clients.errors import InputError
 from clients.model.adapting import intercept_shift, is_at_chance
 from us130_app import load, partition, simulate
-from us130_app.report.by_clinic import OwnPatients, mean_gain
+from us130_app.evidence.by_clinic import OwnPatients, mean_gain
 from us130_app.report.who_gains import who_gains
 
 FEATURES = [Number("x"), Number("age", centre=50, unit=10)]

@@ -15,8 +15,8 @@ from clients.errors import InputError
 from us130_app import compare, load, partition, simulate
 from us130_app.cli import comparing
 from us130_app.cli.scenario import Scenario
-from us130_app.report.bootstrap import interval_over_seeds
-from us130_app.report.standings import standings
+from us130_app.evidence.bootstrap import interval_over_seeds
+from us130_app.evidence.standings import standings
 
 TASK = Task([Number(name) for name in "abc"], "ill", patient="id")
 QUICK = {"rounds": 3, "baselines": False}

@@ -18,11 +18,11 @@ from clients.tasks.cohort import Cohort
 from us130_app import simulate
 from us130_app.cli.comparing import compare
 from us130_app.cli.scenario import Scenario
-from us130_app.report.analysis import Baselines, Scored
+from us130_app.evidence.analysis import Baselines, Scored
+from us130_app.evidence.curves import FALSE_POSITIVE_RATES, calibration_slope, roc
+from us130_app.evidence.evidence import Evidence
+from us130_app.evidence.findings import Findings
 from us130_app.report.answer import answer
-from us130_app.report.curves import FALSE_POSITIVE_RATES, calibration_slope, roc
-from us130_app.report.evidence import Evidence
-from us130_app.report.findings import Findings
 
 
 @pytest.fixture(scope="module")

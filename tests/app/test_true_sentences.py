@@ -12,7 +12,7 @@ from scipy.special import expit
 from clients import Category, Number, Task
 from clients.errors import InputError
 from us130_app import load, partition, simulate
-from us130_app.report.analysis import Scored
+from us130_app.evidence.analysis import Scored
 from us130_app.report.answer import answer
 from us130_app.report.verdicts import ends
 

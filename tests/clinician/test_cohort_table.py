@@ -11,7 +11,7 @@ from scipy.optimize import LinearConstraint, milp
 from clients import Category, Number, Task
 from clients.tasks.task_file import task_content
 from us130_app import load, partition
-from us130_app.report.suppression import hidden_cells
+from us130_app.evidence.suppression import hidden_cells
 from us130_app.simulation.describing import cohort_table
 
 LEVELS = ["=a", "<b>", "rare", "never"]

@@ -11,9 +11,9 @@ from clients.run.spec import RunSpec
 from us130_app.cli.code import listed, named_aggregators, named_models
 from us130_app.cli.scenario import Scenario, introduce, name_the_faulty
 from us130_app.cli.terminal import progress, say, table
+from us130_app.evidence.findings import Findings
 from us130_app.report import best
 from us130_app.report.answer import answer
-from us130_app.report.findings import Findings
 from us130_app.report.verdicts import UNCLEAR, ends, judge, title
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.comparison import Lineup

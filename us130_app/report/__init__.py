@@ -1,1 +1,1 @@
-"""From predictions to the answer: figures, sentences, plots and the page."""
+"""From the figures of `evidence` to the answer: sentences, plots and the page."""

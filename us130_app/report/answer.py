@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from aggregators.errors import printable
-from us130_app.report.analysis import NO_VERDICT
+from us130_app.evidence.analysis import NO_VERDICT
+from us130_app.evidence.findings import Findings, Metrics
 from us130_app.report.best import QUESTION, which_is_best
-from us130_app.report.findings import Findings, Metrics
 from us130_app.report.verdicts import BETTER, UNCLEAR, WORSE, counted, enumerated, judge, span, yes_or_no
 from us130_app.report.who_gains import who_gains
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from us130_app.report.analysis import NO_VERDICT
-from us130_app.report.findings import Findings, Standing
+from us130_app.evidence.analysis import NO_VERDICT
+from us130_app.evidence.findings import Findings, Standing
 from us130_app.report.verdicts import WORSE, judge, named, short_titles, span
 
 QUESTION = "Which is best?"

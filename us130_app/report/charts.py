@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from aggregators.errors import printable
-from us130_app.report.findings import VERSIONS, Findings, Interval
+from us130_app.evidence.findings import VERSIONS, Findings, Interval
 from us130_app.report.verdicts import TOO_FEW
 
 LINES: dict[str, dict[str, Any]] = {

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 from aggregators.kernels.devices import Array
 from clients.tasks.features import MISSING, Category, Number
 from clients.tasks.task import Task
-from us130_app.report.suppression import SMALL, hidden_cells, hidden_means
+from us130_app.evidence.suppression import SMALL, hidden_cells, hidden_means
 
 OVERALL, RECORDED = "overall", "recorded"
 #: The usual bound for a standardized difference that is small but matters.

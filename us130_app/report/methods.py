@@ -3,8 +3,8 @@
 from importlib.metadata import version
 
 from us130_app.choices import ATTACKS, PARTITIONS
+from us130_app.evidence.findings import Findings
 from us130_app.report.answer import giveaway_warnings
-from us130_app.report.findings import Findings
 from us130_app.report.verdicts import counted, enumerated
 
 

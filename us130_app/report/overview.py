@@ -9,9 +9,9 @@ from matplotlib.ticker import MaxNLocator
 
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
+from us130_app.evidence.findings import VERSIONS, Findings
 from us130_app.report import charts
 from us130_app.report.charts import LINES, MARKERS, clinics_shown, draw_interval, name_rows, say_too_few
-from us130_app.report.findings import VERSIONS, Findings
 from us130_app.report.verdicts import UNCLEAR, gains, judge, short_titles
 
 #: Okabe and Ito's colours, which readers with any common colour blindness can tell apart. Shapes do so in print.

@@ -5,8 +5,8 @@ from typing import Any
 
 from jinja2 import Environment
 
+from us130_app.evidence.findings import VERSIONS, Drivers, Findings
 from us130_app.report import answer, best, charts, plots, privacy, verdicts
-from us130_app.report.findings import VERSIONS, Drivers, Findings
 from us130_app.report.methods import methods
 from us130_app.report.sheets import environment
 from us130_app.report.who_gains import chance_warning

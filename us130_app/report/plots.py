@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 import aggregators
 from aggregators.errors import printable
 from clients.errors import InputError
+from us130_app.evidence.analysis import ENOUGH, NO_VERDICT
+from us130_app.evidence.findings import Drivers, Findings
 from us130_app.report import charts, overview
-from us130_app.report.analysis import ENOUGH, NO_VERDICT
-from us130_app.report.findings import Drivers, Findings
 from us130_app.report.odds_ratios import clearest
 from us130_app.report.verdicts import gains, title
 

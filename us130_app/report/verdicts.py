@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from aggregators.errors import printable
-from us130_app.report.findings import Interval, Metrics
+from us130_app.evidence.findings import Interval, Metrics
 
 BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear difference", "too few patients to tell"
 #: Differences below this are rounding, even where their interval misses zero.

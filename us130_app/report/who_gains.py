@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from aggregators.errors import printable
-from us130_app.report.analysis import ENOUGH
-from us130_app.report.findings import Metrics
+from us130_app.evidence.analysis import ENOUGH
+from us130_app.evidence.findings import Metrics
 from us130_app.report.verdicts import (
     BETTER,
     TOO_FEW,

@@ -7,7 +7,7 @@ from functools import partial
 from clients.run.plan import Plan
 from clients.tasks.cohort import Cohort
 from us130_app.data.partitions import Federation
-from us130_app.report.analysis import Baselines, Scored
+from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.runtime.federate import federate
 from us130_app.simulation.workers import Ticket, Workers
 

@@ -11,9 +11,9 @@ import pandas as pd
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import csv_text, json_text
+from us130_app.evidence.findings import Findings
 from us130_app.report import best, privacy
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
-from us130_app.report.findings import Findings
 from us130_app.report.verdicts import judge, title
 from us130_app.report.who_gains import chance_warning
 from us130_app.simulation.folder import FOLDER_VERSION, RUNS_FILE, write_folder

@@ -17,9 +17,9 @@ from clients.run.plan import Plan
 from clients.run.spec import RunSpec
 from clients.tasks.task import Task
 from us130_app.data.partitions import Federation
-from us130_app.report.analysis import Baselines, Scored
-from us130_app.report.findings import Findings, Seed
-from us130_app.report.standings import standings
+from us130_app.evidence.analysis import Baselines, Scored
+from us130_app.evidence.findings import Findings, Seed
+from us130_app.evidence.standings import standings
 from us130_app.simulation.baselines import PendingBaselines, Progress, workers_for
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.describing import cohort_for_report

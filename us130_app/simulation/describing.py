@@ -11,8 +11,8 @@ from clients.run.session import Session
 from clients.tasks.cohort import Cohort
 from clients.tasks.features import Category
 from us130_app.data.partitions import Federation
+from us130_app.evidence.suppression import SMALL
 from us130_app.report.cohort import tabulate
-from us130_app.report.suppression import SMALL
 from us130_app.runtime.local import run_local
 
 #: A secure sum has far more room below 1 than above it. A power of two moves the squares there without rounding.

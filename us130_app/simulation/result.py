@@ -20,11 +20,12 @@ from clients.storage import csv_text, json_text
 from clients.tasks.derivation import leak_warning
 from clients.tasks.task_file import task_content
 from us130_app.data.partitions import Federation
-from us130_app.report import analysis, by_clinic, privacy
-from us130_app.report.analysis import NO_VERDICT, Baselines, Scored
+from us130_app.evidence import analysis
+from us130_app.evidence.analysis import NO_VERDICT, Baselines, Scored
+from us130_app.evidence.evidence import Evidence
+from us130_app.evidence.findings import VERSIONS, Cost, Findings, History, Metrics, RunLog
+from us130_app.report import by_clinic, privacy
 from us130_app.report.answer import SYNTHETIC_NOTICE, giveaway_warnings
-from us130_app.report.evidence import Evidence
-from us130_app.report.findings import VERSIONS, Cost, Findings, History, Metrics, RunLog
 from us130_app.report.methods import methods
 from us130_app.report.who_gains import chance_warning, counts_in_words, who_gains
 from us130_app.runtime.federate import Run

@@ -15,7 +15,7 @@ from clients.run.spec import RunSpec
 from clients.stage import EndedRound
 from clients.tasks.cohort import Cohort
 from us130_app.data.partitions import Federation
-from us130_app.report.analysis import Scored
+from us130_app.evidence.analysis import Scored
 from us130_app.runtime.federate import Run, federate
 from us130_app.simulation.attacks import attackers_among, faults
 from us130_app.simulation.baselines import PendingBaselines, Progress, quietly

@@ -20,7 +20,7 @@ from clients.tasks.cohort import Cohort, held_out
 from clients.tasks.encoder import Encoded, advice, for_prediction, for_training
 from clients.tasks.task import Task
 from clients.us130.task import US130
-from us130_app.report.findings import RunLog
+from us130_app.evidence.findings import RunLog
 from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app

@@ -14,8 +14,8 @@ from clients.model.model import Model
 from clients.run.plan import Plan
 from clients.stage import EndedRound
 from clients.tasks.cohort import Cohort
-from us130_app.report.analysis import can_judge
-from us130_app.report.findings import History, Point, SetAside
+from us130_app.evidence.analysis import can_judge
+from us130_app.evidence.findings import History, Point, SetAside
 from us130_app.runtime.sdk import MetricName
 from us130_app.tool.withholding import DECIMALS
 

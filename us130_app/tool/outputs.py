@@ -14,11 +14,11 @@ from clients.model.model import MODEL_FILE, Model
 from clients.run.clinic import Trained
 from clients.storage import csv_text, replace_files
 from clients.tasks.cohort import Cohort
-from us130_app.report import analysis
-from us130_app.report.analysis import Baselines, Scored
+from us130_app.evidence import analysis
+from us130_app.evidence.analysis import Baselines, Scored
+from us130_app.evidence.evidence import Evidence
+from us130_app.evidence.findings import Drivers, History, Metrics, RunLog
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer
-from us130_app.report.evidence import Evidence
-from us130_app.report.findings import Drivers, History, Metrics, RunLog
 from us130_app.report.page import render, render_prediction
 from us130_app.report.who_gains import chance_warning
 from us130_app.tool import withholding

@@ -8,8 +8,9 @@ import pandas as pd
 
 from clients.model.model import Model
 from clients.run.clinic import Trained
-from us130_app.report import analysis, privacy
-from us130_app.report.findings import Metrics, RunLog
+from us130_app.evidence import analysis
+from us130_app.evidence.findings import Metrics, RunLog
+from us130_app.report import privacy
 from us130_app.report.sheets import render_sheet
 from us130_app.report.verdicts import judge, with_interval
 from us130_app.tool import outputs, withholding

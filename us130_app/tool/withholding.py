@@ -13,7 +13,7 @@ from aggregators.errors import own_line, printable
 from aggregators.sdk import secure_count
 from clients.errors import InputError, RunError
 from clients.tasks.cohort import Cohort
-from us130_app.report.findings import Drivers
+from us130_app.evidence.findings import Drivers
 
 #: Of a clinic's own figures.
 DECIMALS = 2

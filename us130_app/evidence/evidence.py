@@ -11,10 +11,10 @@ from clients.model.adapting import intercept_shift, is_at_chance, log_odds, shif
 from clients.model.model import Model
 from clients.tasks.cohort import Cohort
 from us130_app.data.giveaways import giveaways
-from us130_app.report import analysis
-from us130_app.report.analysis import Baselines, Scored
-from us130_app.report.by_clinic import OwnPatients, mean_gain
-from us130_app.report.findings import ByClinic, Findings, History, Metrics, RunLog
+from us130_app.evidence import analysis
+from us130_app.evidence.analysis import Baselines, Scored
+from us130_app.evidence.by_clinic import OwnPatients, mean_gain
+from us130_app.evidence.findings import ByClinic, Findings, History, Metrics, RunLog
 
 
 @dataclass(frozen=True, eq=False)

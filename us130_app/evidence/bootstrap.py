@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from aggregators.kernels.devices import Array
-from us130_app.report.findings import Interval
+from us130_app.evidence.findings import Interval
 
 #: The normal quantile of a 95% interval.
 Z = 1.96

@@ -14,9 +14,9 @@ from clients.evaluation import Ranking, evaluate
 from clients.model.model import Model
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
-from us130_app.report import curves
-from us130_app.report.bootstrap import interval, patient_draws
-from us130_app.report.findings import Analysis, ClinicLine, Drivers, Figures, Headline
+from us130_app.evidence import curves
+from us130_app.evidence.bootstrap import interval, patient_draws
+from us130_app.evidence.findings import Analysis, ClinicLine, Drivers, Figures, Headline
 
 #: What the bootstrap resamples, in order.
 _COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")

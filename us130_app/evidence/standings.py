@@ -7,9 +7,9 @@ import numpy as np
 from aggregators.kernels.devices import Array
 from clients.evaluation import Ranking
 from clients.tasks.cohort import Cohort
-from us130_app.report.analysis import can_judge
-from us130_app.report.bootstrap import interval_over_seeds, patient_draws
-from us130_app.report.findings import Standing
+from us130_app.evidence.analysis import can_judge
+from us130_app.evidence.bootstrap import interval_over_seeds, patient_draws
+from us130_app.evidence.findings import Standing
 
 _RESAMPLES = 500
 

@@ -5,8 +5,8 @@ from scipy.special import expit
 
 from aggregators.kernels.devices import Array
 from clients.model.adapting import log_odds
-from us130_app.report.bootstrap import normal_interval
-from us130_app.report.findings import Interval
+from us130_app.evidence.bootstrap import normal_interval
+from us130_app.evidence.findings import Interval
 
 FALSE_POSITIVE_RATES = np.arange(51) / 50
 _NEWTON_STEPS = 30

@@ -1,0 +1,1 @@
+"""From predictions to figures and their intervals. The words and the plots are in `report`."""
