@@ -11,7 +11,7 @@ from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count, Fraction
 from aggregators.payloads.masked import Roster
 from clients.errors import RunError
-from clients.learners.base import Learner
+from clients.learners.base import Learner, Predictor
 from clients.messages import Message, Mod, Reply, Send
 from clients.model.model import Model
 from clients.tasks.cohort import Cohort
@@ -76,6 +76,8 @@ class Site:
     on_round: Callable[[EndedRound], None] = lambda ended: None
     #: Told at once what the user should know before training.
     on_warning: Callable[[str], None] = lambda text: None
+    #: With early stopping, the training patients that are set aside for it. They are not in `train`.
+    validation: Cohort | None = None
 
 
 class Figures(Schema):
@@ -101,12 +103,25 @@ class Evaluation(Schema):
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """The model after one training round."""
+
+    round: int
+    predictor: Predictor
+    personal: Predictor | None
+
+
+@dataclass(frozen=True)
 class Results:
     """What a run's stages have made so far."""
 
     learner: Learner
     #: The cluster centres that a method's set-up has found.
     centres: Array | None = None
+    #: With early stopping: the round that is kept, its model unless that is the last, and the mean loss by round.
+    best_round: int | None = None
+    earlier: Checkpoint | None = None
+    validation: Mapping[int, float] = field(default_factory=dict)
     model: Model | None = None
     #: The clinic's own model, if it keeps some layers to itself.
     personal: Model | None = None

@@ -76,7 +76,7 @@ class Coordinator:
 
     def _reply(self, run: Run, name: str, data: list[Any], n_clients: int | None, meta: Any) -> dict[str, Any]:
         aggregator = _ready(run, name)
-        reply = aggregator.aggregate(data, n_clients, meta)
+        reply = aggregator.aggregate(run.stopping.collect(data), n_clients, meta)
         if not isinstance(reply, dict):
             raise AggregationError(f"{name}.aggregate must return a dict, such as the one that it gets from super()")
         receipt = aggregator.receipt or _unchecked_receipt(data)
@@ -84,7 +84,7 @@ class Coordinator:
             run.trust = receipt.trust
         if name == HANDSHAKE and "public_keys" in reply:
             self.runs[reply["run"]].secure_sum = SecureSum(Roster.start(reply["public_keys"], reply["plan"]))
-        return reply | {"receipt": receipt.for_broadcast()}
+        return run.stopping.judged(reply | {"receipt": receipt.for_broadcast()}, receipt.trust)
 
 
 def _on_totals(run: Run, received: Received, meta: Any) -> dict[str, Any]:
@@ -96,10 +96,10 @@ def _on_totals(run: Run, received: Received, meta: Any) -> dict[str, Any]:
         for other in run.aggregators.values():
             other.note_departure()
         return reply
-    reply = run.secure_sum.aggregate(received, aggregator, meta)
+    reply = run.secure_sum.aggregate(received, aggregator, meta, run.stopping)
     if aggregator.trains and aggregator.receipt:
         run.trust = aggregator.receipt.trust
-    return reply
+    return run.stopping.judged(reply, aggregator.receipt and aggregator.receipt.trust)
 
 
 def _ready(run: Run, name: str) -> Aggregator[Any, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from aggregators.coordinator.stopping import EarlyStopping
 from aggregators.errors import AggregationError, PayloadError, printable
 from aggregators.kernels import ring
 from aggregators.kernels.devices import Array
@@ -19,6 +20,7 @@ from aggregators.payloads.codec import Decoder
 from aggregators.payloads.fields import validated
 from aggregators.payloads.limits import Limits
 from aggregators.payloads.masked import MASKED, Frame, Roster, as_words
+from aggregators.payloads.validation import EARLY_STOPPING, SUMMED
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.report import blank_report
 from aggregators.pipeline.settings import RoundOptions
@@ -120,7 +122,9 @@ class SecureSum:
             raise AggregationError(f"{error}. Left: {_listed(faults)}") from None
         return self._void(frame, before, faults, f"{_listed(faults)}; the others send again")
 
-    def aggregate(self, received: Received, aggregator: Aggregator[Any, Any], meta: Any) -> dict[str, Any]:
+    def aggregate(
+        self, received: Received, aggregator: Aggregator[Any, Any], meta: Any, stopping: EarlyStopping
+    ) -> dict[str, Any]:
         """The aggregator's reply to the totals, with the clinics in its report and its receipt."""
         frame, groups = received.frame, received.frame.groups(self.roster)
         expected = aggregator.summing(aggregator.settings_in_force(frame.options, frame.round))
@@ -140,7 +144,7 @@ class SecureSum:
             return self._failed_check(frame, _CORRUPT)
         aggregator.summed_clients = sum(len(groups[name]) for name in totals)
         try:
-            reply = aggregator.aggregate(list(totals.values()), len(totals), meta)
+            reply = aggregator.aggregate(stopping.collect(list(totals.values())), len(totals), meta)
         except AggregationError as error:
             error.report = None  # it speaks of totals, where its readers expect clinics
             if error.refusals.keys() != totals.keys():
@@ -196,8 +200,11 @@ def _total(
     if not ring.is_intact(total):
         return None
     arrays, rows = frame.arrays(total, len(group))
+    losses = {name: arrays.pop((EARLY_STOPPING, name)).item() for name in SUMMED} if frame.check else {}
     with np.errstate(all="ignore"):  # bad numbers are caught by the round's checks
         payload = aggregator.from_total(Summands(arrays, frame.public))
+    if frame.check:
+        payload[EARLY_STOPPING] = dict(frame.check) | losses
     return payload | {"client_id": name, "round": frame.round, "n_samples": rows, "options": frame.options}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aggregators.coordinator.masking import SecureSum
+from aggregators.coordinator.stopping import EarlyStopping
 from aggregators.errors import AggregationError
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.receipt import Trust
@@ -21,6 +22,7 @@ class Run:
         self.trust: Trust | None = None
         #: Set by the handshake, if the run is secure.
         self.secure_sum: SecureSum | None = None
+        self.stopping = EarlyStopping()
 
     def aggregator(self, name: str) -> Aggregator[Any, Any]:
         if name not in self.aggregators:

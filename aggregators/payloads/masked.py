@@ -17,6 +17,7 @@ from aggregators.kernels import ring
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Name, Schema
 from aggregators.payloads.fields import Count, PositiveCount
+from aggregators.payloads.validation import Check
 
 #: The field that holds the masked words, as base64.
 MASKED = "masked_words"
@@ -140,6 +141,8 @@ class Frame(Schema):
     counts_rows: StrictBool
     #: The digest of the last reply. Clinics that were given different models get masks that do not cancel.
     after: Digest
+    #: With early stopping, what is judged. The losses are then among the pieces.
+    check: Check | None = None
     #: The clinics behind each total, if departures have made them differ from `Roster.groups`.
     summed: Annotated[dict[StrictStr, tuple[StrictStr, ...]], Field(min_length=1)] | None = None
 

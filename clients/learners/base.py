@@ -31,6 +31,11 @@ def _count(value: Any) -> int:
     return int(np.size(getattr(value, "values", value)))
 
 
+def _log_losses(scores: Array, labels: Array) -> Array:
+    losses: Array = np.logaddexp(0, np.where(labels, -scores, scores))
+    return losses
+
+
 class Predictor(Schema):
     """A trained model's numbers, and how they score rows. It is a pydantic model, whose fields are what is saved.
 
@@ -246,6 +251,10 @@ class Learner(ABC):
     def predictor(self) -> Predictor:
         """The global model as of the last reply."""
 
+    def lasting_predictor(self) -> Predictor | None:
+        """The same, for early stopping to keep while training goes on; None if there is no model worth keeping yet."""
+        return self.predictor().model_copy(deep=True)  # a team's learner may change its arrays in place
+
     def personal_predictor(self) -> Predictor | None:
         """The global model with the tensors that this clinic has kept to itself; None if there are none."""
         return None
@@ -256,8 +265,11 @@ class Learner(ABC):
 
     def loss(self) -> float:
         """The global model's mean log-loss on this clinic's training rows, with its scores taken as log-odds."""
-        scores = self.predictor().scores(self.cohort)
-        return float(np.logaddexp(0, np.where(self.cohort.labels, -scores, scores)).mean())
+        return float(_log_losses(self.predictor().scores(self.cohort), self.cohort.labels).mean())
+
+    def row_losses(self, scores: Array, labels: Array) -> Array:
+        """What training tries to lower, for each row. Early stopping watches it."""
+        return _log_losses(scores, labels)
 
     def training_scores(self) -> Array:
         """The scores of this clinic's rows that calibration is fitted on."""

@@ -94,6 +94,8 @@ class DescentLearner(Learner):
     def predictor(self) -> Predictor:
         return self.predictor_of(self.model)
 
+    lasting_predictor = predictor
+
     def personal_predictor(self) -> Predictor | None:
         return self.predictor_of(self.model | self.personal) if self.personal else None
 

@@ -7,6 +7,7 @@ which one adds and the other subtracts. No key or mask is ever revealed, whoever
 import hashlib
 import json
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Decoder
 from aggregators.payloads.masked import COLLUDERS, MASKED, Roster, as_text, public_key
 from aggregators.payloads.replies import sendable
+from aggregators.payloads.validation import EARLY_STOPPING, SUMMED
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.summing import Summands
 from aggregators.registry import KINDS, create
@@ -176,6 +178,9 @@ class Masking:
         settings = aggregator.settings_for(first_options if aggregator.needs_state else payload.options)
         summing = aggregator.summing(settings)
         summands = aggregator.summands(payload, settings, number == 1)
+        check = dict(raw.get(EARLY_STOPPING, {}))
+        losses = {(EARLY_STOPPING, name): np.array(check.pop(name)) for name in SUMMED} if check else {}
+        summands = replace(summands, arrays=summands.arrays | losses)
         if aggregator.trains:
             self.trains_in_groups = summing.grouped
         running = {key: self._running.get(name, {}).get(key, 0) + summands.arrays[key] for key in summands.running}
@@ -192,6 +197,7 @@ class Masking:
             "counts_rows": payload.n_samples is not None,
             "after": self._last_reply,
         }
+        frame |= {"check": check} if check else {}
         return frame, summands.arrays | (running if name in self._owed else {}), payload.n_samples
 
 

@@ -19,6 +19,7 @@ from clients.run.channel import Live, Recorded
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
 from clients.run.record import Record
+from clients.run.stopping import validation_rows
 from clients.stage import SET_UP, Channel, EndedRound, Evaluation, Mods, NoExchangeError, Results, Site
 from clients.tasks.agreement import task_difference
 from clients.tasks.cohort import Cohort
@@ -110,6 +111,7 @@ class Clinic:
         *_, done = _results(plan, site, Live(exchange), digest(train) if self.random_ids else None)
         assert done.model is not None
         record = replace(exchange.record, ledgers=dict(done.ledgers), too_few_patients=done.too_few_patients)
+        record.best_round, record.validation = done.best_round, dict(done.validation)
         return Trained(done.model, done.evaluation, [*done.learner.notes, *done.notes], record, done.personal)
 
 
@@ -119,6 +121,9 @@ def _results(plan: Plan, site: Site, channel: Channel, salt: str | None = None) 
     if plan.privacy.counts_rows:
         reply = channel.exchange(SET_UP, ROW_COUNT, lambda send: send({"n_samples": len(site.train)}))
         rows = checked(_Rows, reply).approximate_rows
+    if plan.spec.patience:
+        aside = validation_rows(site.train)
+        site = replace(site, train=site.train.take(~aside), validation=site.train.take(aside))
     job = plan.job(channel.client_id, channel.clinics, max(rows, len(site.train)), salt)
     done = Results(plan.learner(site.train, job))
     for stage in plan.stages:

@@ -76,6 +76,8 @@ class Plan:
         """
         spec = spec.changed(model=choose(spec.model, task, spec.seed))
         model, given = spec.privacy.trained_as(spec.model), aggregators_part(spec.options)
+        if cause := spec.incompatibility(spec.model.learner):
+            raise InputError(f"{cause}; choose another model, or leave that setting out")
         given.pop(COLLUDERS_OPTION, None)
         try:
             name, method, aggregator, given = Aggregating.of(spec.aggregator, model, given, simulated)
@@ -140,7 +142,7 @@ class Plan:
         before: list[Stage] = [SetUp(name, len(setup), self.wishes, self.half)] if setup else []
         after: list[Stage] = [Calibrate(), Evaluate(self.spec.secure)] if self.evaluates else [Calibrate()]
         reserved = sum(stage.exchanges for stage in after)
-        return [*before, Train(name, self.rounds, self.wishes, self.half, reserved), *after]
+        return [*before, Train(name, self.rounds, self.wishes, self.half, reserved, self.spec.patience), *after]
 
     @property
     def schedule(self) -> list[tuple[str, int]]:

@@ -17,6 +17,9 @@ class Record:
     void_exchanges: int = 0
     #: By its number in the run, what each exchange that counted was for.
     purposes: dict[int, str] = field(default_factory=dict)
+    #: With early stopping: the round whose model was kept, and each round's mean loss on the validation rows.
+    best_round: int | None = None
+    validation: dict[int, float] = field(default_factory=dict)
     #: In a secure run: the roster as of now, and whom the totals have covered.
     roster: Roster | None = None
     cover: Cover | None = None
@@ -30,6 +33,9 @@ class Record:
     def training(self) -> list[int]:
         """The numbers of the exchanges that were training rounds."""
         return [number for number, purpose in self.purposes.items() if purpose == TRAINING]
+
+    def validation_curve(self) -> list[dict[str, float]]:
+        return [{"round": number, "loss": loss} for number, loss in self.validation.items()]
 
     def secure_sum(self) -> dict[str, Any] | None:
         if (roster := self.roster) is None or (cover := self.cover) is None:

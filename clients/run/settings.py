@@ -33,6 +33,14 @@ class RunSettings:
         Interval(ge=0, lt=2**32),
         About("The same seed gives the same model.", "a whole number from 0 to 4294967295"),
     ] = 0
+    patience: Annotated[
+        int | None,
+        Ge(1),
+        About(
+            "Stop once so many new models in a row have not lowered the loss on validation patients; keep the best.",
+            "a whole number of at least 1",
+        ),
+    ] = None
     secure: Annotated[
         bool,
         About("Mask every payload, so that the coordinator sees only sums over 3 or more clinics.", "true or false"),

@@ -45,6 +45,10 @@ class RunSpec(BaseModel, RunSettings):
             if name == "options":
                 raise InputError('options: give a dict, such as {"trim": 2, "client.lr": 0.1}') from None
             raise InputError(f"there is no setting {printable(name, 60)}; choose from {', '.join(SETTINGS)}") from None
+        if self.patience and self.epsilon is not None:
+            raise InputError(
+                "patience: the validation loss would leave without noise, which epsilon forbids; leave it out"
+            )
 
     def changed(self, **changes: Any) -> Self:
         return type(self)(**dict(self) | changes)
@@ -55,6 +59,8 @@ class RunSpec(BaseModel, RunSettings):
 
     def incompatibility(self, learner: type[Learner]) -> str | None:
         """Why this model cannot be trained under these settings, if so."""
+        if self.patience and learner.max_rounds == 1:
+            return f"the model {learner.name} is made in a single round, so patience has nothing to stop"
         return self.privacy.incompatibility(learner)
 
     @property

@@ -11,10 +11,11 @@ from typing import Any
 from aggregators.payloads.packing import unpacked_tensors
 from clients.evaluation import metrics_payload, score_histograms
 from clients.learners.base import Learner
-from clients.messages import Message, Reply, Send, checked, through
+from clients.messages import Message, Mod, Reply, Send, checked, through
 from clients.methods.catalogue import ClientHalf
 from clients.model.model import Calibration, Model
 from clients.model.personal import personal_model
+from clients.run.stopping import Validation
 from clients.stage import (
     CALIBRATION,
     EVALUATION,
@@ -66,6 +67,7 @@ class SetUp(_WithTheAggregator):
 class Train(_WithTheAggregator):
     #: The exchanges of the later stages.
     reserved: int
+    patience: int | None
 
     def run(self, site: Site, channel: Channel, done: Results) -> Results:
         learner, waits = done.learner, [0.0]
@@ -76,21 +78,28 @@ class Train(_WithTheAggregator):
             return reply
 
         take_turn = self.half.turns(learner)
-        mods = [partial(self._signing, site), *site.mods.update(learner), *learner.mods(), *site.mods.training, timed]
+        mods: list[Mod] = [partial(self._signing, site), *site.mods.update(learner), *learner.mods()]
+        validation = None
+        if self.patience and site.validation is not None:
+            mods.append(validation := Validation(learner, site.validation, self.patience))
+        mods += [*site.mods.training, timed]
         with suppress(NoExchangeError):
             for number in range(1, self.exchanges + 1):
                 if number > 1 and channel.must_stop(self.exchanges - number + 1, self.reserved):
-                    return done.noting(
+                    done = done.noting(
                         f"training stopped after {number - 1} of {self.exchanges} rounds, because void exchanges took "
                         "the others; allow more rounds"
                     )
+                    break
                 started = time.perf_counter()
                 reply = channel.exchange(TRAINING, self.aggregator, lambda send: take_turn(through(mods, send)))
                 _deliver(learner, reply)
+                if validation:
+                    validation.after_round(number, reply)
                 site.on_round(EndedRound(number, learner, time.perf_counter() - started, waits[-1], reply))
                 if reply.get("done") is True:
                     break
-        return done
+        return validation.results(done) if validation else done
 
 
 class Calibrate:
@@ -99,18 +108,21 @@ class Calibrate:
     aggregator, exchanges = "calibration", 1
 
     def run(self, site: Site, channel: Channel, done: Results) -> Results:
-        learner, rows = done.learner, site.train
+        learner, rows, earlier = done.learner, site.train, done.earlier
+        predictor, own = (earlier.predictor, earlier.personal) if earlier else (None, learner.personal_predictor())
 
         def turn(send: Send) -> Reply:
-            scores = score_histograms(learner.training_scores(), rows.labels)
+            scores = score_histograms(predictor.scores(rows) if predictor else learner.training_scores(), rows.labels)
             return through(site.mods.calibration, send)(
                 scores | {"n_samples": len(rows), "options": learner.calibration}
             )
 
         calibration = checked(Calibration, channel.exchange(CALIBRATION, self.aggregator, turn))
         name, leaks = learner.job.model_name, tuple(dict.fromkeys([*rows.leaks, *rows.task.known_leaks]))
-        model = Model(name, learner.predictor(), calibration, done.centres, channel.synthetic, rows.task, leaks)
-        if len(rows) and (own := learner.personal_predictor()):
+        model = Model(
+            name, predictor or learner.predictor(), calibration, done.centres, channel.synthetic, rows.task, leaks
+        )
+        if len(rows) and own:
             done = replace(done, personal=personal_model(model, own, rows, learner.calibration["max_slope"]))
         return replace(done, model=model)
 

@@ -52,6 +52,8 @@ class RunLog(TypedDict):
     set_aside: list[SetAside]
     failed_clinics: NotRequired[list[dict[str, str]]]
     weighting: str
+    #: With early stopping, the round whose model was kept.
+    best_round: int | None
     notes: list[str]
     #: What the simulator warned of before training.
     warnings: NotRequired[list[str]]
@@ -111,6 +113,8 @@ class History(TypedDict):
     seed: int
     options: dict[str, Any]
     course: list[Point]
+    #: With early stopping: for each `round`, the mean `loss` on the validation patients.
+    validation: list[dict[str, float]]
     #: By clinic, its weight in each round.
     weights: dict[str, list[float | None]]
 

@@ -77,9 +77,9 @@ def steady_weights(run: Findings) -> dict[str, float]:
 
 
 def steady_course(run: Findings) -> bool:
-    """Whether AUROC hardly moves over the rounds, as in a run of one round."""
+    """Whether there is no validation curve, and AUROC hardly moves over the rounds, as in a run of one round."""
     values = [point["auroc"] for point in run["course"] if point["auroc"] is not None]
-    return not values or max(values) - min(values) < _STEADY_AUROC
+    return not run["validation"] and (not values or max(values) - min(values) < _STEADY_AUROC)
 
 
 def adapted(axes: Any, run: Findings) -> None:
@@ -111,14 +111,30 @@ def roc(axes: Any, run: Findings) -> None:
     axes.legend(loc="lower right")
 
 
+def _validation(axes: Any, run: Findings) -> None:
+    curve = run["validation"]
+    axes.plot([point["round"] for point in curve], [point["loss"] for point in curve], marker=".", color=_BLUE)
+    axes.axvline(run["best_round"], color="grey", linestyle=":", label=f"kept: round {run['best_round']}")
+    axes.set(ylabel="loss on\nvalidation patients")
+    axes.tick_params(labelbottom=False)
+    axes.legend()
+
+
 def course(axes: Any, run: Findings) -> None:
+    if run["validation"]:
+        figure = axes.figure
+        figure.set_figheight(1.5 * figure.get_figheight())
+        axes.remove()
+        above, axes = figure.subplots(2, sharex=True)
+        _validation(above, run)
+        axes.axvline(run["best_round"], color="grey", linestyle=":")
     rounds, values = zip(*((point["round"], point["auroc"]) for point in run["course"]), strict=True)
     axes.plot(rounds, values, marker=".", label="federated", **LINES["federated"])
     for name, figures in (("local_mean", run["local_mean"]), ("pooled", run["pooled"])):
         if figures and figures["auroc"] is not None:
             axes.axhline(figures["auroc"], label=VERSIONS[name], **LINES[name])
     axes.autoscale_view()  # or a baseline may lie on the frame
-    axes.set(xlabel="round", ylabel="AUROC")
+    axes.set(xlabel="round", ylabel="AUROC on test rows")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend()
 

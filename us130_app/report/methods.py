@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from clients.run.stopping import VALIDATION_SHARE
 from us130_app.choices import ATTACKS, PARTITIONS
 from us130_app.evidence.findings import Findings
 from us130_app.report.answer import giveaway_warnings
@@ -40,6 +41,11 @@ def _training(run: Findings) -> list[str]:
     ]
     if options:
         sentences.append(f"Its options were {enumerated(options)}.")
+    if run["best_round"]:
+        sentences.append(
+            f"Each clinic set aside about {VALIDATION_SHARE:.0%} of its training patients for early stopping, "
+            f"which kept the model of round {run['best_round']}."
+        )
     privacy = run["privacy"]
     if privacy.get("secure"):
         sentences.append("Payloads were masked, so that the coordinator saw only sums.")

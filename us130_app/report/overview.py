@@ -45,7 +45,7 @@ def course(axes: Any, runs: Sequence[Findings]) -> None:
         lines += axes.plot(rounds, aurocs.mean(axis=0), label=labels[place], **style)
         if len(aurocs) > 1:
             axes.fill_between(rounds, aurocs.min(axis=0), aurocs.max(axis=0), color=colour, alpha=0.15, linewidth=0)
-    axes.set(xlabel="round", ylabel="AUROC")
+    axes.set(xlabel="round", ylabel="AUROC on test rows")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     columns = 3 if max(map(len, labels)) < 18 else 2 if max(map(len, labels)) < 30 else 1
     axes.figure.legend(lines, labels, loc="outside lower center", ncols=columns)

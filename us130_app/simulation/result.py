@@ -125,6 +125,7 @@ class Result:
             "set_aside": [{"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()],
             "failed_clinics": [{"clinic": name, "cause": cause} for name, cause in self.run.failures.items()],
             "weighting": self._training[-1]["weighting"],
+            "best_round": self.run.record.best_round,
             "notes": [
                 *dict.fromkeys(note for report in self._training for note in report["notes"]),
                 *remarks,
@@ -159,6 +160,7 @@ class Result:
             "seed": self.plan.seed,
             "options": self.plan.options | self.plan.aggregator.coordinators_options,
             "course": [{"round": number, "auroc": auroc} for number, auroc in self.course.items()],
+            "validation": self.run.record.validation_curve(),
             "weights": {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()},
         }
         return self._evidence.findings(self.metrics, history)

@@ -36,10 +36,16 @@ def _train(
 ) -> tuple[Run, Scored, dict[int, float]]:
     """The run, its model's risks for the test rows, and their AUROC by round."""
     checkpoints: dict[int, Predictor] = {}
-    every = -(-plan.rounds // _CHECKPOINTS)
+    # Early stopping may end the run at any round. So its checkpoints begin densely, and are thinned as they add up.
+    every = 1 if plan.spec.patience else -(-plan.rounds // _CHECKPOINTS)
 
     def observe(ended: EndedRound) -> None:
+        nonlocal every
         on_round(ended.round)
+        if ended.round > every * _CHECKPOINTS:
+            every *= 2
+            for number in [number for number in checkpoints if number % every]:
+                del checkpoints[number]
         if (ended.round % every == 0 or ended.reply.get("done")) and ended.round not in checkpoints:
             checkpoints[ended.round] = ended.learner.predictor()
 

@@ -182,6 +182,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             "notes": trained.notes,
             "attack": None,
             "weighting": printable(monitor.report.get("weighting"), 500),
+            "best_round": trained.record.best_round,
             "set_aside": monitor.set_aside(),
             "cost": {"rounds": len(monitor.course), "exchanges": self._settings().federated_rounds, "seconds": seconds},
             "privacy": account(plan, trained.record),
@@ -189,7 +190,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         place = self.resolve_local_output_path
         if plan.privacy.secure:
             return secure.after_training(place, trained, local, monitor, log)
-        return outputs.after_training(place, trained, local, monitor, log, monitor.history(plan))
+        return outputs.after_training(place, trained, local, monitor, log, monitor.history(plan, trained.record))
 
     def _local_baseline(self, plan: Plan, train: Cohort) -> Model | None:
         """After the federation, so that nobody waits for it; and its failure must not cost the global model."""

@@ -12,6 +12,7 @@ from aggregators.sdk import secure_count
 from clients.evaluation import evaluate
 from clients.model.model import Model
 from clients.run.plan import Plan
+from clients.run.record import Record
 from clients.stage import EndedRound
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.analysis import can_judge
@@ -62,8 +63,8 @@ class Monitor:
         # Rounded, since an exact rate would give the counts away.
         return round(float(self.held_out.labels.mean()), 2) if secure_count(len(self.held_out)) else None
 
-    def _figures(self, train: Array, held_out: Array, threshold: float) -> dict[Any, float | None]:
-        trained = self._evaluate(train, self.train, threshold)
+    def _figures(self, rows: Cohort, train: Array, held_out: Array, threshold: float) -> dict[Any, float | None]:
+        trained = self._evaluate(train, rows, threshold)
         validated = self._evaluate(held_out, self.held_out, threshold)
         return {name: trained.get(key) for name, key in _TRAINING.items()} | {
             name: validated.get(key) for name, key in _VALIDATION.items()
@@ -72,12 +73,13 @@ class Monitor:
     def after_round(self, ended: EndedRound) -> None:
         """Until the federation calibrates, each round's model is calibrated on this clinic's training rows."""
         predictor, options = ended.learner.predictor(), ended.learner.calibration
-        train = ended.learner.training_scores()
-        counts = scores.histograms(train, self.train.labels)
+        # With early stopping, the learner has only some of the training rows.
+        rows, train = ended.learner.cohort, ended.learner.training_scores()
+        counts = scores.histograms(train, rows.labels)
         slope, intercept = scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
         threshold = expit(slope * scores.best_cut(*counts) + intercept)
         held_out = predictor.scores(self.held_out)
-        figures = self._figures(expit(slope * train + intercept), expit(slope * held_out + intercept), threshold)
+        figures = self._figures(rows, expit(slope * train + intercept), expit(slope * held_out + intercept), threshold)
         costs = {
             MetricName.ROUND_SECONDS: ended.seconds,
             MetricName.COMM_SECONDS: ended.waited,
@@ -101,16 +103,22 @@ class Monitor:
     def finish(self, model: Model, local: Model | None) -> None:
         """The federation's calibrated model is the last point; the clinic's own stands at round 0, if rows allow."""
         final = self._figures(
-            model.probabilities(self.train), model.probabilities(self.held_out), model.calibration.threshold
+            self.train, model.probabilities(self.train), model.probabilities(self.held_out), model.calibration.threshold
         )
         self._send(final, len(self.course) + 1)
         if local is not None and can_judge(self.held_out):
             own = self._evaluate(local.probabilities(self.held_out), self.held_out, local.calibration.threshold)
             self._send({name.local(): own.get(key) for name, key in _VALIDATION.items()}, 0)
 
-    def history(self, plan: Plan) -> History:
+    def history(self, plan: Plan, record: Record) -> History:
         weights = {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {}
-        return {"seed": plan.seed, "options": plan.options, "course": self.course, "weights": weights}
+        return {
+            "seed": plan.seed,
+            "options": plan.options,
+            "course": self.course,
+            "validation": record.validation_curve(),
+            "weights": weights,
+        }
 
     def set_aside(self) -> list[SetAside]:
         return [{"clinic": self.client_id, "reason": why, "rounds": count} for why, count in self.rejections.items()]

@@ -130,10 +130,18 @@ class SVMLearner(LinearLearner):
     #: The squared hinge's score is about half the log-odds.
     calibration = {"max_slope": 2.5}
 
-    def slopes(self, scores: Array, labels: Array) -> Array:
-        shortfall = np.maximum(1 - np.where(labels, scores, -scores), 0)
+    def _shortfalls(self, scores: Array, labels: Array) -> tuple[Array, Array]:
+        """How far each row is inside the margin, and its class's weight, which is negative for an event."""
         # The classes are balanced by the task's usual rate, and not by a clinic's own rows. So all clinics minimize
         # the same loss, even one that has a single class.
         rate = self.cohort.task.usual_rate
-        slopes: Array = shortfall * np.where(labels, -1 / rate, 1 / (1 - rate))
+        return np.maximum(1 - np.where(labels, scores, -scores), 0), np.where(labels, -1 / rate, 1 / (1 - rate))
+
+    def slopes(self, scores: Array, labels: Array) -> Array:
+        slopes: Array = np.multiply(*self._shortfalls(scores, labels))
         return slopes
+
+    def row_losses(self, scores: Array, labels: Array) -> Array:
+        shortfalls, weights = self._shortfalls(scores, labels)
+        losses: Array = np.abs(weights) * shortfalls**2 / 2
+        return losses

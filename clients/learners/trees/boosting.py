@@ -235,5 +235,8 @@ class BoostingLearner(Learner):
     def predictor(self) -> Boosted:
         return self.client.model()
 
+    def lasting_predictor(self) -> Boosted | None:
+        return self.predictor() if self.client.trees else None
+
     def training_scores(self) -> Array:
         return self.client.scores
