@@ -190,6 +190,13 @@ def test_the_answer_follows_the_interval(ours, theirs, opening, dataset):
     assert text.count(". ") <= 1
 
 
+def test_runs_that_disagree_are_named_with_the_commonest_verdict_first(dataset):
+    test = dataset.cohort
+    runs = [findings(test, scored(test, signal, 0), scored(test, 1, 1)) for signal in (0.2, 2, 1.8)]
+    named = [run | {"aggregator": name} for run, name in zip(runs, "abc", strict=True)]
+    assert answer(named)["Better?"].startswith("Yes for b and c; no for a. ")
+
+
 def test_a_handful_of_test_rows_gives_no_verdict(dataset):
     test = dataset.cohort.take(slice(60))
     assert answer([findings(test, scored(test, 9, 0), scored(test, -9, 1))])["Better?"].startswith(

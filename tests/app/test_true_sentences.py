@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from clients import Category, Number, Task
 from clients.errors import InputError
-from us130_app import load, partition, simulate
+from us130_app import compare, load, partition, simulate
 from us130_app.report.analysis import Scored
 from us130_app.report.answer import answer
 from us130_app.report.verdicts import ends
@@ -80,6 +80,10 @@ def test_a_run_without_baselines_speaks_of_none(hospitals, tmp_path, no_plots):
     assert answer([result.findings])["Fairer?"] == "This cannot be told: there are no local models to compare with."
 
 
+def test_rows_without_patient_ids_are_not_counted_as_patients(result, tmp_path, no_plots):
+    assert "counted at each clinic" not in text_of(result, tmp_path)
+
+
 def test_a_plot_is_drawn_or_refused_with_its_one_cause(table):
     rows = table[:540]
 
@@ -112,6 +116,7 @@ def test_a_feature_that_gives_the_outcome_away_is_warned_of_whatever_the_task(ta
     assert warning in repr(told)
     assert warning in text_of(told, tmp_path).partition("Better?")[0]
     assert warning in told.methods()
+    assert warning in repr(compare(told.federation, rounds=1, baselines=False))
     assert "LEAK" not in repr(result)
 
 

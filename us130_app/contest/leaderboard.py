@@ -95,9 +95,9 @@ def about_the_test(board: Board) -> str:
     rows = board.test.cohort
     words = rows.task.words
     left_out = "".join(f" Left out {count:,} rows: {cause}." for cause, count in board.test.left_out.items())
+    whose = f" of {len(np.unique(rows.patients)):,} patients" if rows.task.patient else ""
     return (
-        f"Every entry predicts {words.question} for the same {len(rows):,} {words.row}s of "
-        f"{len(np.unique(rows.patients)):,} patients in {board.source}, "
+        f"Every entry predicts {words.question} for the same {len(rows):,} {words.row}s{whose} in {board.source}, "
         f"with {rows.labels.sum():,} {words.event}s.{left_out}"
     )
 

@@ -140,6 +140,7 @@ def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mappi
         "row": task.words.row,
         "rows": rows,
         "patients": patients.tolist(),
+        "knows_patients": task.patient is not None,
         "small": SMALL,
         "notable": NOTABLE,
         "variables": variables,

@@ -77,8 +77,8 @@ def _evaluation(run: Findings) -> list[str]:
         sentences.append("We report AUROC and the Brier score on all test rows.")
         if judged := sum(bool(own["federated"]["intervals"]["auroc"]) for own in run["by_clinic"].values()):
             sentences.append(
-                f"For the {counted(judged, 'clinic')} with test patients enough, we report them on the clinic's own "
-                "too, with observed over expected events."
+                "Where a clinic had test patients enough, we report them on its own too, with observed over expected "
+                f"events; that was so for {judged} of {counted(len(run['by_clinic']), 'clinic')}."
             )
         sentences.append(
             "Their 95% intervals are from a paired bootstrap over test patients; they leave out the variation of "

@@ -45,6 +45,11 @@ def course(axes: Any, runs: Sequence[Findings]) -> None:
         lines += axes.plot(rounds, aurocs.mean(axis=0), label=labels[place], **style)
         if len(aurocs) > 1:
             axes.fill_between(rounds, aurocs.min(axis=0), aurocs.max(axis=0), color=colour, alpha=0.15, linewidth=0)
+    # Until its first tree is whole, boosting has an AUROC of exactly one half, which would squeeze all else together.
+    courses = [[point["auroc"] or 0.0 for point in seed["course"]] for run in runs for seed in run["seeds"]]
+    shown = [auroc for own in courses for auroc in own if auroc != 0.5 or own[-1] == 0.5]
+    if margin := 0.05 * np.ptp(shown):
+        axes.set_ylim(min(shown) - margin, max(shown) + margin)
     axes.set(xlabel="round", ylabel="AUROC")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     columns = 3 if max(map(len, labels)) < 18 else 2 if max(map(len, labels)) < 30 else 1

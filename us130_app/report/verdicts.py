@@ -106,9 +106,6 @@ def yes_or_no(verdicts: Sequence[str], runs: Sequence[Metrics]) -> str:
     if len(names) == 1:
         of_all = {BETTER: ", in every run", WORSE: ", it is worse in every run", UNCLEAR: " in any run", TOO_FEW: ""}
         return words[verdicts[0]].capitalize() + (of_all[verdicts[0]] if len(runs) > 1 else "")
-    # The largest group needs no names.
-    commonest = max(reversed(names), key=lambda verdict: len(names[verdict]))
-    parts = [f"{words[verdict]} for {named(own, 'run')}" for verdict, own in names.items() if verdict != commonest]
-    others = names[commonest]
-    text = "; ".join([*parts, f"{words[commonest]} for {'the others' if len(others) > 1 else others[0]}"])
+    commonest_first = sorted(names, key=lambda verdict: -len(names[verdict]))
+    text = "; ".join(f"{words[verdict]} for {named(names[verdict], 'run')}" for verdict in commonest_first)
     return text[0].upper() + text[1:]
