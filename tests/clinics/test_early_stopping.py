@@ -18,7 +18,7 @@ from us130_app import compare, load, partition, simulate
 from us130_app.runtime.federate import Fault, federate
 
 NAMES = [f"x{number}" for number in range(4)]
-TASK = Task([Number(name, 0, 1) for name in NAMES], "ill", patient="id", site="ward", split="part")
+TASK = Task([Number(name) for name in NAMES], "ill", patient="id", site="ward", split="part")
 #: How far `Overshoots` leans on x0, whose true coefficient is 1, after each round.
 SLOPES = [0.2, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
 
@@ -127,7 +127,7 @@ def test_the_test_rows_outcomes_change_nothing(wards, tmp_path):
     assert [axes.get_ylabel() for axes in one.plot().axes] == ["loss on\nvalidation patients", "AUROC on test rows"]
 
 
-@pytest.mark.parametrize("forged", [{"change": 1e9}, {"loss": float("nan")}, {"patience": 1}, {"rows": "many"}])
+@pytest.mark.parametrize("forged", [{"change": 1e9}, {"loss": -1.0}, {"patience": 1}, {"rows": "many"}])
 def test_one_liar_does_not_stop_a_robust_run(wards, forged):
     def lie(message, send):
         return send(message | ({EARLY_STOPPING: message[EARLY_STOPPING] | forged} if EARLY_STOPPING in message else {}))
