@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from us130_app.runtime.local import run_local
     from us130_app.simulation.comparing import compare
     from us130_app.simulation.study import simulate
+    from us130_app.simulation.tuning import tune
     from us130_app.tool.serving import serve
 
-__all__ = ["compare", "load", "partition", "run_local", "serve", "simulate"]
+__all__ = ["compare", "load", "partition", "run_local", "serve", "simulate", "tune"]
 _HOMES = {
     "compare": "simulation.comparing",
     "load": "data.dataset",
@@ -19,6 +20,7 @@ _HOMES = {
     "run_local": "runtime.local",
     "simulate": "simulation.study",
     "serve": "tool.serving",
+    "tune": "simulation.tuning",
 }
 
 

@@ -147,6 +147,32 @@ def compare(
 
 
 @app.command()
+@_with_settings
+def tune(
+    model: Annotated[str, Option(help="A name from `us130 list`, or module:attribute.")] = "logistic",
+    aggregator: Annotated[str | None, Option(metavar="NAME", help="The same. [default: the model's own]")] = None,
+    option: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B,C", help="The values to try, such as l2=3,30,300 or client.lr=0.1,0.3. Repeatable."),
+    ] = None,
+    rounds: Annotated[str | None, Option(metavar="A,B", help="The rounds to try. [default: the model's own]")] = None,
+    folds: Annotated[int, Option(metavar="K", help="Into how many folds the training rows are cut.")] = 4,
+    data: Data = None,
+    task: TaskOption = None,
+    test_data: Annotated[
+        str | None, Option(metavar="PATH", help="The test rows for the printed `run`. All of --data is then tuned on.")
+    ] = None,
+    clinics: Clinics = None,
+    partition: Partition = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Gets tuning.csv. [default: a new folder in runs/]")] = None,
+    **settings: Any,
+) -> None:
+    """Try settings on folds of the training rows. It never reads a test row."""
+    scenario = _scenario(data, test_data, clinics, partition, task)
+    _module("tuning").tune(scenario, task, model, aggregator, option or [], rounds, folds, out, **settings)
+
+
+@app.command()
 def predict(
     model: Annotated[Path, Option(metavar="DIR", help="The folder that `run` wrote.")],
     data: Annotated[str, Option(metavar="PATH", help="Rows to score; they need no outcome.")],

@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 #: Starting a process takes a few seconds, in which fewer rows than this are trained on.
 _MIN_ROWS = 10_000
+#: But even on a small table a run takes a tenth of a second, so this many runs outlast that start.
+_MANY_RUNS = 40
 #: What a process takes with torch loaded, and for each number of a design matrix that it trains on.
 _BYTES_A_PROCESS, _BYTES_A_NUMBER = 500e6, 10
 #: Each process needs a design matrix of its own. Past this many numbers, that would double a command's memory.
@@ -111,9 +113,9 @@ class Workers:
         self._cleanup = ExitStack()
 
     @classmethod
-    def for_table(cls, rows: int, columns: int, preload: str = __name__) -> Self:
+    def for_table(cls, rows: int, columns: int, preload: str = __name__, runs: int = 1) -> Self:
         """A process for each further core, as far as half of the free memory allows."""
-        if rows < _MIN_ROWS or rows * columns > _MAX_NUMBERS:
+        if (rows < _MIN_ROWS and runs < _MANY_RUNS) or rows * columns > _MAX_NUMBERS:
             return cls()
         each = _BYTES_A_PROCESS + _BYTES_A_NUMBER * rows * columns
         return cls(min(cores() - 1, int(psutil.virtual_memory().available / 2 / each)), preload)

@@ -1,0 +1,165 @@
+"""`us130_app.tune`: each setting of a grid, scored on folds of the training rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from aggregators.kernels.devices import Array
+from clients.errors import InputError, RunError
+from clients.evaluation import Ranking
+from clients.run.plan import Plan
+from clients.run.settings import listing_settings
+from clients.run.spec import RunSpec
+from clients.tasks.cohort import Cohort
+from clients.tasks.derivation import leak_warning
+from us130_app.data.folds import deal_folds
+from us130_app.data.giveaways import giveaways
+from us130_app.data.partitions import Federation
+from us130_app.evidence.analysis import can_judge
+from us130_app.evidence.standings import standings
+from us130_app.report.tuning import Trial
+from us130_app.runtime.federate import Run, federate
+from us130_app.simulation.baselines import Progress, quietly
+from us130_app.simulation.grid import Grid, cause_of
+from us130_app.simulation.tuned import Tuning
+from us130_app.simulation.workers import Ticket, Workers
+
+#: The risks of one fold's rows, and what went amiss in the run that gave them.
+_Scored = tuple[Array, list[str]]
+
+
+def _mishaps(run: Run, readable: Mapping[str, Cohort]) -> list[str]:
+    """A run may end with a model that some clinics had no part in. Its AUROC alone would not show that."""
+    lines = (line for exchange in run.exchanges for line in exchange["report"]["clients"])
+    set_aside = {line["client_id"]: line["reason"] for line in lines if line["reason"]}
+    return [
+        *(f"{name} dropped out: {cause}" for name, cause in run.failures.items() if name in readable),
+        *(f"{name} was set aside: {why}" for name, why in set_aside.items() if name not in run.failures),
+        *run.notes,
+    ]
+
+
+def _score_fold(clinics: Mapping[str, Cohort | InputError], inside: Mapping[str, Array], plan: Plan) -> _Scored:
+    """Trains on the rows outside one fold, and scores those `inside` it, clinic after clinic."""
+    readable = {name: rows for name, rows in clinics.items() if isinstance(rows, Cohort)}
+    outside = {name: rows.take(~inside[name]) for name, rows in readable.items()}
+    training = {name: rows or InputError("all its patients are in one fold") for name, rows in outside.items()}
+    run = federate({**clinics, **training}, plan)
+    risks = run.model.probabilities(Cohort.joined([rows.take(inside[name]) for name, rows in readable.items()]))
+    if not np.isfinite(risks).all():
+        raise RunError("some of its risks are not numbers")
+    return risks, _mishaps(run, readable)
+
+
+@dataclass(frozen=True)
+class Search:
+    """A grid, and the rows that it is tried on. It has no test rows, so nothing here can depend on one."""
+
+    grid: Grid
+    clinics: dict[str, Cohort | InputError]
+    #: All clinics' rows, and for each clinic the fold of each of its own.
+    rows: Cohort
+    folds: dict[str, Array]
+
+    @classmethod
+    def of(cls, grid: Grid, federation: Federation) -> "Search":
+        readable = federation.readable
+        if not can_judge(rows := Cohort.joined(list(readable.values()))):
+            raise InputError(
+                f"{len(rows):,} training rows are too few to tell settings apart, so the best would be luck: that "
+                "takes 100 rows of at least 20 patients, with 10 rows of each outcome; keep the default settings"
+            )
+        candidates, refusals = list(grid.candidates), []
+        for place, plan in grid.plans.items():
+            try:
+                plan.require_clinics(len(readable), len(federation.clinics))
+            except InputError as error:
+                candidates[place] = replace(candidates[place], plan=str(error))
+                refusals.append(error)
+        if len(refusals) == len(grid.plans):
+            raise refusals[0]
+        folds = deal_folds(readable, grid.folds, grid.spec.seed)
+        return cls(replace(grid, candidates=candidates), federation.clinics, rows, folds)
+
+    @property
+    def runs(self) -> int:
+        return len(self.grid.plans) * self.grid.folds
+
+    def run(self, progress: Progress) -> Tuning:
+        trials, risks = self._trials(progress)
+        if not risks:
+            raise RunError(f"every setting failed; the first, because {trials[0].failure}")
+        # With one finished setting there is no rival, and so no standing.
+        stand = standings([{0: own} for own in risks.values()], [None] * len(risks), self.rows)
+        for (place, own), standing in zip(risks.items(), stand, strict=True):
+            auroc, auprc, brier = Ranking(own, self.rows.labels).figures()
+            gap = standing["versus_best"] if standing else None
+            trials[place] = replace(trials[place], auroc=auroc, auprc=auprc, brier=brier, versus_best=gap)
+        leaks = [f"POSSIBLE LEAK: {sentence}" for sentence in giveaways(self.rows)]
+        leaks += [leak_warning(self.rows.leaks)] if self.rows.leaks else []
+        return Tuning(self.grid, trials, len(self.rows), self.rows.synthetic, leaks)
+
+    def _trials(self, progress: Progress) -> tuple[list[Trial], dict[int, Array]]:
+        """Each setting, as yet without figures; and by their place, the out-of-fold risks of those that finished."""
+        grid, fold_of_row = self.grid, np.concatenate(list(self.folds.values()))
+        inside = [{name: own == fold for name, own in self.folds.items()} for fold in range(grid.folds)]
+        trials = [Trial(one.values, one.plan if isinstance(one.plan, str) else None) for one in grid.candidates]
+        risks: dict[int, Array] = {}
+        with Workers.for_table(len(self.rows), len(self.rows.task.column_names), __name__, self.runs) as workers:
+            jobs: dict[int, list[Ticket[_Scored]]] = {
+                place: [workers.add(partial(_score_fold, self.clinics, rows, plan)) for rows in inside]
+                for place, plan in grid.plans.items()
+            }
+            for earlier, (place, plan) in enumerate(grid.plans.items()):
+                own, notes = np.empty(len(self.rows)), []
+                try:
+                    for fold, job in enumerate(jobs.pop(place)):
+                        progress(f"tuning {plan.model.name}", earlier * grid.folds + fold, self.runs)
+                        own[fold_of_row == fold], mishaps = workers.result(job)
+                        notes += mishaps
+                except Exception as error:  # a team's code may raise anything, and must not cost the other settings
+                    trials[place] = replace(trials[place], failure=cause_of(error))
+                else:
+                    trials[place], risks[place] = replace(trials[place], note=notes[0] if notes else ""), own
+            progress(f"tuning {plan.model.name}", self.runs, self.runs)
+        return trials, risks
+
+
+@listing_settings
+def tune(
+    clinics: Federation,
+    model: Any = "logistic",
+    aggregator: Any = None,
+    *,
+    grid: Mapping[str, Any],
+    options: Mapping[str, Any] | None = None,
+    folds: int = 4,
+    **settings: Any,
+) -> Tuning:
+    """Try every combination of the listed values on folds of the training rows. No test row plays a part.
+
+    Args:
+        clinics: What `partition` gives.
+        model: As for `simulate`.
+        aggregator: As for `simulate`.
+        grid: The values to try, by option, such as `{"lr": [0.01, 0.1], "client.l2": [3, 30]}`. It may have "rounds".
+        options: Those that every setting has.
+        folds: Each setting is trained this many times, each time without one fold, whose rows it then scores.
+        **settings: The run's settings.
+
+    >>> from us130_app import load, partition, simulate
+    >>> clinics = partition(load("synthetic", rows=1500), 2)
+    >>> tuning = tune(clinics, "logistic-exact", grid={"l2": [0.01, 30]}, folds=2)
+    >>> tuning.best
+    {'l2': 30}
+    >>> result = simulate(clinics, **tuning.arguments, baselines=False)
+    """
+    if not isinstance(clinics, Federation):
+        raise InputError("tune takes clinics; call us130_app.partition(us130_app.load()) first")
+    if isinstance(settings.get("rounds"), list | tuple | range):
+        raise InputError('rounds: to try several, list them in the grid, as in grid={"rounds": [5, 20]}')
+    spec = RunSpec(model=model, aggregator=aggregator, options=options, **settings)
+    return Search.of(Grid.of(spec, grid, folds, clinics.dataset.task), clinics).run(quietly)
