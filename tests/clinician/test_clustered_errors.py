@@ -51,7 +51,7 @@ def fit(parts, **options):
 
 @pytest.mark.parametrize("scheme", ["size-skew", "label-skew", "round-robin"])
 def test_they_equal_statsmodels_with_a_patient_counted_once_at_each_clinic(table, scheme, monkeypatch):
-    monkeypatch.setattr("clients.learners.linear.exact._ROWS_AT_ONCE", 100)
+    monkeypatch.setattr("clients.learners.linear.newton_sums._PATIENTS_AT_ONCE", 100)
     clinics = partition(table, 3, scheme)
     rows = Cohort.joined(parts := list(clinics.readable.values()))
     groups = rows.patients

@@ -1,14 +1,12 @@
 """Exact logistic regression: the pooled fit, with standard errors clustered by patient."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
 from pydantic import BeforeValidator, Field
-from scipy.sparse import csr_array
-from scipy.special import expit, ndtri
+from scipy.special import ndtri
 
 from aggregators import pack
 from aggregators.errors import PayloadError
@@ -18,11 +16,11 @@ from aggregators.payloads.fields import NonNegative, Real
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
 from clients.learners.linear.averaged import Linear
+from clients.learners.linear.newton_sums import NewtonSums
 from clients.messages import Message, Reply, checked
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 
-_ROWS_AT_ONCE = 4096
 #: The penalty shrinks a coefficient that is independent of the others by the share l2 x SE^2.
 #: Above this share, its odds ratio gets a note.
 _NOTABLE_SHRINKAGE = 0.1
@@ -43,42 +41,12 @@ def newton_statistics(
     >>> payload["n_samples"], round(payload["loss"], 3)
     (2, 1.386)
     """
-    message = _statistics(features, labels, coefficients)
-    if patients is not None:
-        if np.shape(patients) != (len(labels),):
-            raise InputError(f"patients: give one id for each of the {len(labels)} rows")
-        message["patient_products"] = _patient_products(features, labels, coefficients, patients)
-    payload: dict[str, Any] = pack(message)
+    if patients is not None and np.shape(patients) != (len(labels),):
+        raise InputError(f"patients: give one id for each of the {len(labels)} rows")
+    if np.shape(features) != (len(labels), len(coefficients) - 1):
+        raise InputError("features: give a row for each label, and a column for each coefficient after the intercept")
+    payload: dict[str, Any] = pack(NewtonSums(features, labels, patients).at(coefficients))
     return payload
-
-
-def _statistics(features: Array, labels: Array, coefficients: Array) -> Message:
-    size = len(coefficients)
-    gradient, hessian, loss = np.zeros(size), np.zeros((size, size)), 0.0
-    for start in range(0, len(labels), _ROWS_AT_ONCE):
-        outcomes = np.asarray(labels[start : start + _ROWS_AT_ONCE], dtype=np.float64)
-        rows = np.column_stack([np.ones(len(outcomes)), features[start : start + _ROWS_AT_ONCE]])
-        scores = rows @ coefficients
-        gradient += (outcomes - expit(scores)) @ rows
-        loss += float(np.logaddexp(0, np.where(outcomes, -scores, scores)).sum())
-        rows *= np.sqrt(expit(scores) * expit(-scores))[:, None]
-        hessian += rows.T @ rows
-    return {"n_samples": len(labels), "gradient": gradient, "hessian": hessian, "loss": loss}
-
-
-def _patient_products(features: Array, labels: Array, coefficients: Array, patients: Array) -> Array:
-    """The sum over patients of u u', where u is the sum of x (y - p) over one patient's rows."""
-    features, labels = np.asarray(features), np.asarray(labels, dtype=np.float64)
-    patient = pd.factorize(np.asarray(patients), use_na_sentinel=False)[0]
-    order, starts = patient.argsort(kind="stable"), np.append(0, np.bincount(patient).cumsum())
-    products = np.zeros((len(coefficients),) * 2)
-    for first, last in pairwise([*range(0, len(starts) - 1, _ROWS_AT_ONCE), len(starts) - 1]):
-        own = order[starts[first] : starts[last]]
-        rows = np.column_stack([np.ones(len(own)), features[own]])
-        residuals = labels[own] - expit(rows @ coefficients)
-        by_patient = csr_array((residuals, np.arange(len(own)), starts[first : last + 1] - starts[first])) @ rows
-        products += by_patient.T @ by_patient
-    return products
 
 
 def _zero_for_null(value: Any) -> Any:
@@ -192,8 +160,9 @@ class ExactLearner(Learner):
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
-        self.features = cohort.design()
-        self.size = 1 + self.features.shape[1]
+        # No clinic knows which round will be the last, so each round sends what the clustered errors need.
+        self.sums = NewtonSums(cohort.design(), cohort.labels, cohort.patients)
+        self.size = 1 + len(cohort.task.column_names)
         self.last = checked(
             _Reply, {"coefficients": [0] * self.size, "standard_errors": [0] * self.size, "unsettled": []}
         )
@@ -205,9 +174,7 @@ class ExactLearner(Learner):
             raise InputError("option intercept: our model always has one; leave the option out")
 
     def payload(self) -> Message:
-        # No clinic knows which round will be the last, so each round sends what the clustered errors need.
-        at = (self.features, self.cohort.labels, self.last.coefficients)
-        return _statistics(*at) | {"patient_products": _patient_products(*at, self.cohort.patients)}
+        return self.sums.at(self.last.coefficients)
 
     def receive(self, reply: Reply) -> None:
         self.last = checked(_Reply, reply)
