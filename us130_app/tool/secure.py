@@ -31,7 +31,7 @@ def _on_own_patients(run: Metrics, clinic: str) -> str:
         return f"{text}. There is no local model to compare it with."
     return (
         f"{text}, and the local one of {versions['local']['auroc']:{style}}. "
-        f"The verdict on the global model: {judge(gain)} ({with_interval(gain, '+z' + style)})."
+        f"The verdict on the global model: {judge(gain)} ({with_interval(gain, '+' + style)})."
     )
 
 
