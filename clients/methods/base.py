@@ -1,10 +1,12 @@
 """A method of federated learning: what the coordinator does and what each clinic does, in one value."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import aggregators
+from aggregators.errors import defined_at
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.messages import Message, Reply
@@ -39,8 +41,14 @@ class Method:
     keep_local: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.client is not None and not callable(self.client):
-            raise InputError("client: give a function of one argument, such as lambda local: local.send(local.train())")
+        try:
+            if self.client is not None:
+                inspect.signature(self.client).bind("local")
+        except (TypeError, ValueError):
+            raise InputError(
+                "client: give a function of one argument, such as lambda local: local.send(local.train())"
+                + defined_at(self.client)
+            ) from None
         patterns = [self.keep_local] if isinstance(self.keep_local, str) else self.keep_local
         if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
             raise InputError('keep_local: give a list of tensors\' names or patterns, such as ["*.norm.*"]')

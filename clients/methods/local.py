@@ -36,8 +36,9 @@ class Local:
         #: Integer tensors, such as BatchNorm's count of batches, are in no vector. They are sent as training left them.
         self._counters = {name: values for name, values in learner.standstill().items() if name not in self._shapes}
         self._training = False
-        #: The global model that the round starts from.
+        #: The global model that the round starts from. It is read-only, since `update = mine - start` relies on it.
         self.start = self._flat(learner.model)
+        self.start.flags.writeable = False
         #: The round, from 1.
         self.round = learner.rounds_done + 1
         #: How many steps `train` takes; once it has been called, how many it took.

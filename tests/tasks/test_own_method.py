@@ -173,6 +173,7 @@ SLIPS = {
     "called inside": lambda local: local.train(gradient=lambda weights: local.train()),
     "steps must be a whole number": lambda local: local.train(steps=2.5),
     "local.options has no k": lambda local: local.options["k"],
+    "read-only": lambda local: local.start.fill(0),
     "is complex": lambda local: local.send(local.start * 1j),
 }
 
