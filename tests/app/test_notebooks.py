@@ -9,7 +9,12 @@ import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
-NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+
+def number(path):
+    return path.name.split("_")[0]
+
+
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"), key=lambda path: int(number(path)))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 #: GitHub and JupyterLab render Markdown inside `<details>` only after an empty line.
@@ -29,12 +34,13 @@ os.chdir({folder!r})
 
 #: The solutions train many models, and two rounds of each are enough to show that their code runs.
 FEW_ROUNDS = """
-def shorten_training():
+def shorten_training(name):
     import unittest.mock, us130_app
-    simulate = us130_app.simulate
-    unittest.mock.patch("us130_app.simulate", lambda *given, **named: simulate(*given, **named | {"rounds": 2})).start()
+    train = getattr(us130_app, name)
+    unittest.mock.patch(f"us130_app.{name}", lambda *given, **named: train(*given, **named | {"rounds": 2})).start()
 
-shorten_training()
+shorten_training("simulate")
+shorten_training("compare")
 """
 
 #: By notebook, what its text says of its cells, as expressions in their variables. `auroc` is of a result.
@@ -70,6 +76,13 @@ CLAIMS = {
         'found["the total"] == 0',
         "np.abs(secure_coefficients - coefficients).max() < 1e-6",
     ],
+    "9": [
+        "[round(age) for age in toy.values()] == [68, 60]",
+        "sent == {name: round(len(rows) ** 0.5) for name, rows in clinics.readable.items()}",
+        'comparison.differences()["verdict"].tolist() == ["no clear difference"] * 2',
+        "by_seed.shape == (3, 3) and by_seed.stack().is_unique",
+        """'default: FEDNOVA' in (folder / "nova-tool/app.yml").read_text()""",
+    ],
 }
 #: The same for the solutions, as far as it shows in two rounds on few rows.
 SOLUTION_CLAIMS = {
@@ -80,6 +93,7 @@ SOLUTION_CLAIMS = {
         'defended.weights()[defended.metrics["attack"]["clinics"]].eq(0).all().all()',
         "auroc(defended) > auroc(beaten) + 0.05",
     ],
+    "9": ['rematch.differences()["verdict"].item() != "better"'],
 }
 
 
@@ -140,11 +154,11 @@ def test_a_notebook_is_stored_clean_runs_quietly_and_shows_what_its_text_says(pa
     run_cells([new_code_cell(AFRESH.format(folder=str(tmp_path)))])
     outputs = run_cells(cells)
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    run_cells([checks(CLAIMS[path.name[0]]), new_code_cell(FEW_ROUNDS)])
+    run_cells([checks(CLAIMS[number(path)]), new_code_cell(FEW_ROUNDS)])
     for solution in filter(None, (SOLUTION.fullmatch(cell.source) for cell in cells)):
         shown = run_cells([new_code_cell(solution[1])])
         assert shown, "a solution must show something"
         outputs += shown
-    run_cells([checks(SOLUTION_CLAIMS.get(path.name[0], []))])
+    run_cells([checks(SOLUTION_CLAIMS.get(number(path), []))])
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     assert list(tmp_path.iterdir()) == []
