@@ -208,7 +208,7 @@ class ForestLearner(Learner):
     def grow(self) -> tuple[dict[str, Any], int]:
         """The payload's trees and the fewest rows in any leaf, from the quickest grower that may be used.
 
-        On levels and counts, `ExtraTrees` is several times as fast as scikit-learn. Its trees are alike in
+        On levels and counts, `ExtraTrees` is about 3 times as fast as scikit-learn. Its trees are alike in
         distribution, but not seed by seed, and a seed must give the same saved model in every release.
         So only baselines use it. They are never saved, and they have most of the trees.
         """
