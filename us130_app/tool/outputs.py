@@ -18,7 +18,7 @@ from us130_app.evidence import analysis
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence
 from us130_app.evidence.findings import Drivers, History, Metrics, RunLog
-from us130_app.report.answer import SYNTHETIC_NOTICE, answer
+from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
 from us130_app.report.page import render, render_prediction
 from us130_app.report.who_gains import chance_warning
 from us130_app.tool import withholding
@@ -133,7 +133,7 @@ def after_training(
     answers = answer([run])
     rejected = sum(item["rounds"] for item in run["set_aside"])
     answers["More stable?"] = f"This clinic's payload was set aside in {rejected} of {run['cost']['rounds']} rounds."
-    lines = opening(trained, run)
+    lines = [*opening(trained, run), *giveaway_warnings(run)]
     lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
     advice, kept = adapted(trained, clinic, evidence.shifts[clinic])
     predictions = model.predict(held_out).assign(adapted_probability=evidence.adapted(clinic).probabilities(held_out))

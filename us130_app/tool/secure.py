@@ -12,7 +12,7 @@ from us130_app.evidence import analysis
 from us130_app.evidence.findings import Metrics, RunLog
 from us130_app.report import privacy
 from us130_app.report.sheets import render_sheet
-from us130_app.report.verdicts import judge, with_interval
+from us130_app.report.verdicts import judge
 from us130_app.tool import outputs, withholding
 from us130_app.tool.config import ToolOutput
 from us130_app.tool.monitor import Monitor
@@ -29,9 +29,11 @@ def _on_own_patients(run: Metrics, clinic: str) -> str:
     text = f"On this clinic's held-out patients, the global model has an AUROC of {auroc['value']:{style}}"
     if not (gain := versions["federated"]["against_local"]["auroc"]):
         return f"{text}. There is no local model to compare it with."
+    # The report's own wording adds decimals to an end near zero, and those must not leave the clinic.
+    value, low, high = (f"{end:+z{style}}" for end in (gain["value"], gain["low"], gain["high"]))
     return (
         f"{text}, and the local one of {versions['local']['auroc']:{style}}. "
-        f"The verdict on the global model: {judge(gain)} ({with_interval(gain, '+' + style)})."
+        f"The verdict on the global model: {judge(gain)} ({value}, 95% interval {low} to {high})."
     )
 
 
