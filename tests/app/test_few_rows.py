@@ -57,11 +57,12 @@ def test_in_the_tools_outputs(model, eight, tmp_path):
         "cost": {"rounds": 1, "exchanges": 4, "seconds": 1.0},
         "attack": None,
         "weighting": "",
+        "best_round": None,
         "set_aside": [],
         "notes": [],
         "privacy": account(plan, trained.record),
     }
-    history = {"seed": 0, "options": {}, "course": [{"round": 1, "auroc": 0.8}], "weights": {}}
+    history = {"seed": 0, "options": {}, "course": [{"round": 1, "auroc": 0.8}], "validation": [], "weights": {}}
     output = outputs.after_training(tmp_path.joinpath, trained, model, Monitor(print, "a", rows, rows), log, history)
     # The odds ratios come from the training rows, so they stay.
     for shown in (output.report, output.explanation.read_text().partition("The clearest odds ratios")[0]):

@@ -17,7 +17,7 @@ from clients.learners.base import Learner
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
 from tests.helpers import plan_for
-from us130_app.simulation import baselines, study, workers
+from us130_app.simulation import baselines, training, workers
 from us130_app.simulation.baselines import PendingBaselines, quietly
 from us130_app.simulation.study import Study
 from us130_app.simulation.workers import Workers
@@ -52,7 +52,7 @@ def unequal(dataset):
 )
 def test_a_worker_trains_the_same_models(pool, unequal, model, settings, monkeypatch):
     here = us130_app.simulate(unequal, model, **settings)
-    for module in (study, baselines):
+    for module in (training, baselines):
         monkeypatch.setattr(module, "federate", lambda *arguments: pytest.fail("it was trained in this process"))
     plan = plan_for(model, **{name: value for name, value in settings.items() if name != "attack"})
     finish = Study.of(unequal, plan, None, settings.get("attack")).start(pool, quietly)

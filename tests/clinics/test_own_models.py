@@ -19,7 +19,7 @@ from clients.methods.fedoui import oui
 from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.runtime.federate import federate
-from us130_app.simulation import baselines, study
+from us130_app.simulation import baselines, training
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning", "ignore:.*weight_norm. is deprecated"
@@ -211,14 +211,14 @@ def test_buffer_names_are_the_float_buffers_that_are_sent():
     ("model", "options"), [(RandomForestClassifier(3, min_samples_leaf=20), {}), ("forest", {"client.trees": 3})]
 )
 def test_the_pooled_forest_has_as_many_trees_as_the_federation(model, options, dataset, monkeypatch):
-    sizes, federate_itself = [], study.federate
+    sizes, federate_itself = [], training.federate
 
     def counting(*arguments):
         run = federate_itself(*arguments)
         sizes.append(len(run.model.predictor.forest))
         return run
 
-    for module in (study, baselines):
+    for module in (training, baselines):
         monkeypatch.setattr(module, "federate", counting)
     simulate(partition(dataset, 2), model, options=options)
     assert sizes == [6, 6, 3, 3]

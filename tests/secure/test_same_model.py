@@ -166,7 +166,7 @@ class Peeking(SumAggregator):
     ],
 )
 def test_what_cannot_work_is_refused_before_training(unequal, monkeypatch, model, aggregator, options, reason):
-    monkeypatch.setattr("us130_app.simulation.study.federate", None)
+    monkeypatch.setattr("us130_app.simulation.training.federate", None)
     with pytest.raises(InputError, match=reason):
         simulate(unequal, model, aggregator, options=options, secure=True)
 

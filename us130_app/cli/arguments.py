@@ -50,6 +50,10 @@ Options = Annotated[
 ]
 Attackers = Annotated[int | None, Option(min=0, help="Make the first N clinics faulty.")]
 Attack = Annotated[str | None, Option(help=f"Their fault: {', '.join(ATTACKS)}.")]
+Folds = Annotated[
+    int | None,
+    Option(metavar="K", help="Score every patient once, out of fold, and train the saved model on all rows."),
+]
 LeaveOneOut = Annotated[
     bool, Option("--leave-one-out", help="Also train without each clinic, to see what a newcomer would get.")
 ]
@@ -63,9 +67,9 @@ def _module(name: str) -> Any:
 
 
 def _scenario(
-    data: str | None, test_data: str | None, clinics: int | None, scheme: str | None, task: str | None
+    data: str | None, test: str | None, clinics: int | None, scheme: str | None, task: str | None, **more: Any
 ) -> Any:
-    return _module("scenario").Scenario(data, test_data, clinics, scheme, _module("code").chosen_task(task))
+    return _module("scenario").Scenario(data, test, clinics, scheme, _module("code").chosen_task(task), **more)
 
 
 def _flag(name: str, setting: Setting) -> Any:
@@ -97,11 +101,12 @@ def run(
     attack: Attack = None,
     baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
     leave_one_out: LeaveOneOut = False,
+    folds: Folds = None,
     out: Out = None,
     **settings: Any,
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
-    scenario = _scenario(data, test_data, clinics, partition, task)
+    scenario = _scenario(data, test_data, clinics, partition, task, folds=folds)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
     _module("running").run(
         scenario, model, aggregator, options, attackers, attack, baselines, leave_one_out, out, **settings
@@ -136,11 +141,12 @@ def compare(
         Option("--attack", "--attacks", metavar="A,B", help=f"Their faults, each in turn: none, {', '.join(ATTACKS)}."),
     ] = None,
     leave_one_out: LeaveOneOut = False,
+    folds: Folds = None,
     out: Out = None,
     **settings: Any,
 ) -> None:
     """Which model is best, and is the global model better? Answers in one HTML report."""
-    scenario = _scenario(data, test_data, clinics, partition, task)
+    scenario = _scenario(data, test_data, clinics, partition, task, folds=folds)
     _module("comparing").compare(
         scenario, models, aggregators, option or [], seeds, attackers, attacks, leave_one_out, out, **settings
     )

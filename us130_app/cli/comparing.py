@@ -14,6 +14,7 @@ from us130_app.cli.terminal import progress, say, table
 from us130_app.evidence.findings import Findings
 from us130_app.report import best
 from us130_app.report.answer import answer
+from us130_app.report.rows import folds_of
 from us130_app.report.verdicts import UNCLEAR, ends, judge, title
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.comparison import Lineup
@@ -38,12 +39,16 @@ def _show(comparison: Comparison) -> None:
         say(f"{best.QUESTION} {answers.pop(best.QUESTION)}")
     means = comparison.table().groupby(["model", "aggregator", "attack"], sort=False)
     aurocs = means[["local_auroc", "auroc", "pooled_auroc"]].mean().to_numpy().tolist()
-    header = ["AUROC", "local (mean)", "federated", "pooled"]
+    header = ["AUROC out of fold" if folds_of(runs[0]) else "AUROC", "local (mean)", "federated", "pooled"]
     lines = [[title(run), *own] for run, own in zip(runs, aurocs, strict=True)]
     if len(ranked := best.ranked(runs)) > 1:
         header.append(f"less the {'best' if has_rivals else 'first'} (95% interval)")
         for line, run in zip(lines, runs, strict=True):
             line.append(_versus(run, ranked[0][0], has_rivals))
+    if "on_test_rows" in runs[0]:
+        header.append("federated, on test rows")
+        for line, auroc in zip(lines, means["test_auroc"].mean(), strict=True):
+            line.append(auroc)
     table(header, lines)
     say(*best.caveats(runs))
     if not runs[0]["too_few_rows"]:

@@ -7,7 +7,9 @@ from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.cli.terminal import say
 from us130_app.data.dataset import load
+from us130_app.data.folds import check_folds
 from us130_app.data.partitions import Federation, partition
+from us130_app.report.verdicts import counted
 
 
 @dataclass(frozen=True)
@@ -17,21 +19,28 @@ class Scenario:
     clinics: int | None
     scheme: str | None
     task: Task = US130
+    folds: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.folds is not None:
+            check_folds(self.folds)  # before the data is read
 
     def reader(self) -> Callable[[int], Federation]:
         """Reads the files once, and gives the federation for any seed."""
         dataset = load(self.data, task=self.task)
         test = load(self.test_data, task=self.task) if self.test_data else None
-        return lambda seed: partition(dataset, self.clinics, self.scheme, seed=seed, test=test)
+        return lambda seed: partition(dataset, self.clinics, self.scheme, seed=seed, test=test, folds=self.folds)
 
 
 def introduce(federation: Federation) -> None:
     data = federation.describe()
     whose = " of other patients" if federation.patients_apart else ""
+    folds = f" and {data['folds']} folds" if data["folds"] else ""
+    tested = f", and {data['test_rows']:,} test rows{whose}" if data["test_rows"] else ""
     say(
-        f"Data: {data['source']}; {data['train_rows']:,} training rows in {data['clinics']} clinics "
-        f"({data['partition']}), and {data['test_rows']:,} test rows{whose}.",
-        *(f"Left out {count:,} rows: {cause}." for cause, count in data["rows_left_out"].items()),
+        f"Data: {data['source']}; {data['train_rows']:,} training rows in {counted(data['clinics'], 'clinic')} "
+        f"({data['partition']}){folds}{tested}.",
+        *(f"Left out {counted(count, 'row')}: {cause}." for cause, count in data["rows_left_out"].items()),
         *(f"Left out a file. {item['cause']}" for item in data["unreadable"]),
         *data["notes"],
     )

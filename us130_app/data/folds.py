@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,21 @@ from clients.tasks.cohort import Cohort
 
 #: Each fold is a whole training run, and more than ten add next to nothing.
 MAX_FOLDS = 20
+
+
+class Split(NamedTuple):
+    """The rows that one run trains on, and those that its model then scores."""
+
+    clinics: Mapping[str, Cohort | InputError]
+    test: Cohort
+    #: For each row of `test`, its clinic; empty text if unknown.
+    homes: Array
+    #: Which fold is scored, counted from 0. None if all training rows train.
+    fold: int | None = None
+
+    @property
+    def readable(self) -> dict[str, Cohort]:
+        return {name: part for name, part in self.clinics.items() if isinstance(part, Cohort)}
 
 
 def check_folds(folds: int) -> None:
@@ -53,3 +69,21 @@ def deal_folds(clinics: Mapping[str, Cohort], folds: int, seed: int) -> dict[str
     fold[order] = np.arange(len(ids)) % folds
     ends = np.cumsum([len(rows) for rows in clinics.values()])
     return dict(zip(clinics, np.split(fold[patient], ends[:-1]), strict=True))
+
+
+def fold_splits(whole: Split, folds: int, seed: int) -> list[Split]:
+    """One for each fold of the training rows. A clinic that has no patient outside a fold abstains from its run."""
+    clinics = whole.readable
+    dealt = deal_folds(clinics, folds, seed)
+
+    def split(fold: int) -> Split:
+        inside = {name: dealt[name] == fold for name in clinics}
+        training = {
+            name: InputError("all its patients are in that fold") if inside[name].all() else rows.take(~inside[name])
+            for name, rows in clinics.items()
+        }
+        scored = Cohort.joined([rows.take(inside[name]) for name, rows in clinics.items()])
+        homes = np.repeat(np.array(list(clinics), object), [own.sum() for own in inside.values()])
+        return Split({**whole.clinics, **training}, scored, homes, fold)
+
+    return [split(fold) for fold in range(folds)]

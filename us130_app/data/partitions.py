@@ -18,8 +18,11 @@ from clients.tasks.cohort import Cohort, held_out
 from clients.tasks.feature_parts import set_fields
 from us130_app.data.dataset import Dataset, Origin, are_distinctive
 from us130_app.data.dealing import SITES, assign, assign_by_lot, homes_of_test_rows
+from us130_app.data.folds import Split, check_folds, fold_splits
 
-_MAX_SITES, _FEW_ROWS = 1000, 10
+_MAX_SITES, _FEW_ROWS, _NAMED = 1000, 10, 5
+#: The source of test rows that we chose, and not the user.
+HELD_OUT = "held out"
 
 
 def clinic_name(index: int) -> str:
@@ -56,15 +59,17 @@ def reference_rows(patients: Array) -> Array | None:
     return fifth if 0.1 <= fifth.mean() <= 0.3 else None
 
 
-def _test_rows(cohort: Cohort) -> tuple[Array, str]:
+def _test_rows(cohort: Cohort, folds: int | None) -> tuple[Array, str]:
     """The rows that the table marks; else the reference split where the ids allow it, so that figures can be compared.
 
-    Neither depends on the seed.
+    Neither depends on the seed. Folds take the place of the reference split.
     """
     if (cohort.tested == 1).any():
         return cohort.tested == 1, f"column {cohort.task.split}"
+    if folds:
+        return np.zeros(len(cohort), bool), "none"
     fifth = reference_rows(cohort.patients)
-    return held_out(cohort.patients, 0.2) if fifth is None else fifth, "held out"
+    return held_out(cohort.patients, 0.2) if fifth is None else fifth, HELD_OUT
 
 
 class _Request(NamedTuple):
@@ -74,6 +79,17 @@ class _Request(NamedTuple):
     scheme: str | None
     seed: int
     test: Dataset | None
+    folds: int | None
+
+
+class Judged(NamedTuple):
+    """The rows that a run is judged on."""
+
+    rows: Cohort
+    #: For each row, its clinic; empty text if unknown.
+    homes: Array
+    #: For each row, its fold; 0 if there are none.
+    fold: Array
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,6 +106,9 @@ class Federation:
     test_notes: list[str]
     #: False if some rows have no patient id, so that a patient may be among both training and test rows.
     patients_apart: bool = True
+    #: How many folds the training rows are dealt into, if any, and the seed that deals them.
+    folds: int | None = None
+    seed: int = 0
     #: What `partition` was asked for, and the clinics that it gave. A copy that `dataclasses.replace` makes has none.
     made: tuple[_Request, dict[str, Cohort | InputError]] | None = field(default=None, init=False)
 
@@ -105,7 +124,24 @@ class Federation:
 
     @property
     def readable(self) -> dict[str, Cohort]:
-        return {name: part for name, part in self.clinics.items() if isinstance(part, Cohort)}
+        return self._whole.readable
+
+    @property
+    def _whole(self) -> Split:
+        return Split(self.clinics, self.test, self.test_homes)
+
+    @cached_property
+    def splits(self) -> list[Split]:
+        """One for each fold, and last the one that trains on all training rows and scores the test rows."""
+        return [*(fold_splits(self._whole, self.folds, self.seed) if self.folds else ()), self._whole]
+
+    @cached_property
+    def judged(self) -> Judged:
+        """The test rows; or, if there are folds, the training rows, one fold after another."""
+        splits = self.splits[: self.folds]
+        fold = np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])
+        rows, homes = Cohort.joined([split.test for split in splits]), np.concatenate([split.homes for split in splits])
+        return Judged(rows, homes, fold)
 
     def table(self) -> pd.DataFrame:
         """Each clinic's size and case mix."""
@@ -121,7 +157,8 @@ class Federation:
         return pd.DataFrame.from_dict(lines, orient="index")
 
     def __repr__(self) -> str:
-        return f"{self.table()}\n{len(self.test):,} test rows; source: {self.dataset.source}"
+        folds = f"{self.folds} folds and " if self.folds else ""
+        return f"{self.table()}\n{folds}{len(self.test):,} test rows; source: {self.dataset.source}"
 
     def describe(self) -> dict[str, Any]:
         return self.dataset.describe() | {
@@ -132,9 +169,23 @@ class Federation:
             "train_rows": sum(map(len, self.readable.values())),
             "test_rows": len(self.test),
             "test_source": self.test_source,
+            "folds": self.folds,
             "patients_apart": self.patients_apart,
             "notes": self.dataset.notes + self.test_notes,
         }
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count} rows"
+
+
+def _tiny_sites(sites: list[str]) -> str:
+    names = ", ".join(printable(site, 60) for site in sites[:_NAMED])
+    more = f" and {len(sites) - _NAMED} more" if len(sites) > _NAMED else ""
+    return (
+        f"sites with under {_FEW_ROWS} rows: {names}{more}; each counts as a clinic of its own, "
+        "so correct any that is only another site's name misspelt"
+    )
 
 
 def _separate_test_rows(test: Dataset, train: Cohort, said: list[str]) -> tuple[Array, list[str]]:
@@ -143,7 +194,7 @@ def _separate_test_rows(test: Dataset, train: Cohort, said: list[str]) -> tuple[
     if test.task.fingerprint != train.task.fingerprint:
         raise InputError("the test data was read under another task; give load() the same task= for both")
     rows, notes = test.cohort, [note for note in test.notes if note not in said]
-    notes += [f"test data: {count} rows left out for {cause}" for cause, count in test.left_out.items()]
+    notes += [f"test data: {_rows(count)} left out for {cause}" for cause, count in test.left_out.items()]
     return _without_training_patients(rows, train, notes)
 
 
@@ -165,7 +216,7 @@ def _without_training_patients(rows: Cohort, train: Cohort, notes: list[str]) ->
             "or ids of their own if each file numbers its patients from 1"
         )
     if shared.any():
-        notes.append(f"test data: {shared.sum()} rows left out, because {why}")
+        notes.append(f"test data: {_rows(shared.sum())} left out, because {why}")
     return ~shared, notes
 
 
@@ -176,8 +227,9 @@ def partition(
     *,
     seed: int = 0,
     test: Dataset | None = None,
+    folds: int | None = None,
 ) -> Federation:
-    """Hold out a fifth of the patients (or use `test`), and deal the rest out to clinics.
+    """Hold out a fifth of the patients (or use `test` or `folds`), and deal the rest out to clinics.
 
     One table goes to 5 `iid` clinics by default. The sites of a task's site column, or else several files, stay the
     clinics that they are, unless `scheme` or another number of `clinics` is given.
@@ -188,6 +240,8 @@ def partition(
         scheme: How patients are dealt out. `us130 list` describes each partition.
         seed: The same seed gives the same clinics. The test rows do not depend on it.
         test: Rows to test on, loaded under the same task. All of `dataset` then trains.
+        folds: Hold out no fifth, but deal the training patients into so many folds. A run then scores each patient
+            with the models of the other folds, and its own model is trained on all of them.
 
     >>> from us130_app import load
     >>> list(partition(load("synthetic", rows=500), 2, "age").readable)
@@ -197,9 +251,13 @@ def partition(
         raise InputError("partition takes loaded data; wrap the table or path in us130_app.load(...)")
     if not isinstance(clinics, Integral | None) or not isinstance(seed, Integral):
         raise InputError('clinics and seed must be whole numbers, as in partition(data, 5, "age", seed=1)')
-    request, everything = _Request(clinics, scheme, seed, test), dataset.cohort
+    if folds is not None:
+        check_folds(folds)
+    request, everything = _Request(clinics, scheme, seed, test, folds), dataset.cohort
     sites = [] if (everything.sites == "").any() else sites_to_keep(everything, clinics, scheme)
-    federation = _federation(dataset, request, sites, _test_rows(everything), assign)
+    federation = _federation(dataset, request, sites, _test_rows(everything, folds), assign)
+    if folds and len(np.unique(federation.judged.rows.labels)) < 2:
+        raise InputError("the training rows need both outcomes; give more data")
     set_fields(federation, made=(request, dict(federation.clinics)))
     return federation
 
@@ -219,7 +277,7 @@ def _partition_privately(origin: Origin, request: _Request) -> Federation:
     if origin.has_column(task.split):
         tested, source, fix = rows.tested == 1, f"column {task.split}", f"mark some rows as test in {task.split}"
     else:
-        tested, source = (rows.patients % 5 == 0) | (rows.tested == 1), "held out"
+        tested, source = (rows.patients % 5 == 0) | (rows.tested == 1), HELD_OUT
         fix = "number the patients 1, 2, 3 and so on, since those whose id divides by 5 are held out"
     if request.test is None and (tested.all() or not tested.any()):
         raise InputError(f"{'every' if tested.any() else 'no'} row would be a test row; {fix}, or give --test-data")
@@ -234,7 +292,7 @@ def _federation(
     deal: Callable[[Cohort, int, str, int], Array],
 ) -> Federation:
     """`sites` are to be the clinics, if there are any. `split` has the test rows, unless the request brings its own."""
-    (clinics, scheme, seed, test), everything = request, dataset.cohort
+    (clinics, scheme, seed, test, folds), everything = request, dataset.cohort
     tested, test_source = split if test is None else (np.zeros(len(everything), bool), test.source)
     train = everything.take(~tested)
     offered = everything.take(tested) if test is None else test.cohort
@@ -247,12 +305,13 @@ def _federation(
     test_rows = offered.take(kept)
     parts: dict[str, Cohort | InputError] = {}
     if (unplaced := everything.sites == "").any() and everything.task.site and scheme in (None, SITES):
-        notes.append(f"{unplaced.sum()} rows have no column {everything.task.site}, so the clinics are not its sites")
+        column = everything.task.site
+        notes.append(f"column {column} is empty in {_rows(unplaced.sum())}, so the clinics are not its sites")
     if sites:
         scheme, test_homes = SITES, test_rows.sites
         parts = {site: train.take(train.sites == site) for site in sites}
         if tiny := [site for site in sites if (everything.sites == site).sum() < _FEW_ROWS]:
-            notes.append(f"sites with under {_FEW_ROWS} rows: {printable(', '.join(tiny))}; check their spelling")
+            notes.append(_tiny_sites(tiny))
     elif len(dataset.files) > 1 and scheme is None and clinics in (None, len(dataset.files)):
         scheme, names = "files", _file_names(dataset)
         files = _file_of_each_row(dataset)
@@ -266,7 +325,7 @@ def _federation(
         homes = deal(train, clinics, scheme, seed)
         parts = {clinic_name(index): train.take(homes == index) for index in range(clinics)}
         test_homes = np.full(len(test_rows), "")
-        if len(train):
+        if len(train) and len(test_rows):
             test_homes = np.array(list(parts))[homes_of_test_rows(train, homes, test_rows, clinics, scheme, seed)]
     for name, part in parts.items():
         if isinstance(part, Cohort) and not len(part):
@@ -275,9 +334,12 @@ def _federation(
                     f"{len(train)} training rows are too few for {clinics} clinics under {scheme}; use fewer clinics"
                 )
             parts[name] = InputError(f"{name}: all its patients are among the test patients; give it more rows")
-    if len(np.unique(test_rows.labels)) < 2 or not len(train):
+    only_folds = folds and not len(offered)
+    if not len(train) or (len(np.unique(test_rows.labels)) < 2 and not only_folds):
         raise InputError(
             "the test rows need both outcomes, and some rows must be left to train; give more data, or --test-data"
         )
     apart = not dataset.without_patient_ids and not (test and test.without_patient_ids)
-    return Federation(dataset, scheme, parts, test_rows, test_homes, test_source, notes, apart)
+    return Federation(
+        dataset, scheme, parts, test_rows, test_homes, test_source, notes, apart, folds and int(folds), seed
+    )

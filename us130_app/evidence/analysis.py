@@ -1,6 +1,6 @@
-"""The models compared on all test rows, as plain JSON values."""
+"""The models compared on all test rows, as plain JSON values. Under folds, the training rows take their place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +22,14 @@ from us130_app.evidence.findings import Analysis, ClinicLine, Drivers, Figures, 
 _COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")
 _GROUP_FIGURES = ("recall", "false_positive_rate", "mean_probability", "event_rate", "auroc")
 _MIN_PATIENTS = 20
-ENOUGH = f"that takes 100 test rows of at least {_MIN_PATIENTS} patients, with 10 rows of each outcome"
-NO_VERDICT = f"there are too few test rows to judge the models by: {ENOUGH}"
+
+
+def enough(rows: str) -> str:
+    """What `can_judge` asks for, as the end of a sentence. `rows` is what the sentence calls them."""
+    return f"that takes 100 {rows} of at least {_MIN_PATIENTS} patients, with 10 rows of each outcome"
+
+
+ENOUGH = enough("test rows")
 
 
 def can_judge(test: Cohort) -> bool:
@@ -36,14 +42,33 @@ class Scored:
     """One model's probabilities for the test rows."""
 
     probabilities: Array
-    threshold: float
+    #: The risk from which a row is flagged. Each fold's model has its own, so under folds there is one for each row.
+    threshold: float | Array
 
     @classmethod
     def of(cls, model: Model, test: Cohort) -> "Scored":
-        return cls(model.probabilities(test), model.calibration.threshold)
+        return cls(model.probabilities(test) if len(test) else np.zeros(0), model.calibration.threshold)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scored"]) -> "Scored":
+        if len(parts) == 1:
+            return parts[0]
+        thresholds = [np.broadcast_to(part.threshold, len(part.probabilities)) for part in parts]
+        return cls(np.concatenate([part.probabilities for part in parts]), np.concatenate(thresholds))
+
+    def take(self, rows: Array | slice) -> "Scored":
+        threshold = self.threshold[rows] if isinstance(self.threshold, np.ndarray) else self.threshold
+        return Scored(self.probabilities[rows], threshold)
+
+    def is_constant(self, fold: Array) -> bool:
+        """Whether each fold's model gives all its rows one risk. `fold` has each row's."""
+        return all(np.ptp(self.probabilities[fold == one]) == 0 for one in np.unique(fold))
 
     def figures(self, labels: Array, rows: Array | slice = slice(None)) -> Figures:
-        return evaluate(self.probabilities[rows], labels[rows], self.threshold) | {"threshold": self.threshold}
+        """Where the rows' thresholds differ, the figure `threshold` is their median."""
+        part = self.take(rows)
+        threshold: Any = part.threshold
+        return evaluate(part.probabilities, labels[rows], threshold) | {"threshold": float(np.median(threshold))}
 
 
 @dataclass(frozen=True)
@@ -52,6 +77,10 @@ class Baselines:
     local: dict[str, Scored]
     #: By clinic, why it has no model of its own.
     failures: dict[str, str]
+
+    def take(self, rows: slice) -> "Baselines":
+        local = {name: scored.take(rows) for name, scored in self.local.items()}
+        return Baselines(self.pooled.take(rows) if self.pooled else None, local, self.failures)
 
 
 def listed(values: Iterable[Any]) -> list[float | None]:
@@ -152,7 +181,7 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
     means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
     gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
 
-    enough = can_judge(test)
+    is_enough = can_judge(test)
 
     def group_line(name: str, rows: Array) -> dict[str, Any]:
         if name not in groups:
@@ -167,7 +196,7 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
         return {
             "clinic": name,
             "rows": size,
-            "gain": interval(ours[:, 0] - gains[name][:, 0]) if local and enough else None,
+            "gain": interval(ours[:, 0] - gains[name][:, 0]) if local and is_enough else None,
             "own_patients": {who: m.figures(labels, own)["auroc"] for who, m in at_home.items() if m},
         }
 
@@ -177,18 +206,18 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
             for name, models in versions.items()
         }
 
-    slope = curves.calibration_slope(federated.probabilities, labels, test.patients) if enough else None
+    slope = curves.calibration_slope(federated.probabilities, labels, test.patients) if is_enough else None
     return {
         "resamples": len(draws) - 1,
-        "too_few_rows": not enough,
+        "too_few_rows": not is_enough,
         "compared": {
-            name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) if enough else dict.fromkeys(_COMPARED)
+            name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) if is_enough else dict.fromkeys(_COMPARED)
             for name, mean in means.items()
         },
-        "auroc": {name: interval(mean[:, 0]) if enough else None for name, mean in means.items()},
+        "auroc": {name: interval(mean[:, 0]) if is_enough else None for name, mean in means.items()},
         "differences": {
             name: {
-                figure: interval(column) if enough else None
+                figure: interval(column) if is_enough else None
                 for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)
             }
             for name, mean in means.items()

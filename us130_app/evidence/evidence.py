@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -14,7 +15,18 @@ from us130_app.data.giveaways import giveaways
 from us130_app.evidence import analysis
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.by_clinic import OwnPatients, mean_gain
-from us130_app.evidence.findings import ByClinic, Findings, History, Metrics, RunLog
+from us130_app.evidence.fairness import fairness
+from us130_app.evidence.findings import Analysis, ByClinic, Findings, History, Judgement, Metrics, RunLog
+
+
+@dataclass(frozen=True, eq=False)
+class OutOfFold:
+    """What else is known of rows that were each scored by the models of the other folds."""
+
+    #: Each row's fold.
+    fold: Array
+    #: Each row's risk, as its clinic adapted that fold's model on that fold's training rows.
+    adapted: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +34,7 @@ class Evidence:
     model: Model
     #: By clinic, its training rows.
     training: dict[str, Cohort]
+    #: The rows that were scored. Under folds these are the training rows, and `model` scored none of them.
     test: Cohort
     #: For each test row, its clinic; empty text if unknown.
     homes: Array
@@ -31,6 +44,7 @@ class Evidence:
     left_out: dict[str, Scored] = field(default_factory=dict)
     #: By clinic, its own model, if the method keeps some layers at the clinics.
     personal: dict[str, Model] = field(default_factory=dict)
+    out_of_fold: OutOfFold | None = None
 
     @cached_property
     def _training_risks(self) -> dict[str, Array]:
@@ -47,14 +61,25 @@ class Evidence:
     def adapted(self, clinic: str) -> Model:
         return self.personal.get(clinic, self.model).shifted(shift_of(clinic, self.shifts))
 
+    @cached_property
+    def adapted_risks(self) -> Array:
+        """Each scored row's risk, by the model that is adapted to its clinic."""
+        if self.out_of_fold:
+            return self.out_of_fold.adapted
+        risks = self.scored.probabilities.astype(float)
+        for clinic, shift in self.shifts.items():
+            own = self.homes == clinic
+            if personal := self.personal.get(clinic):
+                risks[own] = Scored.of(personal, self.test.take(own)).probabilities
+            risks[own] = expit(log_odds(risks[own]) + shift)
+        return risks
+
     def _own_patients(self, clinic: str) -> OwnPatients:
         own, risks = self.homes == clinic, {}
         if local := self.baselines.local.get(clinic):
             risks["local"] = local.probabilities[own]
         risks["federated"] = self.scored.probabilities[own]
-        personal = self.personal.get(clinic)
-        unshifted = personal.probabilities(self.test.take(own)) if personal else risks["federated"]
-        risks["adapted"] = expit(log_odds(unshifted) + self.shifts[clinic])
+        risks["adapted"] = self.adapted_risks[own]
         if left_out := self.left_out.get(clinic):
             risks["left_out"] = left_out.probabilities[own]
         return OwnPatients.of(risks, self.test.take(own))
@@ -78,31 +103,48 @@ class Evidence:
         }
 
     def _flawed_local(self) -> dict[str, str]:
-        flaws = {}
+        flaws, fold = {}, self.out_of_fold.fold if self.out_of_fold else np.zeros(len(self.test))
         for name, local in self.baselines.local.items():
-            if np.ptp(local.probabilities) == 0:
+            if local.is_constant(fold):
                 flaws[name] = "gives every row the same risk"
             elif np.ptp(self.training[name].labels) == 0:
                 flaws[name] = "saw only one outcome in training"
         return flaws
 
-    def metrics(self, log: RunLog) -> Metrics:
+    @cached_property
+    def judgement(self) -> Judgement:
+        risks = self.scored.probabilities
         return {
-            **log,
             **analysis.headline(self.scored, self.baselines, self.test.labels),
             **self._by_clinic(),
+            "fairness": fairness(risks, risks >= self.scored.threshold, self.test),
+        }
+
+    def cross_validation(self) -> dict[str, Any]:
+        """For metrics.json: the global model's figures, and beside them all else of the judgement."""
+        assert self.out_of_fold
+        fold, labels = self.out_of_fold.fold, self.test.labels
+        by_fold = [self.scored.figures(labels, fold == one)["auroc"] for one in np.unique(fold)]
+        return {**self.judgement["federated"], "folds": len(by_fold), "auroc_by_fold": by_fold, **self.judgement}
+
+    def on_all_rows(self) -> Analysis:
+        sizes = {name: len(rows) for name, rows in self.training.items()}
+        return analysis.analyse(self.scored, self.baselines, self.test, sizes, self.homes)
+
+    def metrics(self, log: RunLog) -> Metrics:
+        return {  # type: ignore[typeddict-item]  # mypy misses `cross_validation`, which is optional
+            **log,
+            **self.judgement,
             "giveaways": giveaways(Cohort.joined(list(self.training.values()))),
             "flawed_local": self._flawed_local(),
         }
 
     def findings(self, metrics: Metrics, history: History) -> Findings:
-        sizes = {name: len(rows) for name, rows in self.training.items()}
-        on_all_rows = analysis.analyse(self.scored, self.baselines, self.test, sizes, self.homes)
         drivers = analysis.drivers(self.model, self.test)
-        return {
+        return {  # type: ignore[typeddict-item]  # mypy misses `on_test_rows`, which is optional
             **metrics,
             **history,
-            **on_all_rows,
+            **self.on_all_rows(),
             **drivers,
             "seeds": [],
             "seeds_keep_clinics": True,

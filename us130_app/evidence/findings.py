@@ -57,6 +57,8 @@ class RunLog(TypedDict):
     notes: list[str]
     #: What the simulator warned of before training.
     warnings: NotRequired[list[str]]
+    #: The simulator's sentence on whether folds would answer a clinic that has no answer.
+    folds_advice: NotRequired[str | None]
     cost: Cost
     #: As `privacy.account` gives it.
     privacy: dict[str, Any]
@@ -93,9 +95,45 @@ class ByClinic(TypedDict):
     at_chance: list[str]
 
 
-class Metrics(RunLog, Headline, ByClinic):
+class Contrast(TypedDict):
+    """One figure in a group, and among everyone else."""
+
+    group: float
+    others: float
+    #: For recall the difference, and for observed over expected the ratio. It is widened for the number of groups.
+    contrast: Interval
+    #: For recall, only if the group's is the lower.
+    beyond_chance: bool
+
+
+class GroupContrasts(TypedDict):
+    recall: Contrast
+    observed_expected: Contrast
+
+
+class Fairness(TypedDict):
+    """Of the global model."""
+
+    #: The worst-served group; None if no group has a lower recall than everyone else, or clearly misjudged risks.
+    worst: str | None
+    #: What shows it: `recall` or `observed_expected`.
+    figure: str
+    beyond_chance: bool
+    groups: dict[str, GroupContrasts]
+
+
+class Judgement(Headline, ByClinic):
+    """The figures on one set of rows: the test rows, or the training rows out of fold."""
+
+    #: None if no group can be compared with everyone else.
+    fairness: Fairness | None
+
+
+class Metrics(RunLog, Judgement):
     """The content of metrics.json."""
 
+    #: Under folds: the global model's `Figures` out of fold, `folds`, `auroc_by_fold`, and a whole `Judgement`.
+    cross_validation: NotRequired[dict[str, Any]]
     #: A sentence for each feature that gives the outcome away in the training rows.
     giveaways: list[str]
     #: By clinic, why its own model is no fair rival, as the rest of a sentence about that model.
@@ -170,6 +208,8 @@ class Seed(TypedDict):
     #: The rest is of the global model.
     auprc: float
     brier: float
+    #: Only if there are both folds and test rows. The other figures are then out of fold.
+    test_auroc: NotRequired[float | None]
     course: list[Point]
     cost: Cost
 
@@ -185,9 +225,15 @@ class Standing(TypedDict):
     versus_first: Interval | None
 
 
-class Findings(Metrics, History, Analysis, Drivers):
-    """Everything that the report shows of one run."""
+class OnTestRows(Judgement, Analysis):
+    """The saved model and its rivals on the rows that the user set apart."""
 
+
+class Findings(Metrics, History, Analysis, Drivers):
+    """Everything that the report shows of one run. Under folds, its figures are out of fold."""
+
+    #: Only if there are both folds and test rows.
+    on_test_rows: NotRequired[OnTestRows]
     #: Only a comparison fills these.
     seeds: list[Seed]
     seeds_keep_clinics: bool

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from aggregators.errors import printable
-from us130_app.evidence.analysis import NO_VERDICT
 from us130_app.evidence.findings import Findings, Metrics
+from us130_app.report import worst_served
 from us130_app.report.best import QUESTION, which_is_best
+from us130_app.report.rows import judged_on
 from us130_app.report.verdicts import BETTER, UNCLEAR, WORSE, counted, enumerated, judge, span, yes_or_no
 from us130_app.report.who_gains import who_gains
 
@@ -37,7 +38,8 @@ def _better(runs: Sequence[Findings]) -> list[str]:
         words = {BETTER: ", clearly better", WORSE: ", clearly worse", UNCLEAR: ", with no clear difference"}
         verdict = words.get(verdicts[0], "") if len(set(verdicts)) == 1 else ""
         sentences.append(
-            f"On all test rows together, the global model has AUROC {ours} against the local models' {theirs}{verdict}."
+            f"On {judged_on(runs[0]).all_rows} together, the global model has AUROC {ours} against the local models' "
+            f"{theirs}{verdict}."
         )
     return sentences
 
@@ -51,7 +53,7 @@ def _fairer(runs: Sequence[Findings]) -> list[str]:
     uncompared = [feature for feature in features if feature not in compared]
     aims = [f"to compare by {enumerated(uncompared, 'or')}"] if uncompared else []
     aims += [f"to include {enumerated(omitted)}"] if omitted else []
-    limit = f"test rows are too few {', or '.join(aims)}."
+    limit = f"{judged_on(runs[0]).rows} are too few {', or '.join(aims)}."
     if not compared:
         return [f"{_CANNOT}the {limit}"]
     verdicts, ours, theirs = _against_local(runs, "recall_gap", ".0%")
@@ -110,7 +112,7 @@ def _useful(runs: Sequence[Findings]) -> list[str]:
 def _against_the_clinics_own(runs: Sequence[Findings]) -> dict[str, str]:
     cards = {"Better?": _better, "Fairer?": _fairer, "More stable?": _stable, "More useful?": _useful}
     if runs[0]["too_few_rows"]:
-        return dict.fromkeys(cards, f"{_CANNOT}{NO_VERDICT}.")
+        return dict.fromkeys(cards, f"{_CANNOT}{judged_on(runs[0]).no_verdict}.")
     if not any(run["local"] for run in runs):
         unanswered = dict.fromkeys(cards, f"{_CANNOT}there are no local models to compare with.")
         return unanswered | {"More stable?": " ".join(_stable(runs))}
@@ -118,6 +120,11 @@ def _against_the_clinics_own(runs: Sequence[Findings]) -> dict[str, str]:
 
 
 def answer(runs: Sequence[Findings]) -> dict[str, str]:
-    """By question: which run is best, if there are rivals; and whether the global models beat the clinics' own."""
+    """By question: which run is best, whether the global models beat the clinics' own, and whom they serve worst.
+
+    The first is left out if there are no rivals, and the last if there are no groups to compare.
+    """
     best = which_is_best(runs)
-    return ({QUESTION: best} if best else {}) | _against_the_clinics_own(runs)
+    worst = None if runs[0]["too_few_rows"] else worst_served.worst_served(runs, runs[0]["task"]["event"])
+    answers = {QUESTION: best, **_against_the_clinics_own(runs), worst_served.QUESTION: worst}
+    return {question: text for question, text in answers.items() if text}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from us130_app.evidence.analysis import NO_VERDICT
 from us130_app.evidence.findings import Findings, Standing
+from us130_app.report.rows import judged_on
 from us130_app.report.verdicts import WORSE, judge, named, short_titles, span
 
 QUESTION = "Which is best?"
@@ -44,7 +44,7 @@ def which_is_best(runs: Sequence[Findings]) -> str | None:
     if not contests:
         return None
     if runs[0]["too_few_rows"]:
-        return f"This cannot be told: {NO_VERDICT}."
+        return f"This cannot be told: {judged_on(runs[0]).no_verdict}."
     decided = {attack: _among(rivals) for attack, rivals in contests.items() if len(ranked(rivals)) > 1}
     if not decided:
         return "This cannot be told: no two rivals finished under every seed."
@@ -62,7 +62,7 @@ def caveats(runs: Sequence[Findings]) -> list[str]:
         f"AUROC is the mean over {seeds} seeds. The 95% intervals are paired, and include the spread over seeds."
         if seeds > 1
         else "The 95% intervals are paired, but with one seed they leave out the luck of training.",
-        "The best of several runs is flattered, since the same test rows chose it.",
+        f"The best of several runs is flattered, since the same {judged_on(runs[0]).rows} chose it.",
     ]
     if failed := [name for name, run in zip(short_titles(runs), runs, strict=True) if not run["standing"]]:
         lines.append(f"Not ranked, for failing under some seed: {named(failed, 'run')}.")

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from aggregators.errors import printable
 from us130_app.evidence.findings import VERSIONS, Findings, Interval
+from us130_app.report.rows import judged_on
 from us130_app.report.verdicts import TOO_FEW
 
 LINES: dict[str, dict[str, Any]] = {
@@ -134,7 +135,7 @@ def course(axes: Any, run: Findings) -> None:
         if figures and figures["auroc"] is not None:
             axes.axhline(figures["auroc"], label=VERSIONS[name], **LINES[name])
     axes.autoscale_view()  # or a baseline may lie on the frame
-    axes.set(xlabel="round", ylabel="AUROC on test rows")
+    axes.set(xlabel="round", ylabel=judged_on(run).auroc)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend()
 

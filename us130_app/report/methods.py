@@ -6,6 +6,7 @@ from clients.run.stopping import VALIDATION_SHARE
 from us130_app.choices import ATTACKS, PARTITIONS
 from us130_app.evidence.findings import Findings
 from us130_app.report.answer import giveaway_warnings
+from us130_app.report.rows import folds_of, judged_on
 from us130_app.report.verdicts import counted, enumerated
 
 
@@ -24,11 +25,17 @@ def _data(run: Findings) -> list[str]:
     else:
         where = f"came from {clinics}, one for each {'site' if data['site_column'] else 'file'}"
     others = " of other patients" if data["patients_apart"] else ", which may share patients with them,"
-    return [
-        *sentences,
-        f"The {counted(data['train_rows'], 'training ' + task['row'])} from {data['source']} {where}; "
-        f"{counted(data['test_rows'], task['row'])}{others} were kept for testing.",
-    ]
+    kept = f"; {counted(data['test_rows'], task['row'])}{others} were kept for testing" if data["test_rows"] else ""
+    sentences.append(
+        f"The {counted(data['train_rows'], 'training ' + task['row'])} from {data['source']} {where}{kept}."
+    )
+    if folds := folds_of(run):
+        unit = "by patient" if data["patients_apart"] else "by row, for want of patient ids"
+        sentences.append(
+            f"The training {task['row']}s were dealt into {folds} folds {unit}, balanced by clinic and outcome. Each "
+            "fold was scored by models trained on the others, and the final model was trained on all folds."
+        )
+    return sentences
 
 
 def _training(run: Findings) -> list[str]:
@@ -80,16 +87,25 @@ def _evaluation(run: Findings) -> list[str]:
         "fitted on the clinic's training rows and shrunk towards zero."
     )
     if not run["too_few_rows"]:
-        sentences.append("We report AUROC and the Brier score on all test rows.")
+        words = judged_on(run)
+        sentences.append(f"We report AUROC and the Brier score on {words.all_rows}.")
         if judged := sum(bool(own["federated"]["intervals"]["auroc"]) for own in run["by_clinic"].values()):
             sentences.append(
-                "Where a clinic had test patients enough, we report them on its own too, with observed over expected "
-                f"events; that was so for {judged} of {counted(len(run['by_clinic']), 'clinic')}."
+                f"Where a clinic had {words.patients} enough, we report them on its own too, with observed over "
+                f"expected events; that was so for {judged} of {counted(len(run['by_clinic']), 'clinic')}."
             )
         sentences.append(
-            "Their 95% intervals are from a paired bootstrap over test patients; they leave out the variation of "
-            "training, and are not corrected for multiple comparisons."
+            f"Their 95% intervals are from a paired bootstrap over {words.patients}; they leave out the variation of "
+            f"training{', which makes them somewhat narrow' if folds_of(run) else ''}, and are not corrected for "
+            "multiple comparisons."
         )
+    if run["fairness"]:
+        sentences.append(
+            "Each group's recall and observed over expected events were compared with everyone else's, with errors "
+            "clustered by patient and Bonferroni's correction."
+        )
+    if "on_test_rows" in run:
+        sentences.append("The final model was also scored on the test rows, which had no part in the folds.")
     return sentences
 
 

@@ -3,18 +3,21 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from clients.tasks.feature_parts import MISSING
+
 _CLUSTERED = ("standard_error", "ci_low", "ci_high")
 
 
 def clearest(lines: Iterable[Mapping[str, Any]], count: int) -> list[dict[str, Any]]:
     """The lines of `odds_ratios.csv` that lie most errors from 1, with the clustered figures in the plain ones' place.
 
-    An empty cell is None. A model without clustered errors keeps its plain ones.
+    An empty cell is None. A model without clustered errors keeps its plain ones. A level for what is not recorded
+    is left out, since it may only stand in for a clinic that never records it.
     """
     known = []
     for line in lines:
         clustered = {name: line[f"clustered_{name}"] for name in _CLUSTERED} if line["clustered_standard_error"] else {}
         shown = {**line, **clustered}
-        if shown["ci_low"] and shown["ci_high"]:
+        if shown["ci_low"] and shown["ci_high"] and f": {MISSING} (vs " not in line["feature"]:
             known.append(shown)
     return sorted(known, key=lambda line: -abs(line["coefficient"] / line["standard_error"]))[:count]

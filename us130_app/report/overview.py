@@ -12,6 +12,7 @@ from aggregators.kernels.devices import Array
 from us130_app.evidence.findings import VERSIONS, Findings
 from us130_app.report import charts
 from us130_app.report.charts import LINES, MARKERS, clinics_shown, draw_interval, name_rows, say_too_few
+from us130_app.report.rows import judged_on
 from us130_app.report.verdicts import UNCLEAR, gains, judge, short_titles
 
 #: Okabe and Ito's colours, which readers with any common colour blindness can tell apart. Shapes do so in print.
@@ -50,7 +51,7 @@ def course(axes: Any, runs: Sequence[Findings]) -> None:
     shown = [auroc for own in courses for auroc in own if auroc != 0.5 or own[-1] == 0.5]
     if margin := 0.05 * np.ptp(shown):
         axes.set_ylim(min(shown) - margin, max(shown) + margin)
-    axes.set(xlabel="round", ylabel="AUROC on test rows")
+    axes.set(xlabel="round", ylabel=judged_on(runs[0]).auroc)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     columns = 3 if max(map(len, labels)) < 18 else 2 if max(map(len, labels)) < 30 else 1
     axes.figure.legend(lines, labels, loc="outside lower center", ncols=columns)
@@ -66,7 +67,7 @@ def models(axes: Any, runs: Sequence[Findings]) -> None:
             if auroc := run["auroc"].get(version):
                 draw_interval(axes, auroc, row + offset, LINES[version]["color"], MARKERS[version])
     name_rows(axes, [VERSIONS[one] for one in shown] if len(runs) == 1 else short_titles(runs))
-    axes.set(xlabel="AUROC on all test rows")
+    axes.set(xlabel=f"AUROC on {judged_on(runs[0]).all_rows}")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if len(runs) == 1:
         axes.figure.set_figheight(2.6)

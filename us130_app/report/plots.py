@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 import aggregators
 from aggregators.errors import printable
 from clients.errors import InputError
-from us130_app.evidence.analysis import ENOUGH, NO_VERDICT
 from us130_app.evidence.findings import Drivers, Findings
 from us130_app.report import charts, overview
 from us130_app.report.odds_ratios import clearest
+from us130_app.report.rows import folds_of, judged_on
 from us130_app.report.verdicts import gains, title
 
 _STYLE: dict[Any, Any] = {
@@ -59,7 +59,7 @@ def _judged_clinics(run: Findings) -> int:
 
 
 def _few_rows(run: Findings) -> str | None:
-    return NO_VERDICT if run["too_few_rows"] else None
+    return judged_on(run).no_verdict if run["too_few_rows"] else None
 
 
 def _no_gains(run: Findings) -> str | None:
@@ -69,19 +69,22 @@ def _no_gains(run: Findings) -> str | None:
 def _no_clinic_to_judge(run: Findings) -> str | None:
     if not run["homes_known"]:
         return "nothing says which clinic a test row belongs to"
-    return None if _judged_clinics(run) else f"no clinic has test patients enough: {ENOUGH}"
+    words = judged_on(run)
+    return None if _judged_clinics(run) else f"no clinic has {words.patients} enough: {words.enough}"
 
 
 def _one_band(run: Findings) -> str | None:
-    return None if len(run["calibration"]["federated"]) > 1 else "it takes 200 test rows, for two bands of risk"
+    if len(run["calibration"]["federated"]) > 1:
+        return None
+    return f"it takes 200 {judged_on(run).rows}, for two bands of risk"
 
 
 def _no_groups(run: Findings) -> str | None:
     if not run["groups"]:
         return "the task names no groups"
-    return (
-        "no group has 100 test rows, with 10 of each outcome" if all(g["suppressed"] for g in run["groups"]) else None
-    )
+    if all(group["suppressed"] for group in run["groups"]):
+        return f"no group has 100 {judged_on(run).rows}, with 10 of each outcome"
+    return None
 
 
 def _no_drivers(run: Findings) -> str | None:
@@ -128,13 +131,15 @@ def clearest_odds_ratios(run: Drivers, count: int = charts.SHOWN) -> list[dict[s
 def _heading(kind: str, runs: Sequence[Findings]) -> str:
     """A plot may travel alone, so it carries the warnings of its page."""
     parts = [title(runs[0])] if len(runs) == 1 else []
+    if folds_of(runs[0]) and kind not in ("drivers", "weights"):
+        parts.append("out of fold")
     if runs[0]["data"]["synthetic"]:
         parts.append("synthetic data")
     if runs[0]["leak"] or runs[0]["giveaways"]:
         parts.append("possible leak")
     heading = ", ".join(parts) if sum(map(len, parts)) < 48 else "\n".join([parts[0], ", ".join(parts[1:])]).strip()
     if runs[0]["too_few_rows"] and kind != "weights":
-        heading += "\ntoo few test rows to judge by"
+        heading += f"\ntoo few {judged_on(runs[0]).rows} to judge by"
     return heading
 
 

@@ -162,7 +162,7 @@ def _not_covered(summed: Findings | None, row: str, simulated: bool) -> str:
         ]
     if simulated:
         lines.append(
-            "This is a simulation. Its local and pooled models, its test figures and the clinics' sizes on this page "
+            "This is a simulation. Its local and pooled models, its figures and the clinics' sizes on this page "
             "were worked out from the rows themselves, outside any protection."
         )
     elif summed:
@@ -186,7 +186,7 @@ def _cost(privacy: Findings) -> str:
         return " against ".join("none" if value is None else format(value / unit, style) for value in values)
 
     change = cost["largest_change_in_risk"]
-    moved = f"no test row's risk differs by more than {change:.1e}" if change else "every test row has the same risk"
+    moved = f"no row's risk differs by more than {change:.1e}" if change else "every row keeps its risk"
     figures = f"AUROC {pair('auroc', '.4f')}, Brier {pair('brier', '.4f')}"
     spent = (
         f"It took {pair('exchanges', '.0f')} exchanges, {pair('bytes', '.1f', 1e6)} MB, "

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from aggregators.errors import printable
-from us130_app.evidence.analysis import ENOUGH
 from us130_app.evidence.findings import Metrics
+from us130_app.report.rows import judged_on
 from us130_app.report.verdicts import (
     BETTER,
     TOO_FEW,
@@ -42,7 +42,7 @@ def _subject(runs: Sequence[Metrics]) -> str:
     clinics, judged = runs[0]["by_clinic"], list(dict.fromkeys(name for run in runs for name in _judged(run)))
     if len(judged) == len(clinics):
         return "the average clinic" if len(clinics) > 1 else "the clinic"
-    lack = "test patients enough" if tally(runs)[TOO_FEW] else "a local model"
+    lack = f"{judged_on(runs[0]).patients} enough" if tally(runs)[TOO_FEW] else "a local model"
     if len(judged) == 1:
         return f"{printable(judged[0], 60)}, the only clinic with {lack},"
     return f"the average of the {len(judged)} clinics with {lack}"
@@ -56,7 +56,7 @@ def who_gains(runs: Sequence[Metrics]) -> list[str]:
     if not runs[0]["homes_known"]:
         return [NO_HOMES]
     if counts[TOO_FEW] == counts.total():
-        return [f"Each clinic has {TOO_FEW} whether it gains: {ENOUGH}."]
+        return [f"Each clinic has {TOO_FEW} whether it gains: {judged_on(runs[0]).enough}."]
     verdict = yes_or_no([judge(run["mean_gain"]["federated"]) for run in runs], runs)
     ours, theirs = (span([_mean_auroc(run, who) for run in runs], ".3f") for who in ("federated", "local"))
     figures = f"its own patients, {_subject(runs)} has AUROC {ours} with the global model and {theirs} with its own."

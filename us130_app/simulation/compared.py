@@ -14,6 +14,7 @@ from clients.storage import csv_text, json_text
 from us130_app.evidence.findings import Findings
 from us130_app.report import best, privacy
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
+from us130_app.report.rows import NARROW, folds_of
 from us130_app.report.verdicts import judge, title
 from us130_app.report.who_gains import chance_warning
 from us130_app.simulation.folder import FOLDER_VERSION, RUNS_FILE, write_folder
@@ -41,7 +42,10 @@ class Comparison:
     cohort: dict[str, Any] | None = None
 
     def table(self) -> pd.DataFrame:
-        """A line for each run and seed. Its figures are empty if the test rows are too few to judge by."""
+        """A line for each run and seed. Its figures are empty if the rows are too few to judge by.
+
+        Under folds they are out of fold, and any test rows add the column `test_auroc`.
+        """
         lines = [
             {
                 **_names(run),
@@ -52,6 +56,7 @@ class Comparison:
                 "local_auroc": np.mean(list(seed["local"].values())) if seed["local"] else None,
                 "pooled_auroc": seed["pooled"],
                 **seed["cost"],
+                **({"test_auroc": seed["test_auroc"]} if "test_auroc" in seed else {}),
             }
             for run in self.runs
             for seed in run["seeds"]
@@ -99,6 +104,8 @@ class Comparison:
                 if run["at_chance"]
             ),
             *giveaway_warnings(first),
+            *([f"The runs are compared out of fold, on {folds} folds. {NARROW}"] if (folds := folds_of(first)) else []),
+            *filter(None, [first["folds_advice"]]),
             *([first["leak"]] if first["leak"] else []),
             *([SYNTHETIC_NOTICE] if first["data"]["synthetic"] else []),
         ]

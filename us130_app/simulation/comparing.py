@@ -52,7 +52,7 @@ def compare(
     Each run is the one that `simulate` makes of the same arguments, and those not described here are as there.
 
     Args:
-        clinics: What `partition` gives. They keep their rows under every seed.
+        clinics: What `partition` gives. They keep their rows and any folds under every seed.
         models: One model, a list of them, or a dict by the name to show.
         aggregators: The same for aggregators. A model that none of them fits is trained with its own.
         seeds: How many, from `seed` on; or the seeds themselves.

@@ -5,6 +5,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from aggregators.errors import AggregationError, printable
 from aggregators.kernels.devices import Array
 from aggregators.pipeline.definition import COORDINATORS_OPTIONS
@@ -15,9 +17,10 @@ from clients.learners.choice import Choice, Named, choose
 from clients.run.aggregating import fits
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
+from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 from us130_app.data.partitions import Federation
-from us130_app.evidence.analysis import Baselines, Scored
+from us130_app.evidence.analysis import Baselines, Scored, can_judge
 from us130_app.evidence.findings import Findings, Seed
 from us130_app.evidence.standings import standings
 from us130_app.simulation.baselines import PendingBaselines, Progress, workers_for
@@ -127,20 +130,33 @@ def _results(
 
 
 def _seed_line(result: Result) -> Seed:
-    def figures(model: Scored) -> tuple[float, float, float]:
-        return Ranking(model.probabilities, result.federation.test.labels).figures()
+    evidence = result.evidence
 
-    auroc, auprc, brier = figures(result.scored)
-    return {
+    def figures(model: Scored) -> tuple[float, float, float]:
+        return Ranking(model.probabilities, evidence.test.labels).figures()
+
+    auroc, auprc, brier = figures(evidence.scored)
+    line: Seed = {
         "seed": result.plan.seed,
-        "local": {name: figures(model)[0] for name, model in result.baselines.local.items()},
+        "local": {name: figures(model)[0] for name, model in evidence.baselines.local.items()},
         "federated": auroc,
-        "pooled": figures(result.baselines.pooled)[0] if result.baselines.pooled else None,
+        "pooled": figures(evidence.baselines.pooled)[0] if evidence.baselines.pooled else None,
         "auprc": auprc,
         "brier": brier,
         "course": [{"round": number, "auroc": value} for number, value in result.course.items()],
         "cost": result.cost(),
     }
+    if tested := result.beside_the_folds:
+        line["test_auroc"] = tested.scored.figures(tested.test.labels)["auroc"] if can_judge(tested.test) else None
+    return line
+
+
+def _by_patient(rows: Cohort) -> Array:
+    """An order in which to pair the seeds' risks, since each seed's folds put the rows in another.
+
+    A bootstrap of AUROC sees only a row's patient and outcome, so rows that agree in both may change places.
+    """
+    return np.lexsort((rows.labels, rows.patients))
 
 
 @dataclass
@@ -148,7 +164,7 @@ class _Repeated:
     """What is kept of one run while it is repeated under each seed. Its models are not."""
 
     findings: Findings
-    #: By seed, the risks of the test rows.
+    #: By seed, the risks of the rows that are judged, in the order of `_by_patient`.
     risks: dict[int, Array] = field(default_factory=dict)
 
 
@@ -187,7 +203,7 @@ class Lineup:
         baselines: bool = True,
         leave_one_out: bool = False,
     ) -> Comparison:
-        """`federation_for` gives the clinics for a seed. Their test rows must be the same under every seed."""
+        """`federation_for` gives the clinics for a seed. The rows that are judged must be the same under every seed."""
         runs: dict[RunKey, _Repeated | None] = {}
         skipped: list[str] = []
         failures, deals = [], set()
@@ -201,8 +217,9 @@ class Lineup:
                 studies, skipped = _studies(federation_for(seed), plans, attackers, attacks)
                 for study in studies.values() if leave_one_out else ():
                     study.require_one_to_spare()
-                clinics = next(iter(studies.values())).federation.readable
-                deals.add(hash(tuple(rows.patients.tobytes() for rows in clinics.values())))
+                federation = next(iter(studies.values())).federation
+                dealt = (*federation.readable.values(), federation.judged.rows)
+                deals.add(hash(tuple(rows.patients.tobytes() for rows in dealt)))
                 # The runs are reported in the order in which they were asked for, whatever the order of training.
                 runs = dict.fromkeys(studies) | runs
                 for key, result in _results(studies, workers, shown, baselines):
@@ -212,15 +229,16 @@ class Lineup:
                         failures.append(f"{model} with {aggregator}{under} (seed {seed}) failed: {result}")
                         continue
                     if (run := runs[key]) is None:
-                        result = studies[key].with_each_left_out(result, shown) if leave_one_out else result
-                        result = studies[key].with_cost_of_privacy(result, shown) if baselines else result
+                        result = studies[key].with_each_left_out(result, workers, shown) if leave_one_out else result
+                        result = studies[key].with_cost_of_privacy(result, workers, shown) if baselines else result
                         run = runs[key] = _Repeated(result.findings)
                         run.findings["aggregator"] = aggregator
                     run.findings["seeds"].append(_seed_line(result))
-                    run.risks[seed] = result.scored.probabilities
+                    run.risks[seed] = result.evidence.scored.probabilities[_by_patient(result.evidence.test)]
         if not (finished := {key: run for key, run in runs.items() if run}):
             raise InputError(failures[0])
-        stand = standings([run.risks for run in finished.values()], [key[2] for key in finished], first.federation.test)
+        rows, risks = first.federation.judged.rows, [run.risks for run in finished.values()]
+        stand = standings(risks, [key[2] for key in finished], rows.take(_by_patient(rows)))
         for run, standing in zip(finished.values(), stand, strict=True):
             run.findings.update({"standing": standing, "seeds_keep_clinics": len(deals) == 1})
         return Comparison(

@@ -36,6 +36,11 @@ def require_a_guarantee(federation: Federation, plan: Plan, attack: str | None) 
     """
     if plan.privacy.epsilon is None:
         return federation
+    if federation.folds:
+        raise InputError(
+            f"epsilon: {federation.folds} folds are {federation.folds} more runs on the same patients, and each would "
+            "spend the whole budget again; leave out either folds or epsilon"
+        )
     plan.privacy.require_patient_ids(plan.task.patient, federation.dataset.without_patient_ids)
     for cohort in federation.readable.values():
         plan.privacy.require_rows_apart(cohort.leaks)

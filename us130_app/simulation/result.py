@@ -11,27 +11,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.evaluation import evaluate
 from clients.model.adapting import ADAPTED_FILE, adapted_text
 from clients.model.model import MODEL_FILE, Model
 from clients.run.plan import Plan
 from clients.storage import csv_text, json_text
-from clients.tasks.derivation import leak_warning
+from clients.tasks.cohort import Cohort
 from clients.tasks.task_file import task_content
 from us130_app.data.partitions import Federation
 from us130_app.evidence import analysis
-from us130_app.evidence.analysis import NO_VERDICT, Baselines, Scored
-from us130_app.evidence.evidence import Evidence
+from us130_app.evidence.analysis import Baselines, Scored
+from us130_app.evidence.evidence import Evidence, OutOfFold
 from us130_app.evidence.findings import VERSIONS, Cost, Findings, History, Metrics, RunLog
 from us130_app.report import by_clinic, privacy
-from us130_app.report.answer import SYNTHETIC_NOTICE, giveaway_warnings
 from us130_app.report.methods import methods
-from us130_app.report.who_gains import chance_warning, counts_in_words, who_gains
+from us130_app.report.rows import OUT_OF_FOLD, TEST
 from us130_app.runtime.federate import Run
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 from us130_app.simulation.guarantee import shared_patients, warnings_before_training
+from us130_app.simulation.remarks import folds_advice, remarks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,13 +42,21 @@ _PERSONAL = (
 )
 
 
+def _headline(evidence: Evidence) -> pd.DataFrame:
+    lines = {title: figures for key, title in VERSIONS.items() if (figures := evidence.judgement.get(key))}
+    columns = {"auroc": "AUROC", "auprc": "AUPRC", "brier": "Brier", "recall": "recall", "precision": "precision"}
+    table = pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float)
+    return table.round(4) if analysis.can_judge(evidence.test) else table * np.nan
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Result:
     federation: Federation
     plan: Plan
     run: Run
+    #: Here and in the rivals' scores, any out-of-fold rows come first, and then the test rows.
     scored: Scored
-    #: By round, the global model's AUROC on the test rows.
+    #: By round, the global model's AUROC on the test rows; under folds, out of fold.
     course: dict[int, float]
     attack: str | None
     attackers: list[str]
@@ -57,6 +65,8 @@ class Result:
     unprotected: "Result | None" = None
     #: By clinic, the global model that was trained without it, if that was asked for.
     left_out: dict[str, Scored] = field(default_factory=dict)
+    #: Under folds, each training row's risk by the adapted model of the other folds.
+    adapted_out_of_fold: Array | None = None
 
     @property
     def model(self) -> Model:
@@ -77,16 +87,50 @@ class Result:
         lines = [{line["client_id"]: line["weight"] for line in report["clients"]} for report in self._training]
         return pd.DataFrame(lines, index=pd.RangeIndex(1, len(lines) + 1, name="round"), dtype=float)
 
+    def _evidence_on(self, part: slice, rows: Cohort, homes: Array, out_of_fold: OutOfFold | None = None) -> Evidence:
+        left_out = {name: scored.take(part) for name, scored in self.left_out.items()}
+        scores = self.scored.take(part), self.baselines.take(part), left_out
+        return Evidence(self.model, self.federation.readable, rows, homes, *scores, self.run.personal, out_of_fold)
+
     @cached_property
-    def _evidence(self) -> Evidence:
+    def evidence(self) -> Evidence:
+        """On the rows that the report judges by: the test rows, or under folds the training rows."""
+        (rows, homes, fold), adapted = self.federation.judged, self.adapted_out_of_fold
+        return self._evidence_on(slice(len(rows)), rows, homes, None if adapted is None else OutOfFold(fold, adapted))
+
+    @cached_property
+    def beside_the_folds(self) -> Evidence | None:
+        """On the test rows, if there are both folds and test rows."""
         clinics = self.federation
-        rows = clinics.readable, clinics.test, clinics.test_homes
-        return Evidence(self.model, *rows, self.scored, self.baselines, self.left_out, self.run.personal)
+        if not clinics.folds or not len(clinics.test):
+            return None
+        return self._evidence_on(slice(len(clinics.judged.rows), None), clinics.test, clinics.test_homes)
+
+    @cached_property
+    def _judged(self) -> Metrics:
+        return self.evidence.metrics(self._log())
 
     @cached_property
     def metrics(self) -> Metrics:
-        """The content of metrics.json."""
-        return self._evidence.metrics(self._log())
+        """The content of metrics.json. Its figures are of the test rows if there are any, and else out of fold."""
+        metrics = self._judged.copy()
+        if self.federation.folds:
+            metrics["cross_validation"] = self.evidence.cross_validation()
+        return {**metrics, **self.beside_the_folds.judgement} if self.beside_the_folds else metrics
+
+    def out_of_fold(self) -> pd.DataFrame:
+        """For each training row: its id, its `fold` from 1, its `clinic`, and the other folds' model's `probability`.
+
+        >>> from us130_app import load, partition, simulate
+        >>> clinics = partition(load("synthetic", rows=500), 2, folds=2)
+        >>> simulate(clinics, rounds=1, baselines=False).out_of_fold().columns.tolist()
+        ['encounter_id', 'fold', 'clinic', 'probability', 'trained_on']
+        """
+        if not self.federation.folds:
+            raise InputError("this run has no folds; make its clinics with partition(..., folds=5)")
+        (rows, homes, fold), risks = self.federation.judged, self.evidence.scored.probabilities
+        columns = {self.model.task.row_id: rows.encounters, "fold": fold + 1, "clinic": homes, "probability": risks}
+        return pd.DataFrame(columns).assign(**self.model.mark)
 
     def cost(self) -> Cost:
         """What the training took: its rounds, exchanges, bytes and seconds."""
@@ -107,13 +151,16 @@ class Result:
         warnings = [
             note for line in self.rounds if line["aggregator"] == "calibration" for note in line["report"]["notes"]
         ]
-        if np.ptp(self.scored.probabilities) == 0:
-            warnings.append("the global model gives every test row the same risk; give it more rows or rounds")
+        judged, words = self.federation.judged, OUT_OF_FOLD if self.federation.folds else TEST
+        if self.evidence.scored.is_constant(judged.fold):
+            warnings.append(f"the global model gives every {words.row} the same risk; give it more rows or rounds")
         warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
         if self.run.personal:
             warnings.append(_PERSONAL)
-        if not analysis.can_judge(self.federation.test):
-            warnings.append(NO_VERDICT)
+        if not analysis.can_judge(judged.rows):
+            warnings.append(words.no_verdict)
+        elif self.beside_the_folds and not analysis.can_judge(self.federation.test):
+            warnings.append(TEST.no_verdict)
         remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
         return {
             "format_version": FOLDER_VERSION,
@@ -133,6 +180,7 @@ class Result:
                 *warnings,
             ],
             "warnings": warnings_before_training(self.federation, self.plan),
+            "folds_advice": folds_advice(self.federation, self.plan),
             "cost": self.cost(),
             "privacy": privacy.account(self.plan, self.run.record)
             | {"cost": self._cost_of_privacy()}
@@ -144,7 +192,7 @@ class Result:
             return None
 
         def figures(result: Result) -> dict[str, Any]:
-            quality = evaluate(result.scored.probabilities, result.federation.test.labels, 0.5)
+            quality = result.evidence.scored.figures(result.evidence.test.labels)
             spent = {"bytes": result.run.bytes_sent, "seconds": round(result.run.seconds, 2)}
             return {"auroc": quality["auroc"], "brier": quality["brier"], "exchanges": result.plan.exchanges} | spent
 
@@ -163,40 +211,40 @@ class Result:
             "validation": self.run.record.validation_curve(),
             "weights": {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()},
         }
-        return self._evidence.findings(self.metrics, history)
+        findings = self.evidence.findings(self._judged, history)
+        if tested := self.beside_the_folds:
+            findings["on_test_rows"] = {**tested.judgement, **tested.on_all_rows()}
+        return findings
 
     def by_clinic(self) -> pd.DataFrame:
         """Each version of the model on each clinic's own test patients, with 95% intervals.
 
-        `gain` is the AUROC less that of the clinic's own model, and `verdict` puts it in words.
+        `gain` is the AUROC less that of the clinic's own model, and `verdict` puts it in words. Under folds, the
+        patients are the clinic's training patients, out of fold.
 
         >>> from us130_app import load, partition, simulate
         >>> table = simulate(partition(load("synthetic", rows=500), 2), rounds=1).by_clinic()
         >>> table.loc["clinic_001", "verdict"].to_dict()["adapted"]
         'too few patients to tell'
         """
-        return by_clinic.as_table(self.metrics)
+        return by_clinic.as_table(self._judged)
 
     def adapted(self, clinic: str) -> Model:
         """The global model, with any personal layers of this clinic, shifted to the clinic's own event rate."""
-        return self._evidence.adapted(clinic)
+        return self.evidence.adapted(clinic)
 
     def methods(self) -> str:
         """A paragraph on how this run was made, to paste into a write-up."""
         return methods(self.findings)
 
     def table(self) -> pd.DataFrame:
-        """Local, federated and pooled, on the same test rows. Its cells are empty if those are too few to judge by."""
-        lines = {title: figures for key, title in VERSIONS.items() if (figures := self.metrics.get(key))}
-        columns = {
-            "auroc": "AUROC",
-            "auprc": "AUPRC",
-            "brier": "Brier",
-            "recall": "recall",
-            "precision": "precision",
-        }
-        table = pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float)
-        return table.round(4) if analysis.can_judge(self.federation.test) else table * np.nan
+        """Local, federated and pooled: on the test rows, or out of fold, or both if there are folds and test rows.
+
+        Cells are empty if the rows are too few to judge by.
+        """
+        if (tested := self.beside_the_folds) is None:
+            return _headline(self.evidence)
+        return pd.concat([_headline(tested), _headline(self.evidence).rename(index="{}, out of fold".format)])
 
     def importance(self) -> pd.DataFrame:
         """By feature: how far the probability moves, on average, when its values are shuffled."""
@@ -221,32 +269,7 @@ class Result:
 
     def remarks(self) -> list[str]:
         """What a reader of the table must know."""
-        metrics = self.metrics
-        lines = [SYNTHETIC_NOTICE] if self.model.synthetic else []
-        if self.model.leaks:
-            lines.append(leak_warning(self.model.leaks))
-        lines += giveaway_warnings(metrics)
-        lines += [f"{item['clinic']} dropped out: {item['cause']}" for item in metrics["failed_clinics"]]
-        lines += [
-            f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: "
-            f"{item['reason']}"
-            for item in metrics["set_aside"]
-            if item["clinic"] not in self.run.failures
-        ]
-        shares = self.weights().mean()
-        fair = self.federation.table()["rows"].pipe(lambda rows: np.minimum(rows / rows.sum(), 1 / len(rows)))
-        named = {item["clinic"] for item in metrics["set_aside"]}
-        lines += [
-            f"{name} was weighed down to {shares[name]:.3f} on average: {metrics['weighting']}"
-            for name in fair.index
-            if name in shares and name not in named and shares[name] < fair[name] / 2
-        ]
-        if metrics["at_chance"]:
-            lines.append(f"Warning: {chance_warning(metrics['at_chance'])}.")
-        if analysis.can_judge(self.federation.test) and (gains := who_gains([metrics])):
-            lines.append(" ".join(["Does joining help?", *gains]))
-            lines += counts_in_words(metrics)
-        return lines + list(metrics["notes"]) + privacy.remarks(metrics["privacy"])
+        return remarks(self._judged, self.weights().mean(), self.federation, self.model)
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -285,7 +308,7 @@ class Result:
         model_text, personal = model.to_json(), {name: own.to_json() for name, own in self.run.personal.items()}
         texts = {
             MODEL_FILE: model_text,
-            ADAPTED_FILE: adapted_text(model_text, self._evidence.shifts, personal),
+            ADAPTED_FILE: adapted_text(model_text, self.evidence.shifts, personal),
             "settings.json": json_text(self.settings()),
             "metrics.json": json_text(self.metrics),
             "rounds.json": json_text(rounds),

@@ -4,57 +4,43 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from clients.errors import InputError, RunError
-from clients.evaluation import Ranking
-from clients.learners.base import Predictor
 from clients.run.plan import Plan
 from clients.run.settings import listing_settings
 from clients.run.spec import RunSpec
-from clients.stage import EndedRound
-from clients.tasks.cohort import Cohort
+from us130_app.data.folds import Split
 from us130_app.data.partitions import Federation
 from us130_app.evidence.analysis import Scored
-from us130_app.runtime.federate import Run, federate
-from us130_app.simulation.attacks import attackers_among, faults
-from us130_app.simulation.baselines import PendingBaselines, Progress, quietly
+from us130_app.simulation import training
+from us130_app.simulation.attacks import attackers_among
+from us130_app.simulation.baselines import (
+    PendingBaselines,
+    PendingScores,
+    Progress,
+    naming_the_fold,
+    quietly,
+    workers_for,
+)
 from us130_app.simulation.guarantee import require_a_guarantee, warnings_before_training
 from us130_app.simulation.result import Result
-from us130_app.simulation.workers import Workers
+from us130_app.simulation.workers import Ticket, Workers
 
-_CHECKPOINTS = 20
+T = TypeVar("T")
 
 
-def _train(
-    clinics: Mapping[str, Cohort | InputError],
-    test: Cohort,
-    plan: Plan,
-    attackers: list[str],
-    attack: str | None,
-    on_round: Callable[[int], None] = lambda done: None,
-) -> tuple[Run, Scored, dict[int, float]]:
-    """The run, its model's risks for the test rows, and their AUROC by round."""
-    checkpoints: dict[int, Predictor] = {}
-    # Early stopping may end the run at any round. So its checkpoints begin densely, and are thinned as they add up.
-    every = 1 if plan.spec.patience else -(-plan.rounds // _CHECKPOINTS)
-
-    def observe(ended: EndedRound) -> None:
-        nonlocal every
-        on_round(ended.round)
-        if ended.round > every * _CHECKPOINTS:
-            every *= 2
-            for number in [number for number in checkpoints if number % every]:
-                del checkpoints[number]
-        if (ended.round % every == 0 or ended.reply.get("done")) and ended.round not in checkpoints:
-            checkpoints[ended.round] = ended.learner.predictor()
-
-    on_round(0)
-    readable = [name for name, rows in clinics.items() if isinstance(rows, Cohort)]
-    run = federate(clinics, plan, faults(readable, attackers, attack, plan.seed), observe)
-    scored = Scored.of(run.model, test)
-    scores = {n: p.scores(test) if plan.rounds > 1 else scored.probabilities for n, p in sorted(checkpoints.items())}
-    return run, scored, {number: Ranking(values, test.labels).figures()[0] for number, values in scores.items()}
+def _require_clinics(federation: Federation, plan: Plan, absent: int = 0) -> None:
+    """The run on all rows comes first, since its refusal has nothing to do with folds."""
+    for split in reversed(federation.splits):
+        try:
+            plan.require_clinics(len(split.readable) - absent, len(split.clinics) - absent)
+        except InputError as error:
+            if split.fold is None:
+                raise
+            raise InputError(f"all of a clinic's patients are in fold {split.fold + 1}, and then {error}") from None
 
 
 @dataclass(frozen=True)
@@ -68,7 +54,7 @@ class Study:
 
     @classmethod
     def of(cls, federation: Federation, plan: Plan, attackers: int | None, attack: str | None) -> "Study":
-        plan.require_clinics(len(federation.readable), len(federation.clinics))
+        _require_clinics(federation, plan)
         federation = require_a_guarantee(federation, plan, attack)
         return cls(federation, plan, attack, attackers_among(list(federation.readable), attackers, attack, plan))
 
@@ -77,64 +63,88 @@ class Study:
         """What the user should know before training."""
         return warnings_before_training(self.federation, self.plan)
 
-    def run(self, progress: Progress) -> Result:
-        return self.start(Workers(), progress)()
-
     def complete(self, workers: Workers, progress: Progress, baselines: bool, leave_one_out: bool) -> Result:
-        """The run, and what it is compared with. The `workers` begin on the baselines at once."""
+        """The run, and what it is compared with. The `workers` begin on the folds and the baselines at once."""
+        # A lone run stays in this process, which can show its rounds.
+        finish = self.start(workers if self.federation.folds else Workers(), progress)
         pending = PendingBaselines(self.federation, self.plan, workers) if baselines else None
-        result = self.run(progress)
+        result = finish()
         if leave_one_out:
-            result = self.with_each_left_out(result, progress)
+            result = self.with_each_left_out(result, workers, progress)
         if pending is None:
             return result
-        return replace(self.with_cost_of_privacy(result, progress), baselines=pending.result(progress))
+        return replace(self.with_cost_of_privacy(result, workers, progress), baselines=pending.result(progress))
+
+    def _label(self, text: str) -> str:
+        return f"{self.plan.model.name}: {text}" + (f" under {self.attack}" if self.attackers else "")
 
     def start(self, workers: Workers, progress: Progress) -> Callable[[], Result]:
         """Hands the training to `workers`. The function that it returns waits for the result."""
         federation, plan = self.federation, self.plan
-        label = f"{plan.model.name}: federated with {plan.aggregator_name}"
-        if self.attackers:
-            label += f" under {self.attack}"
-        train = partial(_train, federation.clinics, federation.test, plan, self.attackers, self.attack)
-        job = workers.add(partial(train, lambda done: progress(label, done, plan.rounds)), train)
+        *folds, whole = federation.splits
+        label = self._label(f"federated with {plan.aggregator_name}") + (f", {len(folds)} folds" if folds else "")
+        total = plan.rounds * len(federation.splits)
+
+        def add(work: Callable[..., T], split: Split, place: int) -> Ticket[T]:
+            job = partial(work, split, plan, self.attackers, self.attack)
+            return workers.add(partial(job, lambda done: progress(label, place * plan.rounds + done, total)), job)
+
+        saved = add(training.train, whole, 0)
+        jobs = [add(training.train_fold, split, place) for place, split in enumerate(folds, 1)]
 
         def result() -> Result:
-            run, scored, course = workers.result(job)
-            progress(label, plan.rounds, plan.rounds)
-            return Result(federation, plan, run, scored, course, self.attack, list(self.attackers))
+            run, on_test_rows = workers.result(saved)
+            scores, notes = [], list(run.notes)
+            for place, (split, job) in enumerate(zip(folds, jobs, strict=True), 1):
+                with naming_the_fold(split):
+                    scores.append(workers.result(job))
+                notes += [
+                    f"{name} dropped out of the run without fold {place}: {cause}"
+                    for name, cause in scores[-1].failures.items()
+                    if name not in run.failures
+                ]
+            progress(label, total, total)
+            return Result(
+                federation,
+                plan,
+                replace(run, notes=notes),
+                Scored.joined([part.scored for part in (*scores, on_test_rows)]),
+                training.course(scores or [on_test_rows], federation.judged.rows.labels),
+                self.attack,
+                list(self.attackers),
+                adapted_out_of_fold=np.concatenate([part.adapted for part in scores]) if scores else None,
+            )
 
         return result
 
     def require_one_to_spare(self) -> None:
         """Refuses, before any training, to leave a clinic out if the others cannot do without it."""
-        usable = len(self.federation.readable)
-        if usable - len(self.attackers) < 2:
+        if min(len(split.readable) for split in self.federation.splits) - len(self.attackers) < 2:
             raise InputError("leaving one clinic out takes at least 2 clinics without a fault; add clinics")
         try:
-            self.plan.require_clinics(usable - 1, len(self.federation.clinics) - 1)
+            _require_clinics(self.federation, self.plan, absent=1)
         except InputError as error:
             raise InputError(f"with one clinic left out, {error}") from None
 
-    def with_each_left_out(self, result: Result, progress: Progress) -> Result:
-        """The result, beside the same run without each clinic in turn. The other clinics keep their faults."""
-        federation, label = self.federation, f"{self.plan.model.name}: {self.plan.aggregator_name} without each clinic"
-        if self.attackers:
-            label += f" under {self.attack}"
+    def with_each_left_out(self, result: Result, workers: Workers, progress: Progress) -> Result:
+        """The result, beside the same run without each clinic in turn."""
+
+        def job(absent: str, split: Split) -> Callable[[], Scored]:
+            return partial(training.train_without, absent, split, self.plan, self.attackers, self.attack)
+
+        federation, label = self.federation, self._label(f"{self.plan.aggregator_name} without each clinic")
+        pending = {absent: PendingScores(federation, workers, partial(job, absent)) for absent in federation.readable}
         left_out, notes = {}, list(result.run.notes)
-        for done, absent in enumerate(federation.readable):
-            progress(label, done, len(federation.readable))
-            others = {name: rows for name, rows in federation.clinics.items() if name != absent}
-            present = [name for name in federation.readable if name != absent]
-            faulty = faults(present, [name for name in self.attackers if name != absent], self.attack, self.plan.seed)
+        for done, (absent, scores) in enumerate(pending.items()):
+            progress(label, done, len(pending))
             try:
-                left_out[absent] = Scored.of(federate(others, self.plan, faulty).model, federation.test)
+                left_out[absent] = scores.result()
             except RunError as error:  # the comparison must not cost the model
                 notes.append(f"the run without {absent} failed: {error}")
-        progress(label, len(federation.readable), len(federation.readable))
+        progress(label, len(pending), len(pending))
         return replace(result, left_out=left_out, run=replace(result.run, notes=notes))
 
-    def with_cost_of_privacy(self, result: Result, progress: Progress) -> Result:
+    def with_cost_of_privacy(self, result: Result, workers: Workers, progress: Progress) -> Result:
         """The result, beside that of the same run without its privacy."""
         if (plain := self.plan.without_privacy()).privacy == self.plan.privacy:
             return result
@@ -143,7 +153,7 @@ class Study:
             progress(f"{label}, without privacy", done, total)
 
         try:
-            return replace(result, unprotected=replace(self, plan=plain).run(shown))
+            return replace(result, unprotected=replace(self, plan=plain).complete(workers, shown, False, False))
         except RunError as error:  # the comparison must not cost the model
             notes = [*result.run.notes, f"the same run without privacy failed, so its cost is unknown: {error}"]
             return replace(result, run=replace(result.run, notes=notes))
@@ -162,7 +172,7 @@ def simulate(
     leave_one_out: bool = False,
     **settings: Any,
 ) -> Result:
-    """Train through the FL-Net SDK, and evaluate on the test rows.
+    """Train through the FL-Net SDK, and evaluate on the test rows, or out of fold if the clinics have folds.
 
     Args:
         clinics: What `partition` gives.
@@ -191,4 +201,5 @@ def simulate(
         study.require_one_to_spare()
     for warning in study.warnings:
         warnings.warn(warning, stacklevel=2)
-    return study.complete(Workers(), quietly, baselines, leave_one_out)
+    with workers_for(clinics) if clinics.folds else Workers() as workers:
+        return study.complete(workers, quietly, baselines, leave_one_out)

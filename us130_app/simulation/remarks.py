@@ -1,0 +1,80 @@
+"""What a terminal or a notebook says under a run's table."""
+
+import numpy as np
+import pandas as pd
+
+from clients.model.model import Model
+from clients.run.plan import Plan
+from clients.tasks.cohort import Cohort
+from clients.tasks.derivation import leak_warning
+from us130_app.data.partitions import HELD_OUT, Federation
+from us130_app.evidence.analysis import can_judge
+from us130_app.evidence.findings import Metrics
+from us130_app.report import privacy, worst_served
+from us130_app.report.answer import SYNTHETIC_NOTICE, giveaway_warnings
+from us130_app.report.rows import NARROW
+from us130_app.report.verdicts import named
+from us130_app.report.who_gains import chance_warning, counts_in_words, who_gains
+
+_FOLDS = "--folds 5 (in Python, partition(..., folds=5))"
+
+
+def folds_advice(federation: Federation, plan: Plan) -> str | None:
+    """Whether folds would answer the clinics that a single split leaves without an answer.
+
+    None if there is no such clinic, or if the run has folds already or cannot have any.
+    """
+    if federation.folds or plan.privacy.epsilon is not None:
+        return None
+    tested = {name: federation.test.take(federation.test_homes == name) for name in federation.readable}
+    if not (unanswered := [name for name, rows in tested.items() if not can_judge(rows)]):
+        return None
+    # Folds score the fifth that we would hold out too, but never the rows that the user set apart.
+    is_ours = federation.test_source == HELD_OUT
+    scored = {
+        name: Cohort.joined([rows, tested[name]]) if is_ours else rows for name, rows in federation.readable.items()
+    }
+    helps = f"{_FOLDS} would help: it scores every {'' if is_ours else 'training '}patient once"
+    if answered := [name for name in unanswered if can_judge(scored[name])]:
+        return f"{helps}, so that {named(answered, 'more clinic')} would have patients enough for an answer."
+    if not can_judge(federation.test) and can_judge(Cohort.joined(list(scored.values()))):
+        return f"{helps}, which is enough to judge the models on all clinics together."
+    return f"{_FOLDS} would score more patients, but still too few to answer {named(unanswered, 'clinic')}."
+
+
+def _left_aside(metrics: Metrics, shares: pd.Series, sizes: pd.Series) -> list[str]:
+    """The clinics that dropped out, were set aside, or got under half of a fair weight."""
+    failed = {item["clinic"]: item["cause"] for item in metrics["failed_clinics"]}
+    lines = [f"{clinic} dropped out: {cause}" for clinic, cause in failed.items()]
+    lines += [
+        f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: {item['reason']}"
+        for item in metrics["set_aside"]
+        if item["clinic"] not in failed
+    ]
+    fair, set_aside = np.minimum(sizes / sizes.sum(), 1 / len(sizes)), {item["clinic"] for item in metrics["set_aside"]}
+    return lines + [
+        f"{name} was weighed down to {shares[name]:.3f} on average: {metrics['weighting']}"
+        for name in sizes.index
+        if name in shares and name not in set_aside and shares[name] < fair[name] / 2
+    ]
+
+
+def remarks(metrics: Metrics, shares: pd.Series, federation: Federation, model: Model) -> list[str]:
+    """`metrics` has the figures that the report judges by, and `shares` each clinic's mean weight."""
+    lines = [SYNTHETIC_NOTICE] if model.synthetic else []
+    if model.leaks:
+        lines.append(leak_warning(model.leaks))
+    lines += giveaway_warnings(metrics)
+    if federation.folds:
+        which = "The first lines are on the test rows, and all else is" if len(federation.test) else "The figures are"
+        lines.append(f"{which} out of fold; the saved model was trained on all {federation.folds} folds. {NARROW}")
+    lines += _left_aside(metrics, shares, federation.table()["rows"])
+    if metrics["at_chance"]:
+        lines.append(f"Warning: {chance_warning(metrics['at_chance'])}.")
+    if can_judge(federation.judged.rows):
+        if gains := who_gains([metrics]):
+            lines += [" ".join(["Does joining help?", *gains]), *counts_in_words(metrics)]
+        if worst := worst_served.worst_served([metrics], model.task.words.event):
+            lines.append(worst)
+    advice = [sentence] if (sentence := metrics["folds_advice"]) else []
+    return lines + metrics["notes"] + advice + privacy.remarks(metrics["privacy"])

@@ -1,0 +1,97 @@
+"""One federated run on one split of the rows. These are the jobs that a study hands to its workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from aggregators.kernels.devices import Array
+from clients.evaluation import Ranking
+from clients.learners.base import Predictor
+from clients.run.plan import Plan
+from clients.stage import EndedRound
+from us130_app.data.folds import Split
+from us130_app.evidence.analysis import Baselines, Scored
+from us130_app.evidence.evidence import Evidence
+from us130_app.runtime.federate import Run, federate
+from us130_app.simulation.attacks import faults
+
+_CHECKPOINTS = 20
+
+
+@dataclass(frozen=True)
+class SplitScores:
+    """What one run's models make of the rows that its split scores."""
+
+    scored: Scored
+    #: By round, the global model's scores, which are not calibrated yet.
+    by_round: dict[int, Array]
+
+
+@dataclass(frozen=True)
+class FoldScores(SplitScores):
+    """All that is kept of a fold's run. Its models are not, since a forest is large."""
+
+    #: Each row's risk, by the model that its clinic adapted on the other folds.
+    adapted: Array
+    #: By clinic, why it dropped out.
+    failures: dict[str, str]
+
+
+def train(
+    split: Split, plan: Plan, attackers: list[str], attack: str | None, on_round: Callable[[int], None] | None = None
+) -> tuple[Run, SplitScores]:
+    checkpoints: dict[int, Predictor] = {}
+    # Early stopping may end the run at any round. So its checkpoints begin densely, and are thinned as they add up.
+    every = 1 if plan.spec.patience else -(-plan.rounds // _CHECKPOINTS)
+
+    def observe(ended: EndedRound) -> None:
+        nonlocal every
+        if on_round:
+            on_round(ended.round)
+        if ended.round > every * _CHECKPOINTS:
+            every *= 2
+            for number in [number for number in checkpoints if number % every]:
+                del checkpoints[number]
+        if len(split.test) and (ended.round % every == 0 or ended.reply.get("done")) and ended.round not in checkpoints:
+            checkpoints[ended.round] = ended.learner.predictor()
+
+    if on_round:
+        on_round(0)
+    run = federate(split.clinics, plan, faults(list(split.readable), attackers, attack, plan.seed), observe)
+    scored = Scored.of(run.model, split.test)
+    by_round = {
+        number: predictor.scores(split.test) if plan.rounds > 1 else scored.probabilities
+        for number, predictor in checkpoints.items()
+    }
+    return run, SplitScores(scored, by_round)
+
+
+def train_fold(
+    split: Split, plan: Plan, attackers: list[str], attack: str | None, on_round: Callable[[int], None] | None = None
+) -> FoldScores:
+    run, scores = train(split, plan, attackers, attack, on_round)
+    rows = split.readable, split.test, split.homes
+    evidence = Evidence(run.model, *rows, scores.scored, Baselines(None, {}, {}), personal=run.personal)
+    return FoldScores(scores.scored, scores.by_round, evidence.adapted_risks, run.failures)
+
+
+def train_without(absent: str, split: Split, plan: Plan, attackers: list[str], attack: str | None) -> Scored:
+    """The other clinics keep their faults."""
+    others = {name: rows for name, rows in split.clinics.items() if name != absent}
+    present, faulty = ([name for name in names if name != absent] for names in (split.readable, attackers))
+    return Scored.of(federate(others, plan, faults(present, faulty, attack, plan.seed)).model, split.test)
+
+
+def course(splits: Sequence[SplitScores], labels: Array) -> dict[int, float]:
+    """By round, the AUROC of all these splits' scores together. A run that has ended keeps its last scores."""
+
+    def latest(by_round: dict[int, Array], number: int) -> Array:
+        return by_round[max((own for own in by_round if own <= number), default=min(by_round))]
+
+    if not all(split.by_round for split in splits):
+        return {}
+    return {
+        number: Ranking(np.concatenate([latest(split.by_round, number) for split in splits]), labels).figures()[0]
+        for number in sorted({number for split in splits for number in split.by_round})
+    }
