@@ -40,8 +40,8 @@ class Number:
     >>> pressure = Number("sbp", "systolic pressure", centre=130, unit=20, missing=[0])
     >>> pressure.names
     ['systolic pressure (per 20)']
-    >>> pressure.scaled(np.array([170.0, np.nan]))
-    array([2., 0.])
+    >>> pressure.scaled(np.array([170.0, np.nan])).tolist()
+    [2.0, 0.0]
     """
 
     column: str

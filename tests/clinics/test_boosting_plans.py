@@ -6,7 +6,6 @@ import pytest
 
 import aggregators
 from clients import Number, Task
-from clients.privacy.settings import Privacy
 from tests.helpers import plan_for
 from us130_app import load, partition, simulate
 from us130_app.tool.config import ToolConfig
@@ -18,13 +17,13 @@ TOOL = {"exchanges": ToolConfig().federated_rounds, "evaluates": True}
     ("given", "width", "exchanges"),
     [
         ({}, 8, 59),
-        ({"evaluates": True, "privacy": Privacy(secure=True)}, 8, 63),
+        ({"evaluates": True, "secure": True}, 8, 63),
         ({"options": {"max_depth": 3, "lambda": 5, "min_bin_rows": 5}}, 8, 59),
         ({"options": {"parallel_trees": 16}}, 16, 31),
         ({"options": {"parallel_trees": 8, "n_trees": 200}}, 8, 103),
         ({"options": {"parallel_trees": 8}, "rounds": 20}, 8, 23),
         ({"options": {"parallel_trees": 1}}, 1, 500),
-        ({"extra": {"boosting_histogram": aggregators.create("boosting_histogram", parallel_trees=1)}}, 1, 500),
+        ({"aggregator": aggregators.create("boosting_histogram", parallel_trees=1)}, 1, 500),
         ({"rounds": 20}, 1, 23),
         ({"options": {"exchanges": 21}}, 1, 23),
         ({"options": {"n_trees": 120}}, 1, 500),

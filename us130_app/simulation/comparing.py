@@ -49,7 +49,7 @@ def compare(
 ) -> Comparison:
     """Train each model with each aggregator that fits it, and find out which run is best.
 
-    Each run is the one that `simulate` makes of the same arguments, and those not described here are as there.
+    Each run is the one that `simulate` makes of the same arguments.
 
     Args:
         clinics: What `partition` gives. They keep their rows and any folds under every seed.
@@ -57,7 +57,10 @@ def compare(
         aggregators: The same for aggregators. A model that none of them fits is trained with its own.
         seeds: How many, from `seed` on; or the seeds themselves.
         options: Each run gets those that it has.
+        attackers: How many of the first clinics are faulty; one, if only `attack` is given.
         attack: One, or a list to try in turn, with "none" for a run without any.
+        baselines: Also train the pooled model and each clinic's own.
+        leave_one_out: Also train without each clinic, under the first seed.
         **settings: The run's settings.
 
     >>> from us130_app import load, partition
