@@ -17,7 +17,7 @@ import us130_app
 from clients import InputError, Number, RunError, Task
 from clients.tasks.cohort import Cohort
 from us130_app.data.folds import deal_folds
-from us130_app.report.tuning import Trial, edges, which_is_best
+from us130_app.report.tuning import Trial, edges, troubles, which_is_best
 from us130_app.report.tuning_plot import draw
 from us130_app.simulation.workers import Workers
 
@@ -165,7 +165,7 @@ def test_a_clinic_of_one_patient_is_named_where_a_fold_takes_it():
     clinics = us130_app.partition(us130_app.load(rows.assign(site=rows.site.mask(rows.patient == 1, "x")), task=TASK))
     table = us130_app.tune(clinics, grid={"client.l2": [1, 9]}, rounds=1, folds=2).table()
     assert table.auroc.notna().all()
-    assert set(table.note) == {"x dropped out: all its patients are in one fold"}
+    assert set(table.note) == {"x dropped out: all its patients are in that fold"}
 
 
 def test_if_every_setting_fails_in_training_there_is_no_best(small):
@@ -258,6 +258,10 @@ def test_an_edge_is_named_only_where_going_on_may_help(values, aurocs, edge):
 def test_no_winner_is_claimed_without_a_rival_or_a_difference():
     assert which_is_best(trials([1, 2], [None, 0.7]), ["x"]).startswith("Only x=2 finished")
     assert which_is_best(trials([1, 2], [0.7, 0.7]), ["x"]).startswith("Every setting that finished has the same")
+
+
+def test_settings_that_fail_alike_share_a_sentence():
+    assert troubles(trials([1, 2, 3, 4], [None, 0.7, None, None]), ["x"]) == ["x=1 and 2 other settings failed: no"]
 
 
 def test_a_plot_of_many_settings_shows_the_best():

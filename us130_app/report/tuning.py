@@ -19,7 +19,7 @@ class Trial:
     values: dict[str, Any]
     #: Why it has no figures.
     failure: str | None = None
-    #: The first thing that went amiss in a run that still gave a model.
+    #: What went amiss in a run that still gave a model: a clinic's absence, or else the learner's first note.
     note: str = ""
     auroc: float = float("nan")
     auprc: float = float("nan")
@@ -65,6 +65,19 @@ def which_is_best(trials: Sequence[Trial], names: Sequence[str]) -> str:
         f"{label} has the highest AUROC, {auroc}, but ties with {counted(len(ties), 'setting')} ({gaps(ties)} behind)."
     )
     return f"{tie} It is {lead}." if behind else tie
+
+
+def troubles(trials: Sequence[Trial], names: Sequence[str]) -> list[str]:
+    """Each failure and each note. One bad value spoils many settings alike, so they share a sentence."""
+    labels: dict[tuple[bool, str], list[str]] = {}
+    for trial in trials:
+        if text := trial.failure or trial.note:
+            labels.setdefault((trial.failure is not None, text), []).append(trial.label(names))
+    sentences = []
+    for (failed, text), (first, *others) in labels.items():
+        who = f"{first} and {counted(len(others), 'other setting')}" if others else first
+        sentences.append(f"{who} failed: {text}" if failed else f"With {who}: {text}")
+    return sentences
 
 
 def _is_number(value: Any) -> bool:

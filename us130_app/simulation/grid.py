@@ -130,5 +130,10 @@ class Grid:
         return {place: one.plan for place, one in enumerate(self.candidates) if isinstance(one.plan, Plan)}
 
     @property
+    def first_plan(self) -> Plan:
+        """Its model and its aggregator are those of every setting."""
+        return next(iter(self.plans.values()))
+
+    @property
     def varied(self) -> list[str]:
         return [name for name, values in self.listed.items() if len(values) > 1]

@@ -79,7 +79,7 @@ class Tuning:
         """Each setting's distance from the best, with its interval."""
         from us130_app.report.tuning_plot import draw
 
-        plan = next(iter(self.grid.plans.values()))
+        plan = self.grid.first_plan
         warnings = [
             text for text, holds in (("synthetic data", self.synthetic), ("possible leak", self.leaks)) if holds
         ]
@@ -91,10 +91,8 @@ class Tuning:
 
     def remarks(self) -> list[str]:
         """What a reader of the table must know."""
-        names = self.grid.varied
         return [
-            *(f"{trial.label(names)} failed: {trial.failure}" for trial in self.trials if trial.failure),
-            *(f"With {trial.label(names)}: {trial.note}" for trial in self.trials if trial.note),
+            *words.troubles(self.trials, self.grid.varied),
             *words.edges(self.trials, self.grid.listed),
             *words.caveats(self.trials, self.rows, self.grid.folds),
             *self.leaks,
@@ -102,8 +100,11 @@ class Tuning:
         ]
 
     def _shown(self) -> pd.DataFrame:
-        figures = ("auroc", "difference", "low", "high", "auprc", "brier")
-        return self.table().drop(columns="note").round(dict.fromkeys(figures, 4))
+        table = self.table().drop(columns="note")
+        # An option's values are shown as they were typed. Rounding could make two of them look the same.
+        for column, name in zip(table.columns, self.grid.listed, strict=False):
+            table[column] = [str(trial.values.get(name, "-")) for trial in self.trials]
+        return table.round(4)
 
     def __repr__(self) -> str:
         return "\n".join([self.answer(), self._shown().to_string(na_rep="-", index=False), *self.remarks()])

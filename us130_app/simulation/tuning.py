@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from clients.run.settings import listing_settings
 from clients.run.spec import RunSpec
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
-from us130_app.data.folds import deal_folds
+from us130_app.data.folds import Split, fold_splits
 from us130_app.data.giveaways import giveaways
 from us130_app.data.partitions import Federation
 from us130_app.evidence.analysis import can_judge
@@ -27,31 +28,32 @@ from us130_app.simulation.grid import Grid, cause_of
 from us130_app.simulation.tuned import Tuning
 from us130_app.simulation.workers import Ticket, Workers
 
-#: The risks of one fold's rows, and what went amiss in the run that gave them.
-_Scored = tuple[Array, list[str]]
+
+class _Fold(NamedTuple):
+    """What the run without one fold gives."""
+
+    #: Of that fold's rows.
+    risks: Array
+    #: A sentence for each clinic that had no part in some round, which AUROC alone would not show.
+    absences: list[str]
+    notes: list[str]
 
 
-def _mishaps(run: Run, readable: Mapping[str, Cohort]) -> list[str]:
-    """A run may end with a model that some clinics had no part in. Its AUROC alone would not show that."""
+def _absences(run: Run, readable: list[str]) -> list[str]:
+    """A clinic whose file is not `readable` is absent from every setting, and has been named already."""
     lines = (line for exchange in run.exchanges for line in exchange["report"]["clients"])
     set_aside = {line["client_id"]: line["reason"] for line in lines if line["reason"]}
     return [
         *(f"{name} dropped out: {cause}" for name, cause in run.failures.items() if name in readable),
         *(f"{name} was set aside: {why}" for name, why in set_aside.items() if name not in run.failures),
-        *run.notes,
     ]
 
 
-def _score_fold(clinics: Mapping[str, Cohort | InputError], inside: Mapping[str, Array], plan: Plan) -> _Scored:
-    """Trains on the rows outside one fold, and scores those `inside` it, clinic after clinic."""
-    readable = {name: rows for name, rows in clinics.items() if isinstance(rows, Cohort)}
-    outside = {name: rows.take(~inside[name]) for name, rows in readable.items()}
-    training = {name: rows or InputError("all its patients are in one fold") for name, rows in outside.items()}
-    run = federate({**clinics, **training}, plan)
-    risks = run.model.probabilities(Cohort.joined([rows.take(inside[name]) for name, rows in readable.items()]))
-    if not np.isfinite(risks).all():
+def _score_fold(split: Split, readable: list[str], plan: Plan) -> _Fold:
+    run = federate(split.clinics, plan)
+    if not np.isfinite(risks := run.model.probabilities(split.test)).all():
         raise RunError("some of its risks are not numbers")
-    return risks, _mishaps(run, readable)
+    return _Fold(risks, _absences(run, readable), run.notes)
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,11 @@ class Search:
     """A grid, and the rows that it is tried on. It has no test rows, so nothing here can depend on one."""
 
     grid: Grid
-    clinics: dict[str, Cohort | InputError]
-    #: All clinics' rows, and for each clinic the fold of each of its own.
+    readable: list[str]
+    #: One for each fold.
+    splits: list[Split]
+    #: All training rows, fold after fold.
     rows: Cohort
-    folds: dict[str, Array]
 
     @classmethod
     def of(cls, grid: Grid, federation: Federation) -> "Search":
@@ -81,8 +84,10 @@ class Search:
                 refusals.append(error)
         if len(refusals) == len(grid.plans):
             raise refusals[0]
-        folds = deal_folds(readable, grid.folds, grid.spec.seed)
-        return cls(replace(grid, candidates=candidates), federation.clinics, rows, folds)
+        training_only = Split(federation.clinics, Cohort.empty(rows.task), np.zeros(0, object))
+        splits = fold_splits(training_only, grid.folds, grid.spec.seed)
+        scored = Cohort.joined([split.test for split in splits])
+        return cls(replace(grid, candidates=candidates), list(readable), splits, scored)
 
     @property
     def runs(self) -> int:
@@ -104,27 +109,28 @@ class Search:
 
     def _trials(self, progress: Progress) -> tuple[list[Trial], dict[int, Array]]:
         """Each setting, as yet without figures; and by their place, the out-of-fold risks of those that finished."""
-        grid, fold_of_row = self.grid, np.concatenate(list(self.folds.values()))
-        inside = [{name: own == fold for name, own in self.folds.items()} for fold in range(grid.folds)]
+        grid = self.grid
         trials = [Trial(one.values, one.plan if isinstance(one.plan, str) else None) for one in grid.candidates]
         risks: dict[int, Array] = {}
+        label = f"tuning {grid.first_plan.model.name}"
         with Workers.for_table(len(self.rows), len(self.rows.task.column_names), __name__, self.runs) as workers:
-            jobs: dict[int, list[Ticket[_Scored]]] = {
-                place: [workers.add(partial(_score_fold, self.clinics, rows, plan)) for rows in inside]
+            jobs: dict[int, list[Ticket[_Fold]]] = {
+                place: [workers.add(partial(_score_fold, split, self.readable, plan)) for split in self.splits]
                 for place, plan in grid.plans.items()
             }
-            for earlier, (place, plan) in enumerate(grid.plans.items()):
-                own, notes = np.empty(len(self.rows)), []
+            for earlier, place in enumerate(grid.plans):
+                ended = []
                 try:
                     for fold, job in enumerate(jobs.pop(place)):
-                        progress(f"tuning {plan.model.name}", earlier * grid.folds + fold, self.runs)
-                        own[fold_of_row == fold], mishaps = workers.result(job)
-                        notes += mishaps
+                        progress(label, earlier * grid.folds + fold, self.runs)
+                        ended.append(workers.result(job))
                 except Exception as error:  # a team's code may raise anything, and must not cost the other settings
                     trials[place] = replace(trials[place], failure=cause_of(error))
-                else:
-                    trials[place], risks[place] = replace(trials[place], note=notes[0] if notes else ""), own
-            progress(f"tuning {plan.model.name}", self.runs, self.runs)
+                    continue
+                risks[place] = np.concatenate([one.risks for one in ended])
+                said = chain(*(one.absences for one in ended), *(one.notes for one in ended))
+                trials[place] = replace(trials[place], note=next(said, ""))
+            progress(label, self.runs, self.runs)
         return trials, risks
 
 
