@@ -62,7 +62,10 @@ def test_a_clear_shortfall_comes_before_a_small_groups_larger_one(rows):
     gaps = {name: own["recall"]["contrast"]["value"] for name, own in found["groups"].items()}
     assert min(gaps, key=gaps.get) == "ward: a"
     assert (found["worst"], found["beyond_chance"]) == ("ward: f", True)
-    assert "in 2 of 2 runs, and that is beyond chance in 2" in worst_served([{"fairness": found}] * 2, "event")
+    by_model = {"svm": found | {"worst": "ward: a", "beyond_chance": False}, "mlp": found}
+    runs = [{"model": name, "aggregator": "mean", "attack": None, "fairness": own} for name, own in by_model.items()]
+    expected = "'ward: f' in mlp, which is beyond chance; and 'ward: a' in svm, which is not beyond chance."
+    assert expected in worst_served(runs, "event")
 
 
 def test_a_run_names_the_ward_where_its_feature_misleads(table):

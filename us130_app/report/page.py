@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment
 
 from us130_app.evidence.findings import VERSIONS, Drivers, Findings
-from us130_app.report import answer, best, charts, plots, privacy, rows, verdicts
+from us130_app.report import answer, best, charts, plots, privacy, rows, verdicts, worst_served
 from us130_app.report.methods import methods
 from us130_app.report.sheets import environment
 from us130_app.report.who_gains import chance_warning
@@ -26,6 +26,7 @@ def _environment() -> Environment:
         judged_on=rows.judged_on,
         folds_of=rows.folds_of,
         narrow=rows.NARROW,
+        worst_served=worst_served.QUESTION,
         by_attack=best.by_attack,
         pairs=lambda runs: dict.fromkeys((run["model"], run["aggregator"]) for run in runs),
         ranked=best.ranked,

@@ -1,11 +1,10 @@
 """The sentences about the group that the global model serves worst. They rest on `fairness` alone."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from aggregators.errors import printable
 from us130_app.evidence.findings import Fairness, Metrics
-from us130_app.report.verdicts import counted, named
+from us130_app.report.verdicts import counted, named, short_titles
 
 QUESTION = "Who is served worst?"
 _RISKS_DIFFER = "Groups differ in risk, so a lower recall at one threshold need not be a fault of the model."
@@ -30,19 +29,22 @@ def _of_one_run(found: Fairness, event: str) -> str:
 
 
 def worst_served(runs: Sequence[Metrics], event: str) -> str | None:
-    """None if no group could be compared with everyone else."""
+    """None if no group could be compared with everyone else. The runs share their rows, so that holds for all."""
     found = [own for run in runs if (own := run["fairness"])]
     if len(found) < 2:
         return _of_one_run(found[0], event) if found else None
-    counts = Counter(own["worst"] for own in found if own["worst"])
-    if not counts:
+    names: dict[tuple[str, bool], list[str]] = {}
+    for name, own in zip(short_titles(runs), found, strict=True):
+        if own["worst"]:
+            names.setdefault((own["worst"], own["beyond_chance"]), []).append(name)
+    if not names:
         return "In no run has any group a lower recall than everyone else."
-    worst, count = counts.most_common(1)[0]
-    clear = [own for own in found if own["beyond_chance"]]
-    text = (
-        f"The worst-served group is '{printable(worst, 80)}' in {count} of {len(found)} runs, "
-        f"and that is beyond chance in {sum(own['worst'] == worst for own in clear) or 'none'}"
+    parts = [
+        f"'{printable(group, 80)}' in {'every run' if len(own) == len(runs) else named(own, 'run')}, "
+        f"which is {'' if is_clear else 'not '}beyond chance"
+        for (group, is_clear), own in sorted(names.items(), key=lambda item: (not item[0][1], -len(item[1])))
+    ]
+    text = f"The worst-served group is {'; and '.join(parts)}."
+    return (
+        f"{text} {_RISKS_DIFFER}" if any(own["beyond_chance"] and own["figure"] == "recall" for own in found) else text
     )
-    if others := list(dict.fromkeys(f"'{own['worst']}'" for own in clear if own["worst"] != worst)):
-        text += f"; in other runs it is {named(others, 'other group')}, beyond chance"
-    return f"{text}. {_RISKS_DIFFER}" if any(own["figure"] == "recall" for own in clear) else f"{text}."
