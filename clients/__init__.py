@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from clients.model.model import Model
     from clients.run.session import Session
     from clients.tasks.cohort import Cohort
-    from clients.tasks.features import Category, Number
+    from clients.tasks.features import Category, Number, Rate
     from clients.tasks.task import Task
-    from clients.us130.task import COLUMN_NAMES, US130
+    from clients.us130.task import COLUMN_NAMES, US130, US130_RATES
 
 __all__ = [
     "COLUMN_NAMES",
     "US130",
+    "US130_RATES",
     "Category",
     "Cohort",
     "InputError",
@@ -29,6 +30,7 @@ __all__ = [
     "Model",
     "Number",
     "Predictor",
+    "Rate",
     "RunError",
     "Session",
     "Task",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "COLUMN_NAMES": "us130.task",
     "US130": "us130.task",
+    "US130_RATES": "us130.task",
     "Category": "tasks.features",
     "Cohort": "tasks.cohort",
     "InputError": "errors",
@@ -49,6 +52,7 @@ _HOMES = {
     "Model": "model.model",
     "Number": "tasks.features",
     "Predictor": "learners.base",
+    "Rate": "tasks.features",
     "RunError": "errors",
     "Session": "run.session",
     "Task": "tasks.task",

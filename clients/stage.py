@@ -14,6 +14,7 @@ from clients.errors import RunError
 from clients.learners.base import Learner, Predictor
 from clients.messages import Message, Mod, Reply, Send
 from clients.model.model import Model
+from clients.model.rates import Rates
 from clients.tasks.cohort import Cohort
 
 #: What an exchange is for.
@@ -78,6 +79,8 @@ class Site:
     on_warning: Callable[[str], None] = lambda text: None
     #: With early stopping, the training patients that are set aside for it. They are not in `train`.
     validation: Cohort | None = None
+    #: If the task has any. `train` and `validation` then hold them; `held_out` stays as it was read.
+    rates: Rates | None = None
 
 
 class Figures(Schema):

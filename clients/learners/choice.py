@@ -59,6 +59,7 @@ def choose(model: Any, task: Task, seed: int) -> Choice:
     if is_subclass(model, Learner):
         validate_learner(model)
         return Choice(own_name(model.name), model)
+    task = task.for_models
     template = made_by(model, task, seed) if is_factory(model) else model
     learner = _learner_for(template)
     learner.validate_template(template, task)

@@ -12,7 +12,8 @@ import pandas as pd
 from aggregators.kernels.devices import Array
 from clients.learners.base import Predictor
 from clients.tasks.cohort import Cohort
-from clients.tasks.features import MISSING, Category, Feature
+from clients.tasks.features import MISSING, Category, Feature, Rate
+from clients.tasks.rate import LearnedRate
 from clients.tasks.task import Task
 
 #: Each order is used with its reverse, which makes the mean exact where features act alone or in pairs.
@@ -34,6 +35,9 @@ def in_words(feature: Feature, value: float) -> str:
     """A feature with one of its values, as in `sex = male`."""
     if isinstance(feature, Category):
         return f"{feature.title} = {feature.levels[int(value)]}"
+    if isinstance(feature, Rate | LearnedRate):
+        odds = f"{np.exp(value):.2f} times the overall odds" if value else "the overall rate"
+        return f"{feature.title} = {odds}"
     return f"{feature.title} = {MISSING if np.isnan(value) else format(value, 'g')}"
 
 

@@ -24,6 +24,7 @@ from clients.methods.fedcrf import require_centres_fit
 from clients.model.adapting import MAX_SHIFT, read_adaptation
 from clients.model.explanation import explanation
 from clients.model.numbers import KINDS, opened_predictor, saved_predictor, stored
+from clients.model.rates import Rates
 from clients.model.task import SavedTask, saved_task
 from clients.storage import restore, write_atomically
 from clients.tables.table import frame_rows, read_table
@@ -36,7 +37,8 @@ from clients.tasks.task_file import as_task
 from clients.us130.task import US130
 
 #: Format 2 adds `task`, `leaks`, and the kinds of a team's own models. One of our models on the built-in task is
-#: saved as format 1, which every release opens. Format 3 is for a task that needs format 2 of the task file.
+#: saved as format 1, which every release opens. Format 3 is for a task that needs format 2 of the task file, and
+#: adds `rates`.
 FORMAT_VERSION = 3
 MODEL_FILE = "model.json"
 _MAX_BYTES = 1 << 30
@@ -61,6 +63,7 @@ class _File(Schema):
     parameters: Annotated[dict[str, Any], Field(strict=True)]
     task: SavedTask | None = None
     leaks: list[Name] = []
+    rates: Rates | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +89,8 @@ class Model:
     task: Task = US130
     #: The derived features that depended on other rows in training.
     leaks: tuple[str, ...] = ()
+    #: What the run has learned for the task's `Rate` features, if it has any.
+    rates: Rates | None = None
 
     def __repr__(self) -> str:
         remarks = [self.name]
@@ -118,9 +123,13 @@ class Model:
             )
         return rows
 
+    def _rated(self, rows: Cohort) -> Cohort:
+        """As the predictor takes them."""
+        return self.rates.applied(rows) if self.rates else rows
+
     def probabilities(self, cohort: Cohort | pd.DataFrame) -> Array:
         """Each row's probability of the outcome. It takes what `predict` takes."""
-        scores = self.predictor.scores(self._encoded(cohort))
+        scores = self.predictor.scores(self._rated(self._encoded(cohort)))
         calibrated: Array = expit(self.calibration.slope * scores + self.calibration.intercept)
         return calibrated
 
@@ -136,7 +145,7 @@ class Model:
         flagged = (probabilities >= self.calibration.threshold).astype(int)
         table = pd.DataFrame({self.task.row_id: rows.encounters, "probability": probabilities, "predicted": flagged})
         if self.centres is not None and self.centres.size:
-            table["centre_distance"] = np.sqrt(nearest(rows.design(), self.centres)[1])
+            table["centre_distance"] = np.sqrt(nearest(self._rated(rows).design(), self.centres)[1])
         if isinstance(cohort, pd.DataFrame) and self.task.row_id not in cohort.index.names:
             table.index = cohort.index
         return table.assign(**self.mark)
@@ -145,8 +154,8 @@ class Model:
         """What `predict` gives, with the features that raise and lower each row's risk.
 
         A row's `log_odds` are `reference_log_odds` plus its columns `effect: TITLE`, one a feature. The reference
-        patient has each number at its centre and each category at its reference level. `raises_risk` and
-        `lowers_risk` name the three largest effects on each side.
+        patient has each number at its centre, each category at its reference level, and the overall rate for each
+        `Rate`. `raises_risk` and `lowers_risk` name the three largest effects on each side.
 
         Args:
             cohort: As for `predict`.
@@ -159,7 +168,7 @@ class Model:
         [0.0]
         """
         rows = self._encoded(cohort)
-        reasons = explanation(self.predictor, rows, self.calibration.slope, self.calibration.intercept)
+        reasons = explanation(self.predictor, self._rated(rows), self.calibration.slope, self.calibration.intercept)
         table = pd.concat([self.predict(rows), reasons], axis=1)
         if isinstance(cohort, pd.DataFrame) and self.task.row_id not in cohort.index.names:
             table.index = cohort.index
@@ -196,7 +205,7 @@ class Model:
 
     def to_json(self) -> str:
         """The content of the model's file."""
-        kind, parameters = saved_predictor(self.predictor, self.task)
+        kind, parameters = saved_predictor(self.predictor, self.task.for_models)
         content = {
             "format_version": 1,
             "encoder_version": ENCODER_VERSION,
@@ -211,6 +220,8 @@ class Model:
             task = saved_task(self.task)
             version = 2 if task["definition"]["format_version"] == 1 else 3
             content |= {"format_version": version, "task": task, "leaks": list(self.leaks)}
+        if self.rates:
+            content["rates"] = stored(self.rates)
         return json.dumps(content, allow_nan=False)
 
     def save(self, folder: str | Path) -> Path:
@@ -252,10 +263,14 @@ class Model:
                 raise InputError(f"{printable(file)}: {printable(cause, 2000)}")
             own = given or (saved.build() if content.task else US130)
             try:
-                predictor = opened_predictor(content.kind, content.name, content.parameters, own, module)
+                predictor = opened_predictor(content.kind, content.name, content.parameters, own.for_models, module)
             except InputError as error:
                 raise InputError(f"{printable(file)}: {error}") from None
-            predictor.require_fit(own)
+            predictor.require_fit(own.for_models)
+            if content.rates:
+                content.rates.require_fit(own)
+            elif own.rates:
+                raise ValueError("it lacks the task's rates")
             if content.centres is not None:
                 require_centres_fit(content.centres, own)
         except OSError as error:
@@ -272,7 +287,6 @@ class Model:
             raise InputError(
                 f"{printable(file)}: is damaged or not a model ({printable(error)}); train or copy it again"
             ) from None
-        model = cls(
-            content.name, predictor, content.calibration, content.centres, content.synthetic, own, tuple(content.leaks)
-        )
+        leaks, rates = tuple(content.leaks), content.rates
+        model = cls(content.name, predictor, content.calibration, content.centres, content.synthetic, own, leaks, rates)
         return model if clinic is None else model.shifted(shift)

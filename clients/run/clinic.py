@@ -18,6 +18,7 @@ from clients.privacy.masking import Masking
 from clients.run.channel import Live, Recorded
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
+from clients.run.rates import learn_rates
 from clients.run.record import Record
 from clients.run.stopping import validation_rows
 from clients.stage import SET_UP, Channel, EndedRound, Evaluation, Mods, NoExchangeError, Results, Site
@@ -124,8 +125,10 @@ def _results(plan: Plan, site: Site, channel: Channel, salt: str | None = None) 
     if plan.spec.patience:
         aside = validation_rows(site.train)
         site = replace(site, train=site.train.take(~aside), validation=site.train.take(aside))
+    # The validation rows are set aside first, so that their outcomes are in no rate.
+    site, notes = learn_rates(site, channel) if plan.task.rates else (site, [])
     job = plan.job(channel.client_id, channel.clinics, max(rows, len(site.train)), salt)
-    done = Results(plan.learner(site.train, job))
+    done = Results(plan.learner(site.train, job)).noting(*notes)
     for stage in plan.stages:
         yield (done := stage.run(site, channel, done))
 

@@ -21,6 +21,7 @@ from clients.privacy.settings import COLLUDERS_OPTION, Privacy
 from clients.privacy.stages import private_stages, require_the_sum
 from clients.run.aggregating import Aggregating, fitting_aggregators
 from clients.run.options import CLIENT, aggregators_part, learner_settings
+from clients.run.rates import CODE_RATES, require_no_epsilon
 from clients.run.spec import RunSpec
 from clients.run.stages import Calibrate, Evaluate, SetUp, Train
 from clients.stage import Stage
@@ -74,6 +75,7 @@ class Plan:
             evaluates: Whether to end with an evaluation.
             simulated: Whether the user is the coordinator too, and so may set its device and its limits.
         """
+        require_no_epsilon(task, spec.epsilon)
         spec = spec.changed(model=choose(spec.model, task, spec.seed))
         model, given = spec.privacy.trained_as(spec.model), aggregators_part(spec.options)
         if cause := spec.incompatibility(spec.model.learner):
@@ -95,7 +97,7 @@ class Plan:
             raise InputError(str(error)) from None
         plan.learner.check_options(plan.contract.options, plan.rounds)
         if method.keep_local:  # only a learner knows its tensors' names, so one is made to check the patterns
-            plan.learner(Cohort.empty(task), plan.job())
+            plan.learner(Cohort.empty(task.for_models), plan.job())
         return plan
 
     def _settled(self, exchanges: int | None) -> "Plan":
@@ -113,7 +115,7 @@ class Plan:
         rounds = _rounds(asked, learner, contract, given)
         settings = learner_settings(learner, self.spec.options, self.task)
         usual = _usual_options(learner, contract, self.task) | planned_options(contract, rounds)
-        usual |= learner.wishes(contract, rounds, self.seed, self.model.template, self.task)
+        usual |= learner.wishes(contract, rounds, self.seed, self.model.template, self.task.for_models)
         wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
         return replace(self, wishes=wishes, contract=self.aggregator.contract(wishes), settings=settings, rounds=rounds)
 
@@ -135,7 +137,7 @@ class Plan:
 
     @property
     def stages(self) -> list[Stage]:
-        """What follows the handshake. The schedule and the number of exchanges both come from this list."""
+        """What follows the handshake and the task's rates. The schedule and the number of exchanges come from it."""
         if self.spec.epsilon is not None:
             return private_stages(self.privacy, self.wishes, self.rounds, self.evaluates)
         name, setup = self.aggregator_name, self.contract.setup
@@ -148,11 +150,12 @@ class Plan:
     def schedule(self) -> list[tuple[str, int]]:
         """Each aggregator in turn, with its number of exchanges."""
         turns = groupby(self.stages, lambda stage: stage.aggregator)
-        return [(name, sum(stage.exchanges for stage in stages)) for name, stages in turns]
+        rates = [(CODE_RATES, 1)] if self.task.rates else []
+        return rates + [(name, sum(stage.exchanges for stage in stages)) for name, stages in turns]
 
     @property
     def exchanges(self) -> int:
-        return 1 + sum(stage.exchanges for stage in self.stages) + self.privacy.extra_exchanges
+        return 1 + sum(count for _, count in self.schedule) + self.privacy.extra_exchanges
 
     @property
     def sums_by_group(self) -> bool:
@@ -176,7 +179,7 @@ class Plan:
             "aggregator": self.aggregator_name,
             "encoder_version": str(ENCODER_VERSION),
             **self.spec.terms(),
-            **self.learner.terms(self.model.template, self.task),
+            **self.learner.terms(self.model.template, self.task.for_models),
             **self.half.terms(),
             "options": json.dumps(self.options, sort_keys=True, default=lambda number: number.item()),
         }

@@ -118,10 +118,10 @@ class Calibrate:
             )
 
         calibration = checked(Calibration, channel.exchange(CALIBRATION, self.aggregator, turn))
-        name, leaks = learner.job.model_name, tuple(dict.fromkeys([*rows.leaks, *rows.task.known_leaks]))
-        model = Model(
-            name, predictor or learner.predictor(), calibration, done.centres, channel.synthetic, rows.task, leaks
-        )
+        task = site.held_out.task  # the training rows' task has numbers in place of any rates
+        name, leaks = learner.job.model_name, tuple(dict.fromkeys([*rows.leaks, *task.known_leaks]))
+        kept = predictor or learner.predictor()
+        model = Model(name, kept, calibration, done.centres, channel.synthetic, task, leaks, site.rates)
         if len(rows) and own:
             done = replace(done, personal=personal_model(model, own, rows, learner.calibration["max_slope"]))
         return replace(done, model=model)

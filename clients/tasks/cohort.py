@@ -29,6 +29,7 @@ class Cohort:
 
     task: Task
     #: One column for each of `task.features`: a number (NaN if missing), or an index into a category's `levels`.
+    #: A `Rate` has the cell of its code, until a run puts the code's log-odds in its place.
     values: Array
     #: The same for `task.auxiliary`, which no model sees.
     auxiliary: Array

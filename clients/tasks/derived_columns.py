@@ -10,15 +10,15 @@ from clients.tables import cells
 from clients.tables.header import plain_name
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.tasks.features import Number
+from clients.tasks.features import Number, Rate
 from clients.tasks.layout import Layout
 
 
 def derive_inputs(table: Table, task: Layout) -> pd.DataFrame:
     """The rows as `derive` gets them: under the task's names, and without the outcome or the split."""
     hidden = {task.outcome, task.split}
-    features = {one.column: one for one in task.features if one.column not in task.derived}
-    features |= {one.column: one for one in task.auxiliary}
+    described = [*(one for one in task.features if one.column not in task.derived), *task.auxiliary]
+    features = {one.column: one for one in described if not isinstance(one, Rate)}
     known = {plain_name(name) for column in task.columns_read for name in task.names_of(column)}
     columns = {name: task.find(table, name) for name in task.columns_read if name not in hidden}
     for name in task.other_columns():
@@ -32,7 +32,7 @@ def derive_inputs(table: Table, task: Layout) -> pd.DataFrame:
     inputs = {}
     for name, column in columns.items():
         if column is None:
-            if name in features and task.may_lack(name):
+            if task.may_lack(name) and (name in features or name in task.feature_columns):
                 inputs[name] = np.full(len(table), np.nan, object)
             continue
         feature = features.get(name)

@@ -15,7 +15,7 @@ from clients.tables.table import Column, Table
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
 from clients.tasks.derived_columns import derive_by_patient, derive_columns, derive_inputs
-from clients.tasks.features import Feature, Number
+from clients.tasks.features import Category, Number, Rate
 from clients.tasks.patients import named_patients, own_patients
 from clients.tasks.task import Task
 
@@ -64,8 +64,7 @@ def _ids(table: Table, task: Task, name: str | None) -> Column | None:
 
 
 def _require(table: Table, task: Task, also: list[str]) -> None:
-    own = [feature.column for feature in task.features if feature.column not in task.derived]
-    needed = [*also, *(column for column in own if not task.may_lack(column))]
+    needed = [*also, *(column for column in task.feature_columns if not task.may_lack(column))]
     if missing := [column for column in needed if task.find(table, column) is None]:
         fixes = ["add it, or rename yours to match"]
         for column in missing[:5]:
@@ -86,15 +85,35 @@ def _require_inputs(table: Table, task: Task) -> None:
         )
 
 
-def _feature(table: Table, task: Task, column: Column | None, feature: Feature, notes: list[Note]) -> Array:
+def _lacking(table: Table, column: str) -> Note:
+    return Note(f"has no column {column}, so it counts as not recorded", table.name)
+
+
+def _empty(table: Table, column: str) -> Note:
+    return Note(f"column {column} is empty, so it counts as not recorded", table.name)
+
+
+def _rate(table: Table, task: Task, derived: dict[str, Column], rate: Rate, notes: list[Note]) -> Array:
+    columns = []
+    for name in rate.columns:
+        column = derived.get(name) or task.find(table, name)
+        if column is None:
+            notes.append(_lacking(table, name))
+        elif not any(map(cells.plain_value, column.values)) and len(table) >= _MIN_ODD and not task.often_empty(name):
+            notes.append(_empty(table, name))
+        columns.append(column or Column(name, np.zeros(len(table), int), [""]))
+    return rate.cells(table, columns, task.as_code)
+
+
+def _feature(table: Table, task: Task, column: Column | None, feature: Number | Category, notes: list[Note]) -> Array:
     if column is None:
-        notes.append(Note(f"has no column {feature.column}, so it counts as not recorded", table.name))
+        notes.append(_lacking(table, feature.column))
         return np.full(len(table), feature.not_recorded, np.float32)
     recorded = table.parse(column, feature.is_recorded, bool)
     values, odd, flaw, fate, fix, remarks = feature.read(table, column)
     may_be_empty = task.often_empty(feature.column) or feature.settings().get("empty")
     if not recorded.any() and len(table) >= _MIN_ODD and not may_be_empty:
-        notes.append(Note(f"column {feature.column} is empty, so it counts as not recorded", table.name))
+        notes.append(_empty(table, feature.column))
     if fix and not table.private and odd.sum() >= _MIN_ODD and 2 * odd.sum() > recorded.sum():
         cause = f"is {flaw}, as are {odd.sum()} of the column's {recorded.sum()} values; {fix}"
         raise table.complaint(column, column.codes[odd.argmax()], cause)
@@ -109,7 +128,7 @@ def _feature(table: Table, task: Task, column: Column | None, feature: Feature, 
     return values
 
 
-def _auxiliary(table: Table, task: Task, column: Column | None, feature: Feature, notes: list[Note]) -> Array:
+def _auxiliary(table: Table, task: Task, column: Column | None, feature: Number | Category, notes: list[Note]) -> Array:
     """A feature is often dropped because its column is absent or unreadable, so that must not stop the run."""
     remarks: list[Note] = []
     try:
@@ -158,10 +177,15 @@ def _unlabelled(table: Table, task: Task, patients: Array | None = None) -> Enco
         derived, leaks, unused = derive_columns(table, task, sites, unused, notes)
     values = np.zeros((len(table), len(task.features)), task.dtype)
     for place, feature in enumerate(task.features):
-        column = derived.get(feature.column) or task.find(table, feature.column)
-        values[:, place] = _feature(table, task, column, feature, notes)
+        if isinstance(feature, Rate):
+            values[:, place] = _rate(table, task, derived, feature, notes)
+        else:
+            column = derived.get(feature.column) or task.find(table, feature.column)
+            values[:, place] = _feature(table, task, column, feature, notes)
+    notes = list(dict.fromkeys(notes))  # several features may read one column
     auxiliary = np.zeros((len(table), len(task.auxiliary)), task.dtype)
     for place, feature in enumerate(task.auxiliary):
+        assert not isinstance(feature, Rate)
         column = task.find(table, feature.column) or derived.get(feature.column)
         auxiliary[:, place] = _auxiliary(table, task, column, feature, notes)
     if ids := _ids(table, task, task.row_id):

@@ -1,4 +1,4 @@
-"""What both kinds of feature are made of: checks of their arguments, and the result of reading a column."""
+"""What all kinds of feature are made of: checks of their arguments, and the result of reading a column."""
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence

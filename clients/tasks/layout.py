@@ -13,7 +13,7 @@ from clients.tables.notes import Note
 from clients.tables.numbers import spelling
 from clients.tables.table import Column, Table
 from clients.tasks.derivation import Derivation
-from clients.tasks.features import Feature
+from clients.tasks.features import Feature, Rate, columns_of
 from clients.tasks.outcome import read_outcome
 
 
@@ -46,6 +46,17 @@ class Layout:
     @property
     def derived(self) -> set[str]:
         return {column for derivation in self.derivations for column in derivation.columns}
+
+    @cached_property
+    def rates(self) -> dict[int, Rate]:
+        """The features that a run must learn, by their place among all."""
+        return {place: feature for place, feature in enumerate(self.features) if isinstance(feature, Rate)}
+
+    @property
+    def feature_columns(self) -> list[str]:
+        """The table's columns that features are read from."""
+        columns = dict.fromkeys(column for feature in self.features for column in columns_of(feature))
+        return [column for column in columns if column not in self.derived]
 
     @property
     def roles(self) -> dict[str, str]:
@@ -82,13 +93,13 @@ class Layout:
     @property
     def columns_read(self) -> list[str]:
         """Every column that is looked for in a table."""
-        own = [feature.column for feature in self.features if feature.column not in self.derived]
-        return list(dict.fromkeys([*own, *(feature.column for feature in self.auxiliary), *self.roles.values()]))
+        auxiliary = (feature.column for feature in self.auxiliary)
+        return list(dict.fromkeys([*self.feature_columns, *auxiliary, *self.roles.values()]))
 
     @cached_property
     def header(self) -> Header:
         known = frozenset(name for column in self.columns_read for name in self.names_of(column))
-        own = [feature.column for feature in self.features if feature.column not in self.derived]
+        own = self.feature_columns
         return Header(
             known,
             # Half of the features, so that a table that lacks some is told which.
@@ -106,6 +117,10 @@ class Layout:
     def often_empty(self, column: str) -> bool:
         """Whether a column without any value is no cause for a note."""
         return False
+
+    def as_code(self, column: str, cell: str) -> str:
+        """What a `Rate` reads in place of a cell, for a column whose codes some tables write out in words."""
+        return cell
 
     def other_columns(self) -> list[str]:
         """Columns that a table is expected to have, though they are not read."""

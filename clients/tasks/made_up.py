@@ -15,7 +15,7 @@ from clients.tables.table import frame_rows, read_table
 from clients.tasks.definitions import digest
 from clients.tasks.derivation import MissingColumn, same
 from clients.tasks.derived_columns import derive_columns, derive_inputs
-from clients.tasks.features import Number
+from clients.tasks.features import Feature, Number
 from clients.tasks.layout import Layout
 
 #: Made-up rows have ids that start with this.
@@ -24,6 +24,13 @@ SYNTHETIC = "synthetic-"
 BaseTable = Callable[[int, int], pd.DataFrame]
 _SITES, PROBE_ROWS = 3, 200
 _MOST_GUESSES = 100
+
+
+def _describing(task: Layout) -> dict[str, Feature]:
+    """For each of the features' columns, the feature that makes it up. A rate knows least of its columns."""
+    features: dict[str, Feature] = {column: rate for rate in task.rates.values() for column in rate.columns}
+    features |= {one.column: one for one in (*task.auxiliary, *task.features) if one not in task.rates.values()}
+    return {column: features[column] for column in task.feature_columns}
 
 
 def plain_table(task: Layout, rows: int, seed: int) -> pd.DataFrame:
@@ -37,10 +44,9 @@ def plain_table(task: Layout, rows: int, seed: int) -> pd.DataFrame:
         table[task.site] = [f"site {patient % _SITES + 1}" for patient in patients]
     if task.split:
         table[task.split] = np.where(patients % 5 == 0, "test", "train")
-    own = [feature for feature in task.features if feature.column not in task.derived]
-    risk = np.zeros(rows)
-    for feature in own:
-        table[feature.column], deviations = feature.made_up(rows, random)
+    own, risk = _describing(task), np.zeros(rows)
+    for column, feature in own.items():
+        table[column], deviations = feature.made_up(rows, random)
         risk += random.choice([-1.5, 1.5]) / len(own) ** 0.5 * deviations
     yes, no = [*task.positive, "1"][0], [*task.negative, "none of these" if task.positive else "0"][0]
     table[task.outcome] = np.where(random.random(rows) < expit(risk - 0.7), yes, no)
@@ -55,9 +61,9 @@ def made_up_table(task: Layout, base_table: BaseTable, rows: int, seed: int) -> 
     if not isinstance(rows, Integral) or not isinstance(seed, Integral) or rows < 1 or seed < 0:
         raise InputError("made_up: rows must be a whole number from 1, and seed one from 0")
     table, random = base_table(rows, seed), np.random.default_rng([seed, 1])
-    for feature in (*(one for one in task.features if one.column not in task.derived), *task.auxiliary):
-        if feature.column not in table:
-            table[feature.column] = feature.made_up(rows, random)[0]
+    for column, feature in (*_describing(task).items(), *((one.column, one) for one in task.auxiliary)):
+        if column not in table:
+            table[column] = feature.made_up(rows, random)[0]
     if not task.derivations:
         return table
     # A function does not declare what it reads, so each column that it misses is added, as whole numbers.

@@ -17,7 +17,7 @@ from clients.tables.header import plain_name
 from clients.tasks.definitions import digest
 from clients.tasks.derivation import Derivation, Derive
 from clients.tasks.feature_parts import as_texts, checked_column, checked_name, set_fields
-from clients.tasks.features import Category, Feature, Number
+from clients.tasks.features import Category, Feature, Number, Rate, columns_of
 from clients.tasks.layout import Layout
 from clients.tasks.made_up import PROBE_ROWS, Probe, made_up_leaks, made_up_table, make_probe, plain_table
 from clients.tasks.task_checks import check_task
@@ -46,10 +46,10 @@ class Words:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task(Layout):
-    """What is predicted, and from what. All clinics must have the same task; nothing in it is learned from rows.
+    """What is predicted, and from what. All clinics must have the same task; it holds nothing from their rows.
 
     Args:
-        features: Each a `Number` or a `Category`.
+        features: Each a `Number`, a `Category` or a `Rate`.
         outcome: The column with the yes-or-no outcome.
         positive: The outcome's values that mean yes. By default 1, yes and true.
         negative: Those that mean no. By default, all other values if `positive` is given, else 0, no and false.
@@ -71,7 +71,7 @@ class Task(Layout):
     def __post_init__(self) -> None:
         for name in ("features", "auxiliary"):
             given = getattr(self, name)
-            if not isinstance(given, Sequence) or not all(isinstance(one, Number | Category) for one in given):
+            if not isinstance(given, Sequence) or not all(isinstance(one, Feature) for one in given):
                 raise InputError(f'{name}: give a list such as [Number("age"), Category("sex", ["f", "m"])]')
             set_fields(self, **{name: tuple(given)})
         set_fields(self, **{name: as_texts(getattr(self, name), name) for name in ("positive", "negative", "groups")})
@@ -89,26 +89,29 @@ class Task(Layout):
         """The same task, but the model does not see these features. Fairness is still reported by them.
 
         Args:
-            columns: The features' columns.
+            columns: The features' columns. Every `Rate` of such a column goes too; a rate's title drops it alone.
 
         >>> task = Task([Number("age"), Number("weight")], "disease")
         >>> task.without("weight").column_names
         ['age (per 1)']
         """
-        own = [feature.column for feature in self.features]
+        own = dict.fromkeys(name for feature in self.features for name in (feature.column, *columns_of(feature)))
         if strangers := [column for column in columns if column not in own]:
             raise InputError(
                 f"without: there is no feature '{printable(strangers[0], 60)}'; "
                 f"choose from {printable(', '.join(own), 1000)}"
             )
         spare = {feature.column for feature in self.auxiliary}
-        dropped = [feature for feature in self.features if feature.column in set(columns) - spare]
+        kept = [feature for feature in self.features if {feature.column, *columns_of(feature)}.isdisjoint(columns)]
+        dropped = [one for one in self.features if one.column in set(columns) - spare and not isinstance(one, Rate)]
+        rated = {column for rate in self.rates.values() for column in rate.columns}
+        unread = rated - {column for feature in (*kept, *dropped, *self.auxiliary) for column in columns_of(feature)}
         # A derived feature that is dropped is no longer worked out, unless fairness is reported by it.
-        gone = (self.derived & set(columns)) - (set(self.groups) - spare)
+        gone = ((self.derived & set(columns)) - (set(self.groups) - spare)) | unread
         derivations = (replace(d, columns=tuple(c for c in d.columns if c not in gone)) for d in self.derivations)
         return replace(
             self,
-            features=[feature for feature in self.features if feature.column not in columns],
+            features=kept,
             auxiliary=[*self.auxiliary, *(feature for feature in dropped if feature.column not in gone)],
             derivations=tuple(derivation for derivation in derivations if derivation.columns),
             ignore=[*self.ignore, *sorted(gone)],
@@ -118,7 +121,7 @@ class Task(Layout):
         """The same task with more features, which are columns of the table unless `derive` works them out.
 
         Args:
-            features: Each a `Number` or a `Category`.
+            features: Each a `Number`, a `Category` or a `Rate`.
             derive: A function from one clinic's rows to a dict with a column for each of `features`. The DataFrame
                 has every column of the table but the outcome: numbers for `Number` features, text for the others,
                 and NaN for what is missing. A value should depend on its own row alone; a run warns if it does not.
@@ -130,13 +133,18 @@ class Task(Layout):
         >>> task.adding(Number("bmi", centre=26, unit=5), derive=bmi, reads=[Number("metres", centre=1.7, unit=0.1)])
         Task(disease: 2 features in 2 columns)
         """
-        if not features or not all(isinstance(feature, Number | Category) for feature in features):
+        if not features or not all(isinstance(feature, Feature) for feature in features):
             raise InputError('adding: give one or more features, such as adding(Number("bmi", centre=26, unit=5))')
         if derive is not None and not callable(derive):
             raise InputError("derive: give a function from a DataFrame to a dict of columns")
         if own := [new.column for new in features if new.column in (old.column for old in self.features)]:
             raise InputError(f'adding: {own[0]} is a feature already; to replace it, call without("{own[0]}") first')
-        added = () if derive is None else (Derivation(tuple(feature.column for feature in features), derive),)
+        # A rate may pair a derived column with one that the task has already.
+        known = {*self.columns_read, *self.derived}
+        made = (name for one in features for name in columns_of(one) if name == one.column or name not in known)
+        added = () if derive is None else (Derivation(tuple(dict.fromkeys(made)), derive),)
+        if added and not added[0].columns:
+            raise InputError('derive: the task reads these columns already; give the new one a name, as Rate("group")')
         spare = {feature.column for feature in self.auxiliary}
         return replace(
             self,
@@ -158,6 +166,12 @@ class Task(Layout):
         return made_up_table(self, self.base_table, rows, seed)
 
     # What models see
+
+    @cached_property
+    def for_models(self) -> Self:
+        """The task of rows whose rates have been learned. Each `Rate` is then a number like any other."""
+        features = [feature.learned if isinstance(feature, Rate) else feature for feature in self.features]
+        return replace(self, features=features) if self.rates else self
 
     @property
     def bins(self) -> Array:
@@ -224,7 +238,7 @@ class Task(Layout):
             "outcome": json.dumps({key: value for key, value in outcome.items() if value}, ensure_ascii=False),
         }
         for feature in self.features:
-            settings = feature.settings() | {"derived": feature.column in self.derived}
+            settings = feature.settings() | {"derived": not self.derived.isdisjoint(columns_of(feature))}
             shown = {key: value for key, value in settings.items() if value not in ([], feature.column)}
             parts[f"feature {feature.column}"] = json.dumps(shown, ensure_ascii=False)
         return parts | {"order of the features": ", ".join(feature.column for feature in self.features)}

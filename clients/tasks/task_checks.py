@@ -6,17 +6,21 @@ from aggregators.errors import printable
 from clients.errors import InputError
 from clients.tables.header import exact_name, plain_name
 from clients.tables.numbers import spelling
+from clients.tasks.features import Rate
 from clients.tasks.layout import Layout
 
 #: Exact logistic regression sends a square matrix of this size.
 MAX_DESIGN_COLUMNS = 4000
 #: The `metrics` aggregator takes 64 groups, one of which is everyone.
 MAX_GROUPS = 63
+#: Each rate adds up to 2 MB to a clinic's payload.
+MAX_RATES = 32
 
 
 def check_task(task: Layout) -> None:
     _check_outcome(task)
     _check_features(task)
+    _check_rates(task)
     _check_groups(task)
     if task.decimal not in (None, ".", ","):
         raise InputError(f'decimal: must be "." or ",", not {printable(task.decimal, 40)}')
@@ -62,6 +66,20 @@ def _check_features(task: Layout) -> None:
             f"the features make {len(task.column_names):,} columns, and the limit is {MAX_DESIGN_COLUMNS:,}; "
             "use fewer features or levels"
         )
+
+
+def _check_rates(task: Layout) -> None:
+    if len(task.rates) > MAX_RATES:
+        raise InputError(f"the task has {len(task.rates)} rates, and the limit is {MAX_RATES}; use fewer")
+    if any(isinstance(feature, Rate) for feature in task.auxiliary):
+        raise InputError("auxiliary: a rate can only be a feature; describe the column as a category")
+    roles = {plain_name(name): role for role, column in task.roles.items() for name in task.names_of(column)}
+    for rate in task.rates.values():
+        if rate.column in task.groups:
+            raise InputError(f"groups: {rate.column} is a rate, which has no groups; list a category or a number")
+        for column in rate.columns:
+            if (role := roles.get(plain_name(column), "site")) != "site":
+                raise InputError(f"column {column} is both the {role} and in a rate; a column can have one use")
 
 
 def _check_groups(task: Layout) -> None:

@@ -15,11 +15,11 @@ from aggregators.errors import printable
 from clients.errors import InputError
 from clients.tables.header import letters
 from clients.tasks.derivation import Derivation
-from clients.tasks.features import Category, Feature, Number
+from clients.tasks.features import Category, Feature, Number, Rate
 from clients.tasks.task import Task
 
-#: Format 2 adds `decimal`, `limits` and `empty`, and columns whose names differ only in case or punctuation. A task
-#: without any of these is written as format 1, which every release with task files opens.
+#: Format 2 adds `decimal`, `limits`, `empty` and `rate_of`, and columns whose names differ only in case or punctuation.
+#: A task without any of these is written as format 1, which every release with task files opens.
 FORMAT_VERSION = 2
 MAX_BYTES = 10 << 20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
@@ -48,7 +48,7 @@ class _Outcome(_Section):
 
 
 class _Feature(_Section):
-    """A category if it has levels, and otherwise a number."""
+    """A category if it has `levels`, a rate if it has `rate_of`, and otherwise a number."""
 
     title: StrictStr = ""
     missing: Values = []
@@ -61,6 +61,7 @@ class _Feature(_Section):
     empty: Any = None
     spellings: dict[str, Values] = {}
     ordered: StrictBool = False
+    rate_of: Names | None = None
     #: The built-in task's feature of this name.
     reader: Literal["US-130"] | None = None
 
@@ -71,6 +72,10 @@ class _Feature(_Section):
                 raise InputError(f"feature {printable(column, 60)}: US-130 has none of this name; leave out `reader`")
             return built_in[column]
         given = self.model_dump(exclude_unset=True, exclude_none=True)
+        if self.rate_of is not None:
+            if strangers := sorted(given.keys() - {"rate_of", "title", "missing"}):
+                raise InputError(f"feature {printable(column, 60)}: a rate has no {strangers[0]}; leave it out")
+            return Rate(*self.rate_of, title=self.title or column, missing=self.missing)
         if self.levels is None:
             if strangers := sorted(given.keys() & {"spellings", "ordered", "empty"}):
                 raise InputError(f"feature {printable(column, 60)}: {strangers[0]} is for categories; add its levels")
@@ -150,7 +155,7 @@ def _format_version(task: Task) -> int:
     """The oldest format that can hold the task."""
     features = (*task.features, *task.auxiliary)
     names = {feature.column for feature in features} | {name for name in task.roles.values() if name != task.site}
-    has_new_keys = task.decimal or any(feature.settings().keys() & {"limits", "empty"} for feature in features)
+    has_new_keys = task.decimal or task.rates or any(one.settings().keys() & {"limits", "empty"} for one in features)
     return 2 if has_new_keys or len(set(map(letters, names))) < len(names) else 1
 
 

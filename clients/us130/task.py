@@ -14,12 +14,13 @@ from clients.tables.cells import is_yes, plain_value
 from clients.tables.header import Header
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
-from clients.tasks.features import Feature
+from clients.tasks.features import Feature, Rate
 from clients.tasks.task import OptionTable, Task, Words
 from clients.tasks.task_file import BUILT_IN
-from clients.us130.cells import label
+from clients.us130.cells import age_decade, label
 from clients.us130.columns import ALIASES, DISCHARGE, ENCOUNTER, LABEL, OFTEN_EMPTY, OPTIONAL, PATIENT, UNUSED
 from clients.us130.defaults import AGGREGATOR_OPTIONS, LEARNER_SETTINGS, PRIVATE_SCALES
+from clients.us130.descriptions import admission_source_code, admission_type_code, discharge_code
 from clients.us130.features import Coded
 from clients.us130.synthetic import synthetic_table
 from clients.us130.vocabulary import FEATURES, died
@@ -32,6 +33,13 @@ CREDIT = (
 _HIGHEST_LIKELY_RATE = 0.3
 #: The first levels of age are its decades; the one after them is for an age that is not recorded.
 _DECADES = 10
+#: UCI's table has codes and brackets in these columns, where the platform's export has words and years.
+_CODES: dict[str, Callable[[str], str]] = {
+    "admission_type_id": admission_type_code,
+    "admission_source_id": admission_source_code,
+    DISCHARGE: discharge_code,
+    "age": age_decade,
+}
 
 
 class Readmission(Task):
@@ -60,6 +68,9 @@ class Readmission(Task):
 
     def names_of(self, column: str) -> tuple[str, ...]:
         return (column, *(ALIASES | UNUSED).get(column, ()))
+
+    def as_code(self, column: str, cell: str) -> str:
+        return _CODES.get(column, str)(cell)
 
     def other_columns(self) -> list[str]:
         return [*UNUSED, *self.ignore]
@@ -127,3 +138,15 @@ US130: Task = Readmission(FEATURES, LABEL, patient=PATIENT, row_id=ENCOUNTER, gr
 BUILT_IN["us130"] = US130
 #: The names of the built-in task's design columns.
 COLUMN_NAMES = US130.column_names
+_RATED = ("diag_1", "diag_2", "diag_3", "medical_specialty", DISCHARGE, "payer_code")
+_PAIRS = (
+    ("diag_1", "diag_2"),
+    ("diag_1", "diag_3"),
+    ("diag_2", "diag_3"),
+    ("diag_1", DISCHARGE),
+    ("diag_1", "medical_specialty"),
+    ("medical_specialty", DISCHARGE),
+    ("payer_code", DISCHARGE),
+)
+#: The same, with the rates of the diagnoses, the specialty, the discharge and the payer, and of some pairs of them.
+US130_RATES: Task = US130.adding(*map(Rate, _RATED), *(Rate(*pair) for pair in _PAIRS))

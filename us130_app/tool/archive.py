@@ -24,7 +24,7 @@ def plan_from_terms(terms: Mapping[str, str], exchanges: int, team: Team) -> Pla
     if plan.terms()["encoder_version"] != terms["encoder_version"] or task_difference(plan.task, terms):
         raise RunError("the coordinator encodes rows unlike the clinics, so it has no model; use one image everywhere")
     # Replies may hold only how far the model has moved, so the coordinator's must be the same from the start.
-    if not plan.learner.terms(plan.model.template, plan.task).items() <= terms.items():
+    if not plan.learner.terms(plan.model.template, plan.task.for_models).items() <= terms.items():
         raise RunError("the coordinator's own model is unlike the clinics', so it has none; use one image everywhere")
     return plan
 

@@ -8,6 +8,7 @@ from typing import Any
 from aggregators.coordinator.coordinator import Coordinator
 from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
+from aggregators.sums.rates import CodeRatesAggregator
 from clients.errors import InputError
 from clients.tasks.task import Task
 from clients.tasks.task_file import as_task
@@ -26,6 +27,7 @@ def register_tool_aggregators(
     engine_or_runner: Any, extra: Mapping[str, Any], *, task: Task = US130, models: Mapping[str, Any] | None = None
 ) -> None:
     archive, aggregators = Archive(Team(extra, models or {}, task)), every_aggregator(extra)
+    aggregators.setdefault(CodeRatesAggregator.name, CodeRatesAggregator())
     for aggregator in aggregators.values():
         aggregator.random_ids = True
     Coordinator(aggregators, archive.record, archive.save_model).register(engine_or_runner)

@@ -1,7 +1,9 @@
 """The draft as a whole: which columns become features, and the file that is written."""
 
+import json
 import re
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,12 +16,12 @@ from clients.errors import InputError
 from clients.storage import write_atomically
 from clients.tables.header import is_unnamed, letters, plain_name
 from clients.tasks.encoder import for_training
-from clients.tasks.features import MAX_NAME, Category, Feature, Number
+from clients.tasks.features import MAX_NAME, Category, Feature, Number, Rate
 from clients.tasks.task import Task
 from clients.tasks.task_file import task_content
 from us130_app.data.dataset import Data
-from us130_app.data.drafting.kinds import draft_feature, names_each_row, why_no_feature
-from us130_app.data.drafting.levels import is_checkbox
+from us130_app.data.drafting.kinds import draft_feature, has_many_codes, names_each_row, why_no_feature
+from us130_app.data.drafting.levels import MOST_LEVELS, is_checkbox
 from us130_app.data.drafting.outcome import draft_outcome, labels_of
 from us130_app.data.drafting.remarks import LeftOut, Remarks, Unreadable
 from us130_app.data.drafting.sample import Sample, SampleColumn
@@ -44,6 +46,7 @@ A task for `us130 run --task`. Every clinic needs the same file. Edit it freely:
 - A number has a `centre` (a typical value) and a `unit` (about its spread). Odds ratios are for one unit.
 - A number outside its `limits` counts as not recorded. They are drafted wide, so narrow them to what can be true.
 - A category has `levels`. The first is the reference, and a value that is not listed counts as "other".
+- A section with `rate_of = ["COLUMN"]` is a rate: the run learns the outcome rate of each code in that column.
 - `missing` lists codes that mean "not recorded", such as [0] or [-9]. Empty cells, ? and NA always do.
 - `title` is the name in reports, and `groups` lists the features by which fairness is reported.
 - Keep only what is known at the moment of predicting: anything recorded later gives the outcome away."""
@@ -167,6 +170,25 @@ def _features(
     return [draft.feature for draft in drafts]
 
 
+def _rates_to_try(sample: Sample, titles: list[str], labels: Array) -> list[str]:
+    """Rates are only suggested, since they cost an exchange, show more of the rows, and rule out epsilon."""
+    rates = []
+    for title in titles:
+        with suppress(LeftOut, InputError):
+            column = _readable(sample, title, labels)
+            if has_many_codes(column) and not _gives_away(column, labels):
+                rates.append(Rate(title))
+    if not rates:
+        return []
+    first = rates[0]
+    return [
+        f"{', '.join(rate.columns[0] for rate in rates)}: {'each' if rates[1:] else 'it'} has over {MOST_LEVELS} "
+        "different codes. A run can learn the outcome rate of each code, and lists none of them. For that, add a "
+        f"section such as [features.{json.dumps(first.title, ensure_ascii=False)}] with the line "
+        f"rate_of = {json.dumps(first.columns, ensure_ascii=False)}, or in Python a Rate."
+    ]
+
+
 def _row_id(sample: Sample, spare: list[str]) -> str:
     if plain_name(Task.row_id) in map(plain_name, sample.titles):
         return Task.row_id
@@ -224,7 +246,7 @@ def draft_task(data: Data, choices: Choices) -> tuple[Task, list[str]]:
     )
     for table in sample.tables:
         for_training(table, task)  # what `run` would refuse is refused here
-    return task, remarks.sentences() + _on_the_whole(task, labels)
+    return task, remarks.sentences() + _rates_to_try(sample, chosen or free, labels) + _on_the_whole(task, labels)
 
 
 def read_as(feature: Feature) -> str:

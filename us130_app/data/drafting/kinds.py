@@ -15,6 +15,7 @@ from us130_app.data.drafting.sample import SampleColumn
 
 #: A column of whole numbers with no more values than this holds codes, such as four kinds of chest pain.
 _MOST_CODES = 5
+_ROWS_A_CODE = 3
 _ID_WORDS = {"id", "uid", "uuid", "identifier", "nbr", "nr", "mrn", "ssn", "key", "name", "surname"}
 #: Without a separator, "id" counts only after one of these, since lipid, opioid and covid are no ids.
 _ID_NAMES = re.compile(
@@ -81,6 +82,15 @@ def why_no_feature(column: SampleColumn) -> str | None:
     if why := _why_an_id(column):
         return f"it looks like an id, {why}; if it tells patients apart, give it as --patient"
     return None
+
+
+def has_many_codes(column: SampleColumn) -> bool:
+    """Whether it has more codes than a category lists. Unlike ids and free text, codes repeat."""
+    if not MOST_LEVELS < len(column.counts) <= column.counts.total() / _ROWS_A_CODE:
+        return False
+    return (
+        not why_no_feature(column) and not _is_named_as_id(column) and bool(not column.is_numeric or _why_codes(column))
+    )
 
 
 def names_each_row(column: SampleColumn) -> bool:
