@@ -14,7 +14,7 @@ from clients.errors import RunError
 from clients.learners.base import Learner, Predictor
 from clients.messages import Message, Mod, Reply, Send
 from clients.model.model import Model
-from clients.model.rates import Rates
+from clients.model.rates import RatedPredictor, Rates
 from clients.tasks.cohort import Cohort
 
 #: What an exchange is for.
@@ -54,6 +54,12 @@ class EndedRound:
     #: The part of them that was spent waiting for the reply.
     waited: float
     reply: Reply
+    rates: Rates | None = None
+
+    def predictor(self) -> Predictor:
+        """The global model so far. Unlike the learner's own predictor, it takes rows as they were read."""
+        own = self.learner.predictor()
+        return RatedPredictor.model_construct(predictor=own, rates=self.rates) if self.rates else own
 
 
 @dataclass(frozen=True)

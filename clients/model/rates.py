@@ -10,6 +10,7 @@ from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Reals, Schema, Wholes
 from aggregators.sums.rates import CELLS
+from clients.learners.base import Predictor
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 
@@ -49,3 +50,13 @@ class Rates(Schema):
         table = np.zeros(CELLS * len(rows.task.rates))
         table[self.cells] = self.log_odds
         return with_rates(rows, table[cells_of(rows)])
+
+
+class RatedPredictor(Predictor):
+    """Takes rows as they were read, and looks up their rates before it scores them."""
+
+    predictor: Predictor
+    rates: Rates
+
+    def log_odds(self, cohort: Cohort) -> Array:
+        return self.predictor.scores(self.rates.applied(cohort))

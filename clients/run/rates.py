@@ -9,10 +9,9 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Reals
 from aggregators.sums.rates import CELLS, FOLDS, MIN_PATIENTS, CodeRatesAggregator
 from clients.errors import InputError
-from clients.learners.base import Learner, Predictor
-from clients.messages import Message, Reply, checked
+from clients.messages import Message, checked
 from clients.model.rates import Rates, cells_of, with_rates
-from clients.stage import SET_UP, Channel, EndedRound, Site
+from clients.stage import SET_UP, Channel, Site
 from clients.tasks.cohort import Cohort, lots
 from clients.tasks.task import Task
 
@@ -77,37 +76,4 @@ def learn_rates(site: Site, channel: Channel) -> tuple[Site, list[str]]:
     ]
     if reply.rejection:
         notes.append(f"this clinic's counts are in no rate, since they were set aside: {reply.rejection}")
-
-    def on_round(ended: EndedRound) -> None:
-        site.on_round(replace(ended, learner=_Watched(ended.learner, rates)))
-
-    return replace(site, train=train, validation=validation, rates=rates, on_round=on_round), notes
-
-
-class _RatedPredictor(Predictor):
-    predictor: Predictor
-    rates: Rates
-
-    def log_odds(self, cohort: Cohort) -> Array:
-        return self.predictor.scores(self.rates.applied(cohort))
-
-
-class _Watched(Learner):
-    """A learner for those who watch its rounds. Their rows still hold cells, so its predictor looks up the rates."""
-
-    def __init__(self, learner: Learner, rates: Rates) -> None:
-        super().__init__(learner.cohort, learner.job)
-        self._learner, self._rates = learner, rates
-        self.calibration = learner.calibration  # type: ignore[misc]
-
-    def payload(self) -> Message:
-        return self._learner.payload()
-
-    def receive(self, reply: Reply) -> None:
-        self._learner.receive(reply)
-
-    def predictor(self) -> Predictor:
-        return _RatedPredictor.model_construct(predictor=self._learner.predictor(), rates=self._rates)
-
-    def training_scores(self) -> Array:
-        return self._learner.training_scores()
+    return replace(site, train=train, validation=validation, rates=rates), notes

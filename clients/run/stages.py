@@ -96,7 +96,7 @@ class Train(_WithTheAggregator):
                 _deliver(learner, reply)
                 if validation:
                     validation.after_round(number, reply)
-                site.on_round(EndedRound(number, learner, time.perf_counter() - started, waits[-1], reply))
+                site.on_round(EndedRound(number, learner, time.perf_counter() - started, waits[-1], reply, site.rates))
                 if reply.get("done") is True:
                     break
         return validation.results(done) if validation else done

@@ -54,7 +54,7 @@ def train(
             for number in [number for number in checkpoints if number % every]:
                 del checkpoints[number]
         if len(split.test) and (ended.round % every == 0 or ended.reply.get("done")) and ended.round not in checkpoints:
-            checkpoints[ended.round] = ended.learner.predictor()
+            checkpoints[ended.round] = ended.predictor()
 
     if on_round:
         on_round(0)

@@ -72,7 +72,7 @@ class Monitor:
 
     def after_round(self, ended: EndedRound) -> None:
         """Until the federation calibrates, each round's model is calibrated on this clinic's training rows."""
-        predictor, options = ended.learner.predictor(), ended.learner.calibration
+        predictor, options = ended.predictor(), ended.learner.calibration
         # With early stopping, the learner has only some of the training rows.
         rows, train = ended.learner.cohort, ended.learner.training_scores()
         counts = scores.histograms(train, rows.labels)
