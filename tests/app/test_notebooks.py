@@ -83,6 +83,13 @@ CLAIMS = {
         "by_seed.shape == (3, 3) and by_seed.stack().is_unique",
         """'default: FEDNOVA' in (folder / "nova-tool/app.yml").read_text()""",
     ],
+    "10": [
+        "abs(flattery[1]) < 1e-9 and 0.01 < flattery[16] < 0.02",
+        'gains.loc["one split", "gain"].isna().any() and gains.loc["3 folds", "gain_low"].notna().all()',
+        'stopped.metrics["best_round"] < stopped.metrics["cost"]["rounds"] < 50',
+        '(wards.iloc[:, 0].idxmax(), wards.iloc[:, 1].idxmin()) == ("lookup table", "lookup table")',
+        '(wards.loc["Rate"] - wards.loc["no ward"]).abs().max() < 0.01',
+    ],
 }
 #: The same for the solutions, as far as it shows in two rounds on few rows.
 SOLUTION_CLAIMS = {
@@ -94,6 +101,7 @@ SOLUTION_CLAIMS = {
         "auroc(defended) > auroc(beaten) + 0.05",
     ],
     "9": ['rematch.differences()["verdict"].item() != "better"'],
+    "10": ['(found.loc["Rate"] - found.loc["no ward"] > 0.05).all()'],
 }
 
 
