@@ -55,8 +55,7 @@ def own_patients(table: Table, cohort: Cohort, notes: list[Note]) -> Array:
         return _keys_by_content(pd.DataFrame(content).assign(site=[site_key(site) for site in cohort.sites]))
     # From the file's outcomes, and not its features: tasks that differ in features then hold out the same rows.
     outcomes = np.full(len(cohort), patient_key(f"#{cohort.labels.tobytes().hex()}"))
-    if cohort.task.rates:
-        # A patient's key decides the fold of its rates, and the test rows' outcomes must have no say in a rate.
-        trains = cohort.tested != 1
-        outcomes[trains] = patient_key(f"#{cohort.labels[trains].tobytes().hex()}")
+    # A training row's key decides its clinic and its folds, in which the outcomes of marked test rows must have no say.
+    trains = cohort.tested != 1
+    outcomes[trains] = patient_key(f"#{cohort.labels[trains].tobytes().hex()}")
     return _keys(pd.DataFrame({"row": range(len(cohort)), "file": outcomes}))

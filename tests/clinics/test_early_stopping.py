@@ -127,6 +127,13 @@ def test_the_test_rows_outcomes_change_nothing(wards, tmp_path):
     assert [axes.get_ylabel() for axes in one.plot().axes] == ["loss on\nvalidation patients", "AUROC on test rows"]
 
 
+def test_without_patient_ids_the_test_rows_outcomes_still_deal_no_row():
+    task = Task(TASK.features, "ill", split="part", ignore=["id", "ward"])
+    one, other = (partition(load(ward_table(flipped), task=task), 3, folds=3) for flipped in (False, True))
+    assert np.array_equal(validation_of(one.clinics).values, validation_of(other.clinics).values)
+    assert np.array_equal(one.judged.rows.values, other.judged.rows.values)
+
+
 @pytest.mark.parametrize("forged", [{"change": 1e9}, {"loss": -1.0}, {"patience": 1}, {"rows": "many"}])
 def test_one_liar_does_not_stop_a_robust_run(wards, forged):
     def lie(message, send):

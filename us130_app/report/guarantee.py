@@ -7,7 +7,7 @@ from typing import Any
 from clients.run.plan import Plan
 from clients.run.record import Record
 
-Findings = Mapping[str, Any]
+Facts = Mapping[str, Any]
 #: Beyond this, the bound on the odds is in the tens of thousands.
 _MEANINGFUL_EPSILON = 10
 
@@ -22,7 +22,7 @@ def account(plan: Plan, record: Record) -> dict[str, Any]:
     return {"epsilon": privacy.epsilon, "delta": privacy.delta, "rho": privacy.rho, "unit": unit, "releases": releases}
 
 
-def sentences(privacy: Findings, row: str, simulated: bool) -> dict[str, str]:
+def sentences(privacy: Facts, row: str, simulated: bool) -> dict[str, str]:
     """By question, its answer. `row` is the task's word for one."""
     return {
         "What is guaranteed?": _promise(privacy, row),
@@ -34,7 +34,7 @@ def sentences(privacy: Findings, row: str, simulated: bool) -> dict[str, str]:
     }
 
 
-def remarks(privacy: Findings, simulated: bool) -> list[str]:
+def remarks(privacy: Facts, simulated: bool) -> list[str]:
     """The short form, for a terminal or a notebook."""
     covered = "all that the clinics sent, and the model"
     outside = "; this simulation's baselines, adapted models and test figures are outside it" if simulated else ""
@@ -52,11 +52,11 @@ def cost(figures: str, spent: str) -> str:
     )
 
 
-def _budget(privacy: Findings) -> str:
+def _budget(privacy: Facts) -> str:
     return f"epsilon {privacy['epsilon']:g} and delta {privacy['delta']:g}"
 
 
-def _promise(privacy: Findings, row: str) -> str:
+def _promise(privacy: Facts, row: str) -> str:
     whose = (
         f"one patient, with all of that patient's {row}s at one clinic," if privacy["unit"] == "patient" else "one row"
     )
@@ -74,7 +74,7 @@ def _promise(privacy: Findings, row: str) -> str:
     return " ".join([text, *_weaker(privacy)])
 
 
-def _coordinator(privacy: Findings) -> str:
+def _coordinator(privacy: Facts) -> str:
     totals = "the number of patients, their mean row, their gradients, and their outcomes by risk score"
     if not (summed := privacy["secure_sum"]):
         return f"Which clinics took part, and from each, with noise: {totals}. Each added the whole noise itself."
@@ -89,7 +89,7 @@ def _coordinator(privacy: Findings) -> str:
     )
 
 
-def _weaker(privacy: Findings) -> list[str]:
+def _weaker(privacy: Facts) -> list[str]:
     """Why some patients have less than the run's epsilon suggests."""
     lines = []
     if privacy["epsilon"] > _MEANINGFUL_EPSILON:
@@ -104,7 +104,7 @@ def _weaker(privacy: Findings) -> list[str]:
     return lines
 
 
-def _limits(privacy: Findings, simulated: bool) -> list[str]:
+def _limits(privacy: Facts, simulated: bool) -> list[str]:
     lines = [
         "The guarantee is for this run alone: every further run on the same patients adds to their epsilon, and so "
         "does every further clinic that holds the same patient. It does not hide what is true of patients in general.",

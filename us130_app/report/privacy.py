@@ -9,7 +9,7 @@ from clients.run.plan import Plan
 from clients.run.record import Record
 from us130_app.report import guarantee
 
-Findings = Mapping[str, Any]
+Facts = Mapping[str, Any]
 
 #: By the family of the payloads: what training shows of the rows behind one, and what follows from that.
 _STATISTICS = {
@@ -45,7 +45,7 @@ def account(plan: Plan, record: Record) -> dict[str, Any]:
     } | guarantee.account(plan, record)
 
 
-def sentences(run: Findings, task: Mapping[str, Any]) -> dict[str, str]:
+def sentences(run: Facts, task: Mapping[str, Any]) -> dict[str, str]:
     """By question, its answer for one run. `task` has the task's words."""
     privacy, row, simulated = run["privacy"], task["row"], "partition" in run["data"]
     if privacy["epsilon"]:
@@ -63,7 +63,7 @@ def sentences(run: Findings, task: Mapping[str, Any]) -> dict[str, str]:
     return answers
 
 
-def remarks(privacy: Findings, simulated: bool = True) -> list[str]:
+def remarks(privacy: Facts, simulated: bool = True) -> list[str]:
     """The short form, for a terminal or a notebook."""
     lines, summed = [], privacy["secure_sum"]
     if summed:
@@ -79,12 +79,12 @@ def remarks(privacy: Findings, simulated: bool = True) -> list[str]:
     return lines
 
 
-def _evaluated(privacy: Findings) -> bool:
+def _evaluated(privacy: Facts) -> bool:
     """Whether the run ended with figures on all clinics' held-out rows, as the tool's does."""
     return any(release["name"] == MetricsAggregator.name for release in privacy["releases"])
 
 
-def _coordinator(privacy: Findings, row: str, has_groups: bool) -> str:
+def _coordinator(privacy: Facts, row: str, has_groups: bool) -> str:
     statistics, consequence = (text.format(row=row) for text in _STATISTICS[privacy["payloads"]])
     summed = privacy["secure_sum"]
     if summed:
@@ -109,13 +109,13 @@ def _coordinator(privacy: Findings, row: str, has_groups: bool) -> str:
     return " ".join(lines)
 
 
-def _behind(summed: Findings) -> str:
+def _behind(summed: Facts) -> str:
     if summed["groups"]:
         return f"{len(summed['groups'])} fixed groups of at least {summed['smallest_sum']} clinics"
     return f"{'at least ' if summed['left'] else ''}{summed['smallest_sum']} clinics"
 
 
-def _sums_only(summed: Findings, statistics: str) -> str:
+def _sums_only(summed: Facts, statistics: str) -> str:
     others = summed["colluders"] - 1
     allies = f", even with the help of {others} more {'clinic' if others == 1 else 'clinics'}" if others else ""
     return (
@@ -126,13 +126,13 @@ def _sums_only(summed: Findings, statistics: str) -> str:
     )
 
 
-def _leavers(summed: Findings) -> str:
+def _leavers(summed: Facts) -> str:
     names = [item["clinic"] for item in summed["left"]]
     listed = ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
     return f"{listed} left during the run. Totals from before and after a clinic leaves can show what it had sent."
 
 
-def _other_clinics(privacy: Findings) -> str:
+def _other_clinics(privacy: Facts) -> str:
     if privacy["secure"]:
         lines = ["The global model after every round, which clinics took part or left, and the total of all rows."]
     else:
@@ -150,7 +150,7 @@ def _other_clinics(privacy: Findings) -> str:
     return " ".join(lines)
 
 
-def _not_covered(summed: Findings | None, row: str, simulated: bool) -> str:
+def _not_covered(summed: Facts | None, row: str, simulated: bool) -> str:
     lines = ["Nothing here has noise, so no patient has a guarantee: the model itself can show whose rows it saw."]
     if summed:
         lines += [
@@ -178,7 +178,7 @@ def _not_covered(summed: Findings | None, row: str, simulated: bool) -> str:
     return " ".join(lines)
 
 
-def _cost(privacy: Findings) -> str:
+def _cost(privacy: Facts) -> str:
     cost, summed = privacy["cost"], privacy["secure_sum"]
 
     def pair(name: str, style: str, unit: float = 1) -> str:

@@ -93,10 +93,6 @@ def ends(interval: Interval, style: str) -> str:
     return " to ".join(f"{end:{sign}z.{decimals}{kind}}" for end in (interval["low"], interval["high"]))
 
 
-def with_interval(interval: Interval, style: str) -> str:
-    return f"{interval['value']:{style}}, 95% interval {ends(interval, style)}"
-
-
 def yes_or_no(verdicts: Sequence[str], runs: Sequence[Metrics]) -> str:
     """How a card begins. `verdicts` has one for each run, and the runs are named only where they disagree."""
     words = {BETTER: "yes", WORSE: "no", UNCLEAR: "there is no clear difference", TOO_FEW: "it cannot be told"}
