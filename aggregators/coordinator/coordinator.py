@@ -12,6 +12,7 @@ from aggregators.coordinator.routing import require_known, routed
 from aggregators.coordinator.rows import ROW_COUNT, RowCountAggregator
 from aggregators.coordinator.runs import Run, Runs
 from aggregators.errors import AggregationError, located, printable
+from aggregators.payloads import brief
 from aggregators.payloads.masked import Roster
 from aggregators.payloads.replies import sendable
 from aggregators.pipeline.aggregator import Aggregator
@@ -66,6 +67,10 @@ class Coordinator:
             reply = described.envelope("ok", name, described.round) | {"report": blank_report()} | reply
             reply = dict(sendable(reply | {"aggregator": described.aggregator or reply["aggregator"]}, name))
             broadcast = reply | {"report": for_broadcast(reply["report"])}
+            if run.listed:
+                broadcast = brief.shortened(broadcast, run.listed)
+            elif name == HANDSHAKE and exchange.run is None and _read_brief_replies(data):
+                self.runs[reply["run"]].listed = brief.listed(reply["report"]["clients"])
         except BaseException as error:  # raising here would leave every clinic waiting for its timeout
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise  # the user's Ctrl-C
@@ -85,6 +90,12 @@ class Coordinator:
         if name == HANDSHAKE and "public_keys" in reply:
             self.runs[reply["run"]].secure_sum = SecureSum(Roster.start(reply["public_keys"], reply["plan"]))
         return run.stopping.judged(reply | {"receipt": receipt.for_broadcast()}, receipt.trust)
+
+
+def _read_brief_replies(greetings: list[Any]) -> bool:
+    """All get the same reply, so one clinic of an earlier version keeps it in its long form."""
+    versions = [one.get("reads_brief") if isinstance(one, dict) else None for one in greetings]
+    return len(versions) >= brief.FEWEST_CLINICS and all(version == brief.VERSION for version in versions)
 
 
 def _on_totals(run: Run, received: Received, meta: Any) -> dict[str, Any]:

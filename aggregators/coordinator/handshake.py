@@ -34,6 +34,8 @@ class Greeting(Payload):
     synthetic: StrictBool = False
     #: For a secure run: a fresh X25519 key, in hex.
     public_key: Digest | None = None
+    #: The version of brief replies that it reads, if any.
+    reads_brief: PositiveCount | None = None
 
     def layout(self) -> Layout:
         return {f"plan.{name}": text for name, text in self.plan.items()} | {"federated_rounds": str(self.exchanges)}

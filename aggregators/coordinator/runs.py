@@ -22,6 +22,8 @@ class Run:
         self.trust: Trust | None = None
         #: Set by the handshake, if the run is secure.
         self.secure_sum: SecureSum | None = None
+        #: Set by the handshake, if replies travel in their brief form: the clinics' ids.
+        self.listed: list[str] | None = None
         self.stopping = EarlyStopping()
 
     def aggregator(self, name: str) -> Aggregator[Any, Any]:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictStr
+from pydantic import BeforeValidator, Field, InstanceOf, StrictBool, StrictStr
 
 from aggregators.coordinator.handshake import HANDSHAKE
 from aggregators.coordinator.routing import ROUTE
 from aggregators.errors import AggregationError, PayloadError, printable
+from aggregators.payloads import brief
 from aggregators.payloads.envelope import Name, Schema
 from aggregators.payloads.fields import Count, Fraction, PositiveCount
 from aggregators.payloads.masked import Digest, Roster
@@ -50,8 +51,13 @@ def calibrates(reply: Mapping[str, Any]) -> bool:
     return reply["status"] == "ok" and CALIBRATION in (reply["aggregator"], *sums)
 
 
+class _Weight(Schema):
+    weight: Fraction | None
+
+
 class _Receipt(Schema):
-    weights: dict[str, Fraction | None] = {}
+    #: There may be hundreds, so a clinic checks only its own weight, and only its own line of the report.
+    weights: dict[str, Any] = {}
     options: dict[str, Any] = {}
     coordinator_exchanges: PositiveCount | None = None
     #: After a void exchange, the clinics that go on.
@@ -59,14 +65,17 @@ class _Receipt(Schema):
 
 
 class _Line(Schema):
-    client_id: Any
     reason: StrictStr | None
     notes: list[Any] = []
 
 
 class _Report(Schema):
-    clients: list[_Line]
+    clients: list[InstanceOf[dict[str, Any]]]
     notes: list[Any] = []
+
+    def line(self, client_id: str) -> _Line:
+        own = next((line for line in self.clients if line.get("client_id") == client_id), None)
+        return checked(_Line, own or {"reason": "no reason given"})
 
 
 class _Envelope(Schema):
@@ -120,6 +129,7 @@ class Exchange:
         self.total, self.used = exchanges, 0
         self.agreement: Agreement | None = None
         self._schedule: list[tuple[str, int]] | None = None
+        self._listed: list[str] = []
         self._rounds: Counter[str] = Counter()
         self._over = self._calibrated = False
         self._masking: Masking | None = None
@@ -165,6 +175,7 @@ class Exchange:
             self._over = True  # without a plan, there is no telling where to abstain
             raise RunError(f"the reply to the handshake is invalid ({error}); use one version everywhere") from None
         self.agreement, self.total = agreement, agreement.exchanges
+        self._listed = brief.listed(envelope.report.clients)
         if theirs := envelope.receipt and envelope.receipt.coordinator_exchanges:
             self._fail(
                 f"federated_rounds is {theirs} at the coordinator and {self.total} at most clinics; make them equal"
@@ -213,11 +224,14 @@ class Exchange:
         self._masking.shrink(remaining)
         if self.client_id not in remaining:
             raise RunError(f"this clinic was left out of the secure sum for good: {reply.rejection}")
-        reasons = {str(line.client_id): line.reason for line in void.report.clients}
         self.record.roster = self._masking.roster
         self.record.void_exchanges += 1
         self.record.left += [
-            {"clinic": printable(name, 256), "exchange": self.used, "reason": printable(reasons.get(name), 500)}
+            {
+                "clinic": printable(name, 256),
+                "exchange": self.used,
+                "reason": printable(void.report.line(name).reason, 500),
+            }
             for name in before.members
             if name not in remaining
         ]
@@ -264,7 +278,8 @@ class Exchange:
 
     def _greeting(self) -> Message:
         is_coordinator = self.client_id == self.coordinator_id
-        return {"exchanges": self.total, "nonce": secrets.token_hex(8), "coordinator": is_coordinator}
+        nonce = secrets.token_hex(8)
+        return {"exchanges": self.total, "nonce": nonce, "coordinator": is_coordinator, "reads_brief": brief.VERSION}
 
     def _next_id(self, number: int) -> str:
         self.used += 1
@@ -279,6 +294,7 @@ class Exchange:
             if self._routed:
                 payload[ROUTE] = name
         fields = self._round_trip(payload, HANDSHAKE if self._routed else str(name), self._next_id(number))
+        fields = brief.restored(fields, self._listed)
         envelope = checked(_Envelope, fields)
         self.on_reply(fields)
         self._calibrated |= calibrates(fields)
@@ -300,15 +316,14 @@ class Exchange:
         return self._reply(fields, envelope.receipt, envelope.report), envelope
 
     def _reply(self, fields: dict[str, Any], receipt: _Receipt, report: _Report) -> Reply:
-        own = next((line for line in report.clients if line.client_id == self.client_id), None)
-        notes = [*report.notes, *(f"{self.client_id}: {note}" for note in (own.notes if own else ()))]
+        own = report.line(self.client_id)
+        notes = [*report.notes, *(f"{self.client_id}: {note}" for note in own.notes)]
         notes = [printable(note, 1000) for note in notes]
         if self.client_id in receipt.weights:
-            return Reply(fields, True, receipt.weights[self.client_id], receipt.options, notes=notes)
+            weight = checked(_Weight, {"weight": receipt.weights[self.client_id]}).weight
+            return Reply(fields, True, weight, receipt.options, notes=notes)
         weight = None if None in receipt.weights.values() else 0.0
-        return Reply(
-            fields, False, weight, receipt.options, printable(own.reason if own else "no reason given", 500), notes
-        )
+        return Reply(fields, False, weight, receipt.options, printable(own.reason, 500), notes)
 
     def _round_trip(self, payload: dict[str, Any], name: str, communication_id: str) -> Any:
         try:
