@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import re
+import sys
 import tempfile
 import threading
 import time
@@ -34,8 +35,10 @@ from us130_app.runtime.sdk import (
 
 _BUILDING = threading.Lock()
 _SECONDS_TO_STOP = 10
-#: Clinics wake on the controller's notices; the long wait only has to outlast the slowest training.
-_PATIENCE = {"timeout": 86_400.0, "poll_interval": 1.0, "max_polls": 10**9}
+#: Clinics wake on the controller's notices, so they need not poll; the wait only has to outlast the slowest training.
+_PATIENCE = {"timeout": 86_400.0, "poll_interval": 60.0, "max_polls": 10**9}
+#: Seconds for which one clinic's thread may run on while others wait, for each clinic, and at most.
+_TURN, _LONGEST_TURN = 0.001, 0.1
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,17 @@ def _without_reporter_warnings() -> Iterator[None]:
         logger.removeFilter(keep)
 
 
+@contextmanager
+def _longer_turns(clinics: int) -> Iterator[None]:
+    """Every thread that waits for Python's lock wakes 200 times a second. With 130, that takes a sixth of a run."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(max(before, min(clinics * _TURN, _LONGEST_TURN)))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
+
+
 def run_clinics(
     works: Mapping[str, Callable[[SimulatedApp], Any]],
     aggregators: Mapping[str, Aggregator[Any, Any]],
@@ -176,7 +190,8 @@ def run_clinics(
         Coordinator(aggregators, on_reply, on_payloads=on_payloads).register(runner)
         others = set(threading.enumerate())
         try:
-            runner.run(apps)
+            with _longer_turns(len(names)):
+                runner.run(apps)
         except KeyboardInterrupt:
             interrupted.set()
             _await(set(threading.enumerate()) - others)
