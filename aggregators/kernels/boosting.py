@@ -13,8 +13,6 @@ GRADIENT, HESSIAN, ROWS = range(3)
 MIN_LEAF_ROWS = 20
 MAX_BINS = 256
 MAX_PARALLEL_TREES = 64
-#: Rows times features. The temporary arrays of so many stay in the CPU's cache.
-_BINS_AT_ONCE = 2**15
 #: Pulls a rare category's gradient ratio towards 0 before the categories are ranked.
 _CATEGORY_SMOOTHING = 10.0
 
@@ -37,33 +35,6 @@ def leaf_value(sums: Array, penalty: float) -> float:
     0.5
     """
     return float(np.clip(-sums[GRADIENT] / max(sums[HESSIAN] + penalty, 1e-6), -10, 10))
-
-
-def histograms_of(
-    binned: Array, gradients: Array, hessians: Array, members: list[Array], features: list[int], bins: Array
-) -> Array:
-    """For each node, and each bin of the features end to end: the sum of the gradients, of the Hessians, and the rows.
-
-    Args:
-        binned: The bins of all features, one row of the array for each row of the data.
-        gradients, hessians: Each row's, as whole numbers in float64, whose sums are exact.
-        members: The row numbers of each node.
-        features, bins: The features to sum over, and how many bins each has.
-
-    >>> binned, gradients = np.uint8([[0], [1], [1]]), np.array([5.0, -2.0, -1.0])
-    >>> histograms_of(binned, gradients, np.ones(3), [np.arange(3)], [0], np.array([2])).tolist()
-    [[[5, 1, 1], [-3, 2, 2]]]
-    """
-    starts, cells = np.cumsum(bins) - bins, int(bins.sum())
-    sums, step = np.zeros((len(members), 3, cells)), max(_BINS_AT_ONCE // len(features), 1)
-    for node, rows in zip(sums, members, strict=True):
-        for first in range(0, len(rows), step):
-            some = rows[first : first + step]
-            places = (binned.take(some, axis=0).take(features, axis=1) + starts).ravel()
-            node[GRADIENT] += np.bincount(places, gradients.take(some).repeat(len(features)), cells)
-            node[HESSIAN] += np.bincount(places, hessians.take(some).repeat(len(features)), cells)
-            node[ROWS] += np.bincount(places, minlength=cells)
-    return sums.transpose(0, 2, 1).astype(np.int64, order="C")
 
 
 def is_possible(histograms: Array) -> bool:

@@ -36,6 +36,8 @@ def require_finite(value: Any, what: str) -> None:
     """Raise unless every number in a result or a state is finite."""
     if isinstance(value, Tensor) and value.is_finite:
         return
+    if type(value) is np.ndarray and value.dtype.kind in "biu":
+        return
     if isinstance(value, dict) and is_numbers_by_name(value):
         return
     if isinstance(value, dict | list | tuple):

@@ -1,8 +1,10 @@
 """Gradient-boosted trees, grown level by level from the clinics' histograms."""
 
+import json
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,10 +12,12 @@ from pydantic import Field, StrictBool
 from scipy.special import expit
 
 from aggregators.errors import PayloadError
-from aggregators.kernels.boosting import MAX_PARALLEL_TREES, ROWS, SCALE, histograms_of
+from aggregators.kernels.boosting import MAX_PARALLEL_TREES, ROWS, SCALE
 from aggregators.kernels.devices import Array
+from aggregators.kernels.histograms import RowsInTrees
 from aggregators.payloads.envelope import Bounded, Schema
 from aggregators.payloads.fields import Count
+from aggregators.payloads.replies import plain
 from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
@@ -55,38 +59,53 @@ class _Reply(_Progress):
     requests: Annotated[list[_Request], Field(max_length=MAX_PARALLEL_TREES)]
 
 
+_REPLY_FIELDS = sorted({*_Reply.model_fields, *_OneTreeReply.model_fields})
+
+
 class _Privacy(Schema):
     min_bin_rows: Count = 0
 
 
+@lru_cache(4)
+def _parsed(text: str) -> _Reply:
+    """All clinics of a simulation get the same reply. So it is checked once, and they share its splits and leaves."""
+    raw = json.loads(text)
+    if "requests" in raw:
+        return checked(_Reply, raw)
+    reply = checked(_OneTreeReply, raw)
+    return _Reply.model_construct(
+        base_score=reply.base_score, tree_done=reply.tree_done, levels=[reply], requests=[reply.request]
+    )
+
+
 @dataclass
 class _GrowingTree:
-    #: The row numbers of each node that is not split.
-    members: dict[int, Array]
+    #: The nodes that are not split.
+    ends: set[int] = field(default_factory=lambda: {0})
     splits: list[Split] = field(default_factory=list)
     leaves: list[Leaf] = field(default_factory=list)
 
-    def grow(self, level: Level, binned: Array) -> None:
-        level.require_features(len(binned))
-        if len({split.node for split in level.splits} & self.members.keys()) < len(level.splits):
+    def grow(self, level: Level, features: int) -> None:
+        level.require_features(features)
+        nodes = {split.node for split in level.splits}
+        if len(nodes & self.ends) < len(level.splits):
             raise PayloadError("splits: must be of open nodes, once each")
-        level.route(binned, self.members)
+        self.ends = self.ends - nodes | {2 * node + side for node in nodes for side in (1, 2)}
         self.splits += level.splits
         self.leaves += level.leaves
 
     def can_answer(self, request: _Request, features: int) -> bool:
         nodes, asked = set(request.nodes), set(request.features)
         once_each = len(nodes) == len(request.nodes) and len(asked) == len(request.features)
-        return once_each and nodes <= self.members.keys() and max(asked, default=0) < features
+        return once_each and nodes <= self.ends and max(asked, default=0) < features
 
 
 class HistogramClient:
     """The client of `boosting_histogram`, for any binned features: one row of `binned` a feature."""
 
     def __init__(self, binned: Array, labels: Array, bins: Array, categorical: Array) -> None:
-        self.binned, self.labels, self.bins, self.categorical = binned, labels, bins, categorical
-        # Routing reads one feature of many rows, and a histogram reads many features of each row.
-        self._by_row = np.ascontiguousarray(binned.T)
+        self.labels, self.bins, self.categorical = labels, bins, categorical
+        self._binned = np.ascontiguousarray(binned.T)
         self.requests: list[_Request] | None = None
         self.stage: list[_GrowingTree] = []
         self.base_score = 0.0
@@ -96,24 +115,11 @@ class HistogramClient:
 
     def _start_stage(self, width: int) -> None:
         """Each row's gradient and Hessian, as whole multiples of 1/SCALE, which add up alike on any partition."""
-        probabilities, everyone = expit(self.scores), np.arange(len(self.labels))
-        self.gradients = np.rint((probabilities - self.labels) * SCALE)
-        self.hessians = np.rint(probabilities * (1 - probabilities) * SCALE)
-        self.stage = [_GrowingTree({0: everyone}) for _ in range(width)]
-
-    def _histograms(self, tree: _GrowingTree, nodes: list[int], features: list[int]) -> Array:
-        members = [tree.members[node] for node in nodes]
-        return histograms_of(self._by_row, self.gradients, self.hessians, members, features, self.bins[features])
-
-    def _requested(self, requests: list[_Request]) -> list[Array]:
-        if not all(request.nodes == [0] for request in requests):
-            asked = zip(self.stage, requests, strict=True)
-            return [self._histograms(tree, request.nodes, request.features) for tree, request in asked if request.nodes]
-        # All roots have the same rows and gradients, so a feature that several trees use is summed once.
-        features = sorted({feature for request in requests for feature in request.features})
-        shared = self._histograms(self.stage[0], [0], features)
-        by_feature = dict(zip(features, np.split(shared, self.bins[features].cumsum()[:-1], axis=1), strict=True))
-        return [np.concatenate([by_feature[feature] for feature in request.features], axis=1) for request in requests]
+        probabilities = expit(self.scores)
+        gradients = np.rint((probabilities - self.labels) * SCALE)
+        hessians = np.rint(probabilities * (1 - probabilities) * SCALE)
+        self.stage = [_GrowingTree() for _ in range(width)]
+        self._rows = RowsInTrees(self._binned, self.bins, gradients, hessians, width)
 
     def payload(self, min_bin_rows: int = 0) -> dict[str, Any]:
         """First the set-up, and then the requested histograms. A bin under `min_bin_rows` rows is sent as empty."""
@@ -122,36 +128,24 @@ class HistogramClient:
             return {"bins": self.bins.tolist(), "categorical": kinds, "positives": int(self.labels.sum())}
         if not any(request.nodes for request in self.requests):
             raise PayloadError("request: asks for no histograms, although the model is not done")
-        parts = self._requested(self.requests)
-        histograms = parts[0] if self._one_tree else np.concatenate([part.reshape(-1, 3) for part in parts])
+        histograms = self._rows.histograms([(request.nodes, request.features) for request in self.requests])
         if min_bin_rows > 1:
-            histograms[histograms[..., ROWS] < min_bin_rows] = 0
-        return {"histograms": histograms}
-
-    def _read(self, raw: dict[str, Any]) -> _Reply:
-        self._one_tree = "requests" not in raw
-        if not self._one_tree:
-            return checked(_Reply, raw)
-        reply = checked(_OneTreeReply, raw)
-        levels: list[Level] = [reply] if self.stage else []
-        return _Reply.model_construct(
-            base_score=reply.base_score, tree_done=reply.tree_done, levels=levels, requests=[reply.request]
-        )
+            histograms[histograms[:, ROWS] < min_bin_rows] = 0
+        return {"histograms": histograms.reshape(len(self.requests[0].nodes), -1, 3) if self._one_tree else histograms}
 
     def receive(self, raw: dict[str, Any]) -> None:
         """Grow each tree by its level in the reply. Once all are done, add them to the scores and start the next."""
-        reply = self._read(raw)
+        self._one_tree = "requests" not in raw
+        reply = _parsed(json.dumps({name: raw[name] for name in _REPLY_FIELDS if name in raw}, default=plain))
+        levels = [] if self._one_tree and not self.stage else reply.levels
         if self.requests is None:
             if reply.base_score is None:
                 raise PayloadError("base_score: is missing")
             self.base_score, self.scores = reply.base_score, np.full(len(self.labels), reply.base_score)
-        if len(reply.levels) != len(self.stage):
+        if len(levels) != len(self.stage):
             raise PayloadError(f"levels: must have one entry for each of the {len(self.stage)} growing trees")
-        for tree, level in zip(self.stage, reply.levels, strict=True):
-            tree.grow(level, self.binned)
-            if reply.tree_done:
-                self.trees.append(checked(BoostedTree, {"splits": tree.splits, "leaves": tree.leaves}))
-                self.trees[-1].add_to(self.scores, tree.members)
+        if self.stage:
+            self._grow(levels, reply.tree_done)
         if reply.tree_done or not self.stage:
             self._start_stage(len(reply.requests))
         if len(reply.requests) != len(self.stage) or not all(
@@ -160,6 +154,15 @@ class HistogramClient:
         ):
             raise PayloadError("request: must name open nodes and known features, once each, for every growing tree")
         self.requests = reply.requests
+
+    def _grow(self, levels: list[Level], done: bool) -> None:
+        for tree, level in zip(self.stage, levels, strict=True):
+            tree.grow(level, len(self.bins))
+        self._rows.split([[(one.node, one.feature, one.left_bins) for one in level.splits] for level in levels])
+        if done:
+            whole = [checked(BoostedTree, {"splits": tree.splits, "leaves": tree.leaves}) for tree in self.stage]
+            self._rows.add_leaves([{leaf.node: leaf.value for leaf in tree.leaves} for tree in whole], self.scores)
+            self.trees += whole
 
     def model(self) -> Boosted:
         return Boosted.model_construct(base_score=self.base_score, trees=list(self.trees))
