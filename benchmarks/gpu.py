@@ -1,6 +1,6 @@
 """The CUDA tests, then CUDA against the CPU, then what to record: python benchmarks/gpu.py [--rehearse]
 
-With --rehearse, torch's CPU device stands in for the GPU. That tries out this script, and says nothing about CUDA.
+With --rehearse, the CPU stands in for the GPU. That tries out this script, and says nothing about CUDA.
 """
 
 import subprocess
@@ -11,7 +11,6 @@ import torch
 from contenders import MAIN_RULES, interleaved, our_round, seconds, workload
 from release import ROOT
 
-from aggregators.dense.placement import WORTH_A_GPU
 from aggregators.kernels.cores import cores
 from aggregators.kernels.devices import TorchDevice, cuda_available
 
@@ -21,8 +20,8 @@ SIZES = [(10, 200_000), (10, 2_000_000), (50, 1_000_000), (10, 10_000_000), (50,
 ROUNDS = 20
 
 
-def tests_pass(keyword):
-    command = [sys.executable, "-m", "pytest", "--quiet", "tests/aggregation", "-k", keyword]
+def tests_pass(*flags):
+    command = [sys.executable, "-m", "pytest", "--quiet", "-m", "cuda", *flags]
     return subprocess.run(command, cwd=ROOT, check=False).returncode == 0
 
 
@@ -36,7 +35,7 @@ def race(size, device):
 
 
 def threshold(times, start):
-    """The fewest values from which the device always repays its start. `auto` never takes it for the mean."""
+    """The fewest values from which the device always repays its start. The mean is left out, which hardly can."""
     found = None
     for (clients, parameters), rules in reversed(times.items()):
         if any(ROUNDS * (cpu - gpu) <= start for rule, (cpu, gpu) in rules.items() if rule != "mean"):
@@ -48,7 +47,7 @@ def threshold(times, start):
 def main(rehearse):
     if not rehearse and not cuda_available():
         sys.exit(f"torch {torch.__version__} finds no GPU. It needs NVIDIA's driver, and a CUDA build of torch.")
-    if not tests_pass("torch and cpu and oracle" if rehearse else "cuda"):
+    if not tests_pass(*(["-k", "oracle"] if rehearse else ["--gpu"])):
         sys.exit("The tests above failed, so no time was taken. Record their output.")
     device = TorchDevice("cpu") if rehearse else "cuda"
     start = seconds(our_round(*workload(*SIZES[0]), "median", fast=True, device=device))
@@ -57,7 +56,7 @@ def main(rehearse):
     name = (
         "torch on the CPU, as a rehearsal" if rehearse else f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
     )
-    print("\nA rehearsal: record nothing." if rehearse else "\nRecord the following in docs/speed.md.")
+    print("\nA rehearsal: record nothing." if rehearse else "\nRecord the following in docs/gpu.md.")
     extra = "with" if find_spec("numba") else "without"
     print(f"\n{name}, torch {torch.__version__}, against {cores()} cores {extra} fast.")
     print(f"The tests passed. The first round took {start:.1f} s, beyond importing torch.\n")
@@ -66,8 +65,8 @@ def main(rehearse):
         cells = (f"{cpu * 1e3:.0f} / {gpu * 1e3:.0f}" for cpu, gpu in rules.values())
         print(f"| {clients} x {parameters:,} |", " | ".join(cells), "|")
     least = threshold(times, start)
-    advice = f"set it to {least:_}" if least else "the device repaid no size here, so set it above the largest"
-    print(f"\nWORTH_A_GPU in aggregators/dense/placement.py is {WORTH_A_GPU:_}; {advice}.")
+    found = f"from {least:,} values over all clients" if least else "at no size here"
+    print(f"\nOver {ROUNDS} rounds of a robust rule, the device repaid its start {found}.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import gc
 import os
+import traceback
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,35 @@ settings.register_profile("deep", max_examples=1500, **_SEEDED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 REAL_DATA = os.environ.get("US130_DATA")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="with -m cuda: use the real GPU, and not the stand-in")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: runs on the strict stand-in for a GPU, or with --gpu on a real one")
+    config.addinivalue_line("markers", "falls_back: a GPU's failure is the point of the test")
+    # `auto` would take a GPU that the machine has, and many tests compare with the CPU's results bit for bit.
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Work that fails on a GPU is done again on the CPU, with the right result. So that alone must fail a test."""
+    errors, fallback_note = [], TorchDevice.fallback_note
+
+    def noting(device, error, *work):
+        errors.append(error)
+        return fallback_note(device, error, *work)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(TorchDevice, "fallback_note", noting)
+        result = yield
+    if errors and not item.get_closest_marker("falls_back"):
+        pytest.fail("unexpected fallback to the CPU:\n" + "".join(traceback.format_exception(errors[0])), pytrace=False)
+    return result
 
 
 def pytest_collection_finish():
@@ -56,11 +86,23 @@ def _lock_for_the_stored_tool(request):
         request.getfixturevalue("test_mode_lock")
 
 
-@pytest.fixture(params=["cpu", "torch on the cpu", "cuda"])
+@pytest.fixture(autouse=True)
+def _cuda_if_marked(request):
+    if not request.node.get_closest_marker("cuda"):
+        yield
+    elif request.config.getoption("--gpu"):
+        assert cuda_available(), "--gpu was given, but torch finds no GPU"
+        yield
+    else:
+        from strict_cuda import strict_cuda  # it imports torch, which takes seconds
+
+        with strict_cuda():
+            yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not cuda_available():
-        pytest.skip("there is no CUDA device")
-    return TorchDevice("cpu") if request.param == "torch on the cpu" else request.param
+    return request.param
 
 
 @pytest.fixture

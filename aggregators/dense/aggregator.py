@@ -274,7 +274,9 @@ class DenseAggregator(Aggregator[DensePayload, DenseState]):
         names = sorted({name for payload in this.payloads for name in payload.coef or ()})
         state = self._with_names(this.state or _NO_STATE, names, parts)
         stack = Stack([payload.aligned(state.names) for payload in this.payloads])
-        devices = devices_for(self.device, stack, parts.rule)
+        # A secure sum is taken on the CPU. Without groups or an optimizer, it leaves a GPU nothing to work out.
+        is_summed = self.summed_clients and stack.clients == 1 and parts.optimizer is None
+        devices = devices_for("cpu" if is_summed else self.device, stack)
         outcome = on_the_first_that_works(devices, lambda on: Combination(this, parts, stack, state, on).outcome())
         if names:
             combined = dict(zip(state.names, outcome.fields["coef"].values.tolist(), strict=True))

@@ -15,7 +15,7 @@ from aggregators.dense.rules import Rule
 from aggregators.dense.stack import Stack, split
 from aggregators.dense.weightings import Weighting
 from aggregators.errors import AggregationError
-from aggregators.kernels.devices import Array, Device, DeviceArray, to_host
+from aggregators.kernels.devices import CPU, Array, Device, DeviceArray, to_host
 from aggregators.kernels.mean import shares
 from aggregators.payloads.codec import Tensor, commonest_form
 from aggregators.payloads.replies import cut_off, is_small
@@ -87,6 +87,9 @@ class Combination:
         rule, weighing, ruling = self.rule, self.weighing, self.ruling
         weights = self._weigh()
         update = rule.combine_in_blocks(self.columns, weights.capped, ruling)
+        if isinstance(update, np.ndarray) and not self.columns.device.is_host:
+            self.notes.append(f"the rule {rule.name} is written in numpy, so it ran on the CPU")
+            self.columns = replace(self.columns, device=CPU)
         if ruling.explanation is None:
             ruling.explain(None, f"what becomes of that is up to the rule {rule.name}")
         follows_rule = rule.weights_show_trust and ruling.weights is not None
@@ -100,6 +103,7 @@ class Combination:
         # A rule that explains all the weights itself has no need of "by size" in front.
         reasons = [None if follows_rule and self.parts.by_size else weighing.explanation]
         sizes = {"size_share": shares(self.this.sizes)} if self.parts.needs_sizes else {}
+        device = self.columns.device
         return Outcome(
             fields,
             "; ".join(filter(None, [*reasons, ruling.explanation])),
@@ -107,7 +111,9 @@ class Combination:
             state if remembers else None,
             sizes | self._sent_signals() | weighing.shown | ruling.shown,
             [*weights.notes, *weighing.notes, *self.notes, *self._warnings(weights.capped), *ruling.notes],
-            weighing.details | ruling.details | {"robust": rule.robust},
+            weighing.details
+            | ruling.details
+            | {"robust": rule.robust, "device": device.name, "kernels": device.kernels},
             rule.robust,
             trust=None if follows_rule else weights.capped,
             usual_weights=None if follows_rule else weights.usual,
@@ -186,7 +192,8 @@ class Combination:
         tensors = model.reply(values, _by_name(self.stack.patterns))
         if any(tensor.dtype == "float16" and not tensor.within(-65500, 65500) for tensor in tensors.values()):
             self.notes.append("warning: the model was cut off at the largest float16; send float32")
-        step = SteppedRound(self.this, self.rule, weights.uncapped, self.this.settings[Cap], model.dtype, bound)
+        cap, device = self.this.settings[Cap], self.columns.device
+        step = SteppedRound(self.this, self.rule, weights.uncapped, cap, model.dtype, bound, device)
         if follows_rule and self.ruling.weights is not None:
             step = replace(step, weights=shares(self.ruling.weights), cap=Cap())
         more_fields, kept = optimizer.after_step(step, state.optimizer)

@@ -10,7 +10,7 @@ from aggregators.dense.parts import Part
 from aggregators.dense.rules import Rule
 from aggregators.errors import AggregationError
 from aggregators.kernels import optimizers
-from aggregators.kernels.devices import Array, DeviceArray
+from aggregators.kernels.devices import CPU, Array, Device, DeviceArray
 from aggregators.payloads.fields import Positive, Real
 from aggregators.payloads.limits import Limits
 from aggregators.pipeline.promises import broken_by
@@ -41,6 +41,7 @@ class SteppedRound:
     dtype: str
     #: No value of the reply may be larger.
     bound: float
+    device: Device = CPU
 
 
 class Optimizer(Part):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from aggregators.dense.families import Key
-from aggregators.dense.rules import Rule
 from aggregators.dense.stack import Stack
 from aggregators.errors import AggregationError
 from aggregators.kernels.columns import SuspectValuesError
@@ -11,32 +10,27 @@ from aggregators.kernels.compiled import device as compiled
 from aggregators.kernels.devices import CPU, Device, TorchDevice, cuda_available
 from aggregators.pipeline.round import Outcome, S
 
-#: Clients times parameters. Starting CUDA takes seconds, and the CPU needs a fraction of one for a smaller round.
-#: This is reasoned and not measured; `make gpu` measures it.
-WORTH_A_GPU = 100_000_000
+#: A linear model's tensors go by these names, also where they are sent as a `state_dict`.
+_LINEAR = ("vector", "weights", "bias", "intercept")
 
 
-def devices_for(asked: str | Device, stack: Stack[Key], rule: Rule) -> list[Device]:
+def devices_for(asked: str | Device, stack: Stack[Key]) -> list[Device]:
     """The devices to try, the best first. The last is numpy, which needs nothing that could be missing."""
-    values = stack.clients * sum(like.values.size for like in stack.floats.values())
     devices: list[Device] = []
     if isinstance(asked, Device):
         devices.append(asked)
-    elif asked == "cuda" or (asked == "auto" and _repays_a_gpu(values, stack, rule) and cuda_available()):
+    elif asked == "cuda" or (asked == "auto" and _is_a_network(stack) and cuda_available()):
         devices.append(TorchDevice("cuda"))
-    if compiled.is_wanted(values):
+    if compiled.is_wanted(stack.clients * sum(like.values.size for like in stack.floats.values())):
         devices.append(compiled.CompiledDevice())
     return [*devices, CPU]
 
 
-def _repays_a_gpu(values: int, stack: Stack[Key], rule: Rule) -> bool:
-    # Payloads arrive in host memory, and gathering them for a GPU takes longer than adding them up where they are.
-    if values < WORTH_A_GPU or rule.promises("works_on_sums") == "total":
-        return False
+def _is_a_network(stack: Stack[Key]) -> bool:
     return any(
-        key.field == "state_dict" or sum(size > 1 for size in like.values.shape) > 1
+        (key.field == "state_dict" and key.name not in _LINEAR) or sum(size > 1 for size in like.values.shape) > 1
         for key, like in stack.floats.items()
-        if key.field not in ("vector", "weights", "bias", "intercept")
+        if key.field not in _LINEAR
     )
 
 
@@ -54,5 +48,4 @@ def on_the_first_that_works(devices: list[Device], combine: Callable[[Device], O
                 raise
             notes.append(note)
     outcome.notes += [*notes, *device.notes]
-    outcome.details |= {"device": device.name, "kernels": device.kernels}
     return outcome

@@ -19,7 +19,7 @@ from aggregators.dense.stack import Stack, split
 from aggregators.dense.weightings import require_room
 from aggregators.errors import PayloadError
 from aggregators.kernels.columns import Columns
-from aggregators.kernels.devices import Array
+from aggregators.kernels.devices import CPU, Array, to_host
 from aggregators.kernels.mean import shares, weighted_sum
 from aggregators.payloads.fields import PositiveCount
 from aggregators.payloads.limits import Limits
@@ -78,8 +78,10 @@ class Controls:
         rows = {name: c.weighted_rows for name, c in self.by_sender.items() if c.rounds_absent <= patience}
         return dict(zip(rows, cap.apply(shares(np.array(list(rows.values()))))[0], strict=True))
 
-    def columns(self, senders: list[Sender], dtype: str) -> Columns:
-        return Columns([[self.by_sender[sender].values for sender in senders]], len(senders), dtype)
+    def columns(self, senders: list[Sender], step: SteppedRound) -> Columns:
+        # On the CPU, controls keep to numpy: the compiled loops add up in another order, which would change models.
+        device = CPU if step.device.is_host else step.device
+        return Columns([[self.by_sender[sender].values for sender in senders]], len(senders), step.dtype, device)
 
 
 class Scaffold(AddDelta):
@@ -119,12 +121,11 @@ class Scaffold(AddDelta):
 
 def _combined(controls: Controls, senders: list[Sender], step: SteppedRound) -> Array:
     if step.rule.robust:  # a liar could leave stale controls under many ids, so only those present count
-        columns = controls.columns(senders, step.dtype)
+        columns = controls.columns(senders, step)
         context = Context(step.round, columns, f"the rule {step.rule.name}", None)
-        robust: Array = step.rule.combine_in_blocks(columns, step.cap.apply(step.weights)[0], context)
-        return robust
+        return to_host(step.rule.combine_in_blocks(columns, step.cap.apply(step.weights)[0], context))
     weights = controls.weights(len(senders), step.cap)
     relative = np.array(list(weights.values())) / max(weights.values())
-    mean: Array = weighted_sum(controls.columns(list(weights), step.dtype), relative)
+    mean = to_host(weighted_sum(controls.columns(list(weights), step), relative))
     mean /= relative.sum()
     return mean

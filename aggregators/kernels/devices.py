@@ -82,13 +82,13 @@ class TorchDevice(Device):
     def xp(self) -> Any:
         return sys.modules["torch"]
 
-    def fallback_note(self, error: Exception) -> str | None:
+    def fallback_note(self, error: Exception, work: str = "this round") -> str:
         """CUDA's failures have no common class, so any error counts. One that is not its fault will come again."""
         # Only torch's allocator has an error class for a lack of memory; CUDA's context and cuBLAS just say so.
         said = any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
         if said or isinstance(error, self.xp.cuda.OutOfMemoryError):
-            return f"{self.name} ran out of memory, so this round ran on the CPU"
-        return f"{self.name} failed ({summary(error)}), so this round ran on the CPU; device='cpu' skips the attempt"
+            return f"{self.name} ran out of memory, so {work} ran on the CPU"
+        return f"{self.name} failed ({summary(error)}), so {work} ran on the CPU; device='cpu' skips the attempt"
 
     def block_bytes(self) -> int:
         if self._target == "cpu":

@@ -22,6 +22,13 @@ from aggregators.pipeline.voting import Entry, P
 COORDINATORS_OPTIONS = frozenset({"device", *Limits.model_fields})
 
 
+def _require_usable(device: str | Device) -> None:
+    if not isinstance(device, Device) and device not in ("auto", "cpu", "cuda"):
+        raise AggregationError("device: must be 'auto', 'cpu' or 'cuda'")
+    if device == "cuda" and not cuda_available():
+        raise AggregationError("device: 'cuda' was asked for, but torch finds no GPU; use 'auto' or 'cpu'")
+
+
 @dataclass(frozen=True)
 class Memory(Generic[S]):
     """All that an aggregator keeps from one round to the next."""
@@ -56,10 +63,7 @@ class Definition(Generic[P, S]):
     reads_in_threads = True
 
     def __init__(self, *, device: str | Device = "auto", **options: Any) -> None:
-        if not isinstance(device, Device) and device not in ("auto", "cpu", "cuda"):
-            raise AggregationError("device: must be 'auto', 'cpu' or 'cuda'")
-        if device == "cuda" and not cuda_available():
-            raise AggregationError("device: 'cuda' was asked for, but torch finds no GPU; use 'auto' or 'cpu'")
+        _require_usable(device)
         self._check_declarations()
         self.device = device
         limits = {name: options.pop(name) for name in Limits.model_fields if name in options}
@@ -110,6 +114,15 @@ class Definition(Generic[P, S]):
             own = copy.copy(self)
         own.reset()
         return own
+
+    def on_device(self, device: str) -> Self:
+        """A copy that works on `device`; or itself, if its constructor has chosen one."""
+        _require_usable(device)
+        if device == "auto" or self.device != "auto":
+            return self
+        moved = copy.copy(self)
+        moved.device = device
+        return moved
 
     # What clients may ask before a run.
 

@@ -112,6 +112,8 @@ class Job:
     baseline_of: int | None = None
     #: Patterns for the tensors that never leave the clinic.
     keep_local: tuple[str, ...] = ()
+    #: Where a network is to be trained: "auto", "cpu" or "cuda".
+    device: str = "auto"
 
     def random(self) -> np.random.Generator:
         """A new generator, which follows the seed and differs from clinic to clinic."""
@@ -176,6 +178,9 @@ class Learner(ABC):
     #: With fewer rounds than this, the deployed tool refuses to start.
     min_rounds: ClassVar[int] = 1
     max_rounds: ClassVar[int] = 100_000
+    #: For the report: the device that its latest round was trained on; and if it had to leave a GPU, why.
+    trained_on = "cpu"
+    fallback_note: str | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

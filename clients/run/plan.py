@@ -83,6 +83,7 @@ class Plan:
         given.pop(COLLUDERS_OPTION, None)
         try:
             name, method, aggregator, given = Aggregating.of(spec.aggregator, model, given, simulated)
+            aggregator = aggregator.on_device(spec.device)
             if spec.epsilon is not None:
                 require_the_sum(name, aggregator, method)
                 spec.privacy.require_rows_apart(task.known_leaks)
@@ -202,6 +203,7 @@ class Plan:
             salt,
             self.baseline_of,
             tuple(self.method.keep_local),
+            self.spec.device,
         )
 
     def alone(self) -> "Plan":

@@ -15,6 +15,7 @@ from clients.errors import InputError, RunError
 from clients.messages import Message, Mod, Reply, through
 from clients.privacy.masking import Masking
 from clients.privacy.settings import Privacy
+from clients.run.averaging import Averaging
 from clients.run.exchange import Exchange
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class Session:
             self._aggregators = {name: as_aggregator(own) for name, own in (aggregators or {}).items()}
         except AggregationError as error:
             raise InputError(f"aggregators: {error}") from None
+        self._averaging = Averaging(self._aggregators)
         self._shown: dict[str, object] = {}
         #: This clinic's id in the run.
         self.client_id: str = self._exchange.client_id
@@ -125,6 +127,30 @@ class Session:
         if not isinstance(aggregator, str) or not isinstance(payload, Mapping):
             raise InputError('send takes a name and a dict, as in send("mean", {"n_samples": 50, "vector": weights})')
         return through(self._mods, lambda message: self._send(aggregator, message))(dict(payload))
+
+    def average(self, module: Any, n_samples: int, aggregator: str = "fedavg", **fields: Any) -> Reply:
+        """Federate a torch module for one round: send its tensors, and load the result into it, in place.
+
+        It takes one exchange, and returns the reply. The module stays on its device, and an optimizer stays valid.
+
+        Args:
+            module: This clinic's network, after its local training.
+            n_samples: The rows that it was trained on.
+            aggregator: A registered name. A server optimizer such as fedadam needs a common model to start from,
+                so its first call is a plain average, or under a robust rule the median.
+            **fields: Further fields of the payload, such as `options={"trim": 2}`, or `loss=0.4` for qfedavg.
+
+        >>> import torch
+        >>> from us130_app import run_local
+        >>> def train(session: Session, rows):
+        ...     net = torch.nn.Linear(1, 1)
+        ...     torch.nn.init.constant_(net.bias, sum(rows) / len(rows))
+        ...     session.average(net, len(rows))
+        ...     return net.bias.item()
+        >>> run_local(train, {"north": [70, 80, 90], "south": [40]})
+        {'north': 70.0, 'south': 70.0}
+        """
+        return self._averaging.round(self.send, module, aggregator, fields | {"n_samples": n_samples})
 
     def _send(self, aggregator: str, message: Message) -> Reply:
         try:

@@ -1,14 +1,14 @@
 """The settings that every run has, declared once.
 
 Each field of `RunSettings` becomes a flag of the commands that train, a keyword of the functions that do, a
-hyperparameter of the tool, a term of the handshake and a key of settings.json. The commands' help must appear at once,
-so this module imports nothing slow.
+hyperparameter of the tool, a term of the handshake and a key of settings.json. `device` belongs to one machine, so it
+is neither a hyperparameter nor a term. The commands' help must appear at once, so this module imports nothing slow.
 """
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from annotated_types import Ge, Interval
 
@@ -56,6 +56,10 @@ class RunSettings:
     delta: Annotated[float | None, About("The delta of epsilon; by default 1e-06.", "a number from 1e-15 to 0.01")] = (
         None
     )
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        About("Where networks are trained and aggregated. auto takes a GPU if there is one.", "auto, cpu or cuda"),
+    ] = "auto"
 
 
 @dataclass(frozen=True)

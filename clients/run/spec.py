@@ -15,6 +15,8 @@ from clients.run.settings import SETTINGS, RunSettings
 
 #: The handshake has these in another form: as the number of exchanges, and as the term `COLLUDERS`.
 _AGREED_OTHERWISE = ("rounds", "secure")
+#: Clinics with different hardware must still agree.
+_NO_TERMS = (*_AGREED_OTHERWISE, "device")
 
 
 class RunSpec(BaseModel, RunSettings):
@@ -72,7 +74,7 @@ class RunSpec(BaseModel, RunSettings):
         chosen = {
             name: json.dumps(value)
             for name, value in self.settings.items()
-            if name == "seed" or (value != SETTINGS[name].default and name not in _AGREED_OTHERWISE)
+            if name == "seed" or (value != SETTINGS[name].default and name not in _NO_TERMS)
         }
         return chosen | self.privacy.terms()
 

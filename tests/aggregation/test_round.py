@@ -305,7 +305,7 @@ def test_importing_and_linear_rounds_load_no_heavy_library_even_beside_a_foreign
     (tmp_path / ".env").write_text("DATABASE_URL=x\nMODEL_DIR=kept\n")
     code = """
 import sys, aggregators
-aggregators.dense.placement.cuda_available, aggregators.dense.placement.WORTH_A_GPU = lambda: True, 0
+aggregators.dense.placement.cuda_available = lambda: True
 aggregators.create("linear", rule="median").aggregate([{"n_samples": 1, "coef": {"a": 1}, "intercept": 0}], 1)
 aggregators.create("median").aggregate([{"n_samples": 1, "delta": {"weights": [[1, 2]], "bias": 0}}], 1)
 from pyfedappwrap.engine.config.system_config import system_settings

@@ -60,6 +60,8 @@ class RunLog(TypedDict):
     #: The simulator's sentence on whether folds would answer a clinic that has no answer.
     folds_advice: NotRequired[str | None]
     cost: Cost
+    #: In a simulation: under "training" and "aggregation", the devices that did the arithmetic.
+    devices: NotRequired[dict[str, list[str]]]
     #: As `privacy.account` gives it.
     privacy: dict[str, Any]
 

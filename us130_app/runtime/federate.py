@@ -17,6 +17,8 @@ from clients.stage import EndedRound, Mods
 from clients.tasks.cohort import Cohort
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
 
+_PLACES = {"cpu": "the CPU", "cuda": "the GPU"}
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -40,6 +42,15 @@ class Run:
     record: Record
     #: By clinic, its own model, if the method keeps some layers at the clinics.
     personal: dict[str, Model]
+    #: Under "training" and "aggregation", the devices that did the arithmetic of the training rounds.
+    devices: dict[str, list[str]]
+
+    def device_notes(self, asked: str) -> list[str]:
+        """The same in words, if a GPU was used or asked for."""
+        if asked != "cuda" and not any("cuda" in used for used in self.devices.values()):
+            return []
+        places = {work: " and ".join(_PLACES.get(one, one) for one in used) for work, used in self.devices.items()}
+        return [", and ".join(f"{work} ran on {place}" for work, place in places.items())]
 
 
 def federate(
@@ -51,10 +62,12 @@ def federate(
     """Train at one clinic for each cohort. A clinic that has an error in place of its rows abstains."""
     interrupted = threading.Event()
     exchanges: list[dict[str, Any]] = []
+    placements: set[tuple[str, str | None]] = set()
 
     def observe(ended: EndedRound) -> None:
         if interrupted.is_set():
             raise RunError("the run was interrupted")
+        placements.add((ended.learner.trained_on, ended.learner.fallback_note))
         on_round(ended)
 
     def work_for(cohort: Cohort | InputError, fault: Fault) -> Callable[[SimulatedApp], Trained]:
@@ -85,4 +98,11 @@ def federate(
     causes = {name: failure.cause for name, failure in failures.items()}
     personal = {name: one.personal for name, one in finished.items() if one.personal}
     seconds = time.perf_counter() - started
-    return Run(trained.model, exchanges, causes, trained.notes, sent, seconds, trained.record, personal)
+    # A GPU may fail at one clinic alone, which the first clinic's notes would not tell.
+    notes = [*trained.notes, *sorted({note for _, note in placements if note} - {*trained.notes})]
+    rounds = [one for one in exchanges if one["aggregator"] == plan.aggregator_name and one["status"] == "ok"]
+    devices = {
+        "training": sorted({device for device, _ in placements}),
+        "aggregation": sorted({one["report"]["device"] for one in rounds[len(plan.contract.setup) :]}),
+    }
+    return Run(trained.model, exchanges, causes, notes, sent, seconds, trained.record, personal, devices)

@@ -177,11 +177,13 @@ class Result:
                 *dict.fromkeys(note for report in self._training for note in report["notes"]),
                 *remarks,
                 *self.run.notes,
+                *self.run.device_notes(self.plan.spec.device),
                 *warnings,
             ],
             "warnings": warnings_before_training(self.federation, self.plan),
             "folds_advice": folds_advice(self.federation, self.plan),
             "cost": self.cost(),
+            "devices": self.run.devices,
             "privacy": privacy.account(self.plan, self.run.record)
             | {"cost": self._cost_of_privacy()}
             | shared_patients(self.federation, self.plan),

@@ -26,7 +26,10 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from aggregators.kernels.cores import cores
+from aggregators.kernels.devices import cuda_available
 from clients.errors import InputError, RunError
+from clients.learners.base import TORCH
+from clients.run.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -50,12 +53,22 @@ _KNOWN_PACKAGES = {"aggregators", "clients", "us130_app", "numpy", "pandas", "py
 
 
 class _WithoutTeamsCode(pickle.Pickler):
-    """Another process would import a team's file again, and hide it from a debugger. So their code stays here."""
+    """Another process would import a team's file again, and hide it from a debugger. So their code stays here.
+
+    So does a run on the GPU.
+    """
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, type | FunctionType) and thing.__module__.partition(".")[0] not in _KNOWN_PACKAGES:
             raise pickle.PicklingError(f"{thing.__qualname__} is a team's own")
+        if isinstance(thing, Plan) and _takes_the_gpu(thing):
+            raise pickle.PicklingError("each further process would start CUDA, and take some of the GPU's memory")
         return NotImplemented
+
+
+def _takes_the_gpu(plan: Plan) -> bool:
+    is_a_network = TORCH in plan.learner.abilities
+    return plan.spec.device == "cuda" or (plan.spec.device == "auto" and is_a_network and cuda_available())
 
 
 def _pickled(work: Callable[[], Any] | None) -> bytes | None:

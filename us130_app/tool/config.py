@@ -23,7 +23,8 @@ from us130_app.runtime.sdk import AppInputConfig, AppOutputConfig
 C = TypeVar("C")
 AUTO = "auto"
 #: The platform counts all exchanges, as `federated_rounds`, and the training rounds follow from that.
-_HYPERPARAMETERS = {name: setting for name, setting in SETTINGS.items() if name != "rounds"}
+#: A hyperparameter is the same at every clinic, which a device cannot be.
+_HYPERPARAMETERS = {name: setting for name, setting in SETTINGS.items() if name not in ("rounds", "device")}
 _TYPES = {str: "STRING", int: "INTEGER", float: "FLOAT"}
 _EXPECTED = {str: "text", int: "a whole number", float: "a number, such as 0.5", bool: "true or false"}
 #: The platform's editor takes a minus sign in a number for a range, and refuses an exponent. So these are text there.

@@ -64,7 +64,10 @@ class Rule(Part):
         raise AggregationError(f"the rule {self.name} has no method combine(self, updates, weights, context); add it")
 
     def combine_in_blocks(self, columns: Columns, weights: Array, context: Context) -> DeviceArray:
-        """The same on the round's device, from `columns`, which hands out the matrix a block at a time."""
+        """The same from `columns`, which hands out the matrix a block at a time, on the round's device.
+
+        If the result is a numpy array, the rest of the round runs on the CPU too, and the report says so.
+        """
         result = self.combine(columns.matrix(), weights.copy(), context)
         require_real(result, f"the result of {self.described()}")
         try:
@@ -78,7 +81,7 @@ class Rule(Part):
             )
         if not np.isfinite(values).all():
             raise AggregationError(f"the result of {self.described()} is not finite; look for a division by 0")
-        return columns.device.put(values)
+        return values
 
     def described(self) -> str:
         """The rule and where it is written, for an error."""

@@ -3,7 +3,7 @@
 import copy
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from inspect import Parameter, signature
@@ -181,6 +181,25 @@ def copied(torch: Any, module: Any) -> Any:
         ) from error
 
 
+def trained_on_the_gpu(module: Any, seed: int, train: Callable[[Any, Any], None]) -> Any:
+    """A copy of the module after `train(torch, copy)` on the GPU, back on the host. So a failure loses nothing."""
+    with seeded(seed) as torch, torch.random.fork_rng([torch.cuda.current_device()], device_type="cuda"):
+        torch.cuda.manual_seed(seed)  # dropout on a GPU draws from the GPU's own generator
+        twin = _moved(torch, copied(torch, module), "cuda")
+        train(torch, twin)
+        return _moved(torch, twin, "cpu")
+
+
+def _moved(torch: Any, module: Any, device: str) -> Any:
+    """torch moves only parameters and buffers. But a team's layer may keep a tensor as a plain attribute too."""
+    module.zero_grad()
+    for layer in module.modules():
+        for name, value in list(vars(layer).items()):
+            if torch.is_tensor(value):
+                setattr(layer, name, value.detach().to(device))
+    return module.to(device)
+
+
 def trial_output(torch: Any, module: Any, task: Task) -> Any:
     inputs = Inputs.of(module, task)
     try:
@@ -201,10 +220,12 @@ def working_copy(torch: Any, template: Any, task: Task) -> Any:
     return module
 
 
-def averageable(module: Any) -> Parameters:
+def averageable(module: Any, without: Container[str] = ()) -> Parameters:
     """The entries of the `state_dict` that an aggregator takes: real numbers, finite and not huge."""
     entries, bound = {}, Limits().max_magnitude
     for name, value in module.state_dict().items():
+        if name in without:
+            continue
         with suppress(PayloadError):
             values = unpack({name: value})[name]
             if (np.abs(values.astype(float)) <= bound).all():

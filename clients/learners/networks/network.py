@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 
 from aggregators import unpack
 from aggregators.errors import PayloadError
-from aggregators.kernels.devices import Array
+from aggregators.kernels.devices import Array, TorchDevice, cuda_available
 from aggregators.payloads.envelope import Bounded, Reals
 from aggregators.payloads.fields import NonNegative, Options, Positive, PositiveCount, Real
 from clients.learners.base import TORCH, Job, Predictor
 from clients.learners.descent import DescentLearner, DescentSettings, Steps, Term
 from clients.learners.dialect import Parameters
-from clients.learners.networks.modules import one_logit_a_row, seeded
+from clients.learners.networks.modules import one_logit_a_row, seeded, trained_on_the_gpu
 from clients.messages import checked
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
@@ -71,6 +71,7 @@ class NetworkLearner(DescentLearner):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         with seeded(job.seed) as torch:
             self.module = self.build(torch.nn, job, cohort.task)
+        self.trained_on = "cuda" if job.device != "cpu" and cuda_available() else "cpu"
         super().__init__(cohort, job)
 
     def build(self, nn: Any, job: Job, task: Task) -> Any:
@@ -99,37 +100,56 @@ class NetworkLearner(DescentLearner):
         """For the module, from a tensor of rows of `features`."""
         return (rows,)
 
-    def batch_loss(self, torch: Any, batch: Array) -> Any:
-        logits = one_logit_a_row(self.module(*self.arguments(torch.from_numpy(self.features[batch]))), len(batch))
-        labels = torch.from_numpy(self.cohort.labels[batch]).float()
-        return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
+    def batch_loss(self, torch: Any, module: Any, batch: Array) -> Any:
+        rows, labels = (self.on_device(torch, values[batch]) for values in (self.features, self.cohort.labels))
+        logits = one_logit_a_row(module(*self.arguments(rows)), len(batch))
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
+
+    def on_device(self, torch: Any, values: Array) -> Any:
+        return torch.as_tensor(values, device=self.trained_on)
 
     def added(self, term: Term | None, start: Parameters, parameters: dict[str, Any]) -> Parameters:
         """What `term` adds to the gradient at the module's current `parameters`."""
-        return term(start | {name: one.detach().numpy() for name, one in parameters.items()}) if term else {}
+        return term(start | {name: one.numpy(force=True) for name, one in parameters.items()}) if term else {}
 
     def descend(self, start: Parameters, batches: Array, term: Term | None) -> Parameters:
+        def train(torch: Any, module: Any) -> None:
+            self.take_steps(torch, self._load(torch, module, start).train(), start, batches, term)
+
+        seed = int(self.random.integers(2**62))
+        if self.trained_on == "cuda":
+            try:
+                self.module = trained_on_the_gpu(self.module, seed, train)
+                return self.initial()
+            except Exception as error:  # a mistake in a team's code is raised again on the CPU
+                self.fallback_note = TorchDevice("cuda").fallback_note(error, "the rest of a clinic's training")
+                self.trained_on = "cpu"
+                self.notes.append(self.fallback_note)
+        with seeded(seed) as torch:
+            train(torch, self.module)
+            return self.initial()
+
+    def take_steps(self, torch: Any, module: Any, start: Parameters, batches: Array, term: Term | None) -> None:
+        """Trains `module`, which is on the device and holds `start`."""
         decay = float(self.decay())
         # A plain step on FedProx's term overshoots if mu is large. Dividing by 1 + pull, below, never does.
         lr, pull = self.step_size, self.step_size * self.job.settings.prox_mu
-        with seeded(int(self.random.integers(2**62))) as torch:
-            named = dict(self._load(torch, self.module, start).train().named_parameters())
-            trained = {name: named[name] for name in self.trainable}
-            for batch in batches:
-                gradients = torch.autograd.grad(
-                    self.batch_loss(torch, batch), [*trained.values()], materialize_grads=True
-                )
-                added = self.added(term, start, trained)
-                with torch.no_grad():
-                    norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
-                    step = lr / max(norm / _MAX_GRADIENT_NORM, 1)
-                    for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
-                        if parameter.ndim > 1:  # biases and normalization scales are not penalized
-                            parameter.mul_(1 - lr * decay)
-                        parameter.sub_(gradient, alpha=step)
-                        if pull or added:
-                            parameter.add_(torch.as_tensor(pull * start[name] - lr * added.get(name, 0))).div_(1 + pull)
-            return self.initial()
+        trained = {name: one for name, one in module.named_parameters() if one.requires_grad}
+        for batch in batches:
+            loss = self.batch_loss(torch, module, batch)
+            gradients = torch.autograd.grad(loss, [*trained.values()], materialize_grads=True)
+            added = self.added(term, start, trained)
+            with torch.no_grad():
+                # Reading a number from a GPU waits for all its work, so they are read together.
+                norm = sum(torch.stack([gradient.square().sum() for gradient in gradients]).tolist()) ** 0.5
+                step = lr / max(norm / _MAX_GRADIENT_NORM, 1)
+                for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
+                    if parameter.ndim > 1:  # biases and normalization scales are not penalized
+                        parameter.mul_(1 - lr * decay)
+                    parameter.sub_(gradient, alpha=step)
+                    if pull or added:
+                        shift = pull * start[name] - lr * added.get(name, 0)
+                        parameter.add_(self.on_device(torch, shift)).div_(1 + pull)
 
     def predictor_of(self, model: Parameters) -> Predictor:
         hidden_weights, hidden_bias, output_weights, output_bias = model.values()

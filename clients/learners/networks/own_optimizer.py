@@ -76,27 +76,24 @@ class OwnOptimizerLearner(OwnNetworkLearner):
         with seeded(0) as torch:
             return float(_optimizer(torch, self.module).param_groups[0]["lr"] * self.slowdown)
 
-    def descend(self, start: Parameters, batches: Array, term: Term | None) -> Parameters:
-        mu = self.job.settings.prox_mu
-        with seeded(int(self.random.integers(2**62))) as torch:
-            module = self._load(torch, self.module, start).train()
-            optimizer = _optimizer(torch, module)
-            for group in optimizer.param_groups:
-                group["lr"] = group["lr"] * self.slowdown
-            trained = {name: one for name, one in module.named_parameters() if one.requires_grad}
-            starts = [(one, one.detach().clone()) for one in trained.values() if mu]
+    def take_steps(self, torch: Any, module: Any, start: Parameters, batches: Array, term: Term | None) -> None:
+        mu, optimizer = self.job.settings.prox_mu, _optimizer(torch, module)
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] * self.slowdown
+        trained = {name: one for name, one in module.named_parameters() if one.requires_grad}
+        starts = [(one, one.detach().clone()) for one in trained.values() if mu]
 
-            def objective(batch: Array) -> Any:
-                # FedProx's term is part of the loss, so that any optimizer minimizes the objective of the paper.
-                module.zero_grad()
-                loss = self.batch_loss(torch, batch) + mu / 2 * sum((one - at).square().sum() for one, at in starts)
-                added = self.added(term, start, trained)
-                # The gradient of a parameter times a constant is that constant.
-                (
-                    loss + sum((one * torch.as_tensor(added[n])).sum() for n, one in trained.items() if n in added)
-                ).backward()
-                return loss
+        def objective(batch: Array) -> Any:
+            # FedProx's term is part of the loss, so that any optimizer minimizes the objective of the paper.
+            module.zero_grad()
+            loss = self.batch_loss(torch, module, batch) + mu / 2 * sum((one - at).square().sum() for one, at in starts)
+            added = self.added(term, start, trained)
+            # The gradient of a parameter times a constant is that constant.
+            pushes = (
+                (one * self.on_device(torch, added[name])).sum() for name, one in trained.items() if name in added
+            )
+            (loss + sum(pushes)).backward()
+            return loss
 
-            for batch in batches:
-                optimizer.step(partial(objective, batch))
-            return self.initial()
+        for batch in batches:
+            optimizer.step(partial(objective, batch))
