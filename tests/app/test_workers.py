@@ -17,8 +17,9 @@ from clients.learners.base import Learner
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
 from tests.helpers import plan_for
+from us130_app.runtime.progress import quietly
 from us130_app.simulation import baselines, training, workers
-from us130_app.simulation.baselines import PendingBaselines, quietly
+from us130_app.simulation.baselines import PendingBaselines
 from us130_app.simulation.study import Study
 from us130_app.simulation.workers import Workers
 

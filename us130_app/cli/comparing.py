@@ -10,12 +10,13 @@ from clients.run.options import parse_options
 from clients.run.spec import RunSpec
 from us130_app.cli.code import listed, named_aggregators, named_models
 from us130_app.cli.scenario import Scenario, introduce, name_the_faulty
-from us130_app.cli.terminal import progress, say, table
+from us130_app.cli.terminal import say, table
 from us130_app.evidence.findings import Findings
 from us130_app.report import best
 from us130_app.report.answer import answer
 from us130_app.report.rows import folds_of
 from us130_app.report.verdicts import UNCLEAR, ends, judge, title
+from us130_app.runtime.progress import progress
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.comparison import Lineup
 from us130_app.simulation.folder import RUNS_FILE, choose_folder
@@ -84,7 +85,7 @@ def compare(
     say(*first.warnings)
     if not models:
         say(*(f"Left out: {cause}." for cause in unfit.values()))
-    with progress() as shown:
+    with progress(command=True) as shown:
         comparison = lineup.run(federation_for, attackers, listed(attacks), shown, leave_one_out=leave_one_out)
         shown("drawing the report", 0, 1)
         report = comparison.save(out)

@@ -9,9 +9,10 @@ from clients.run.plan import Plan
 from clients.run.spec import RunSpec
 from us130_app.cli.code import named_aggregators, named_models
 from us130_app.cli.scenario import Scenario, introduce, name_the_faulty
-from us130_app.cli.terminal import progress, say, table
+from us130_app.cli.terminal import say, table
 from us130_app.report.odds_ratios import clearest
 from us130_app.report.verdicts import title
+from us130_app.runtime.progress import progress
 from us130_app.simulation.baselines import workers_for
 from us130_app.simulation.folder import choose_folder
 from us130_app.simulation.guarantee import too_few_patients
@@ -55,7 +56,7 @@ def run(
     say(*study.warnings)
     if study.attackers:
         name_the_faulty([study.attack or ""], study.attackers)
-    with progress() as shown, workers_for(study.federation) as workers:
+    with progress(command=True) as shown, workers_for(study.federation) as workers:
         result = study.complete(workers, shown, baselines, leave_one_out)
     report = result.save(out)
     figures = result.table()

@@ -16,10 +16,11 @@ from clients.run.spec import RunSpec
 from clients.storage import restore
 from us130_app.cli.code import named_aggregators, named_models
 from us130_app.cli.scenario import Scenario, introduce
-from us130_app.cli.terminal import progress, say, table
+from us130_app.cli.terminal import say, table
 from us130_app.report.sheets import replaceable
 from us130_app.report.tuning import best_of, verdict
 from us130_app.report.verdicts import counted, ends
+from us130_app.runtime.progress import progress
 from us130_app.simulation.folder import choose_folder, require_writable
 from us130_app.simulation.grid import ROUNDS, Grid
 from us130_app.simulation.tuned import OPENINGS, PLOT_FILE, Tuning
@@ -98,7 +99,7 @@ def tune(
     )
     if refused := len(grid.candidates) - usable:
         say(f"{counted(refused, 'other setting')} cannot be trained; the causes follow the table.")
-    with progress(time_left=True) as shown:
+    with progress(command=True) as shown:
         tuning = search.run(shown)
     _show(tuning)
     given = {

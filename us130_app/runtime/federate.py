@@ -58,6 +58,7 @@ def federate(
     plan: Plan,
     faults: Mapping[str, Fault] | None = None,
     on_round: Callable[[EndedRound], None] = lambda ended: None,
+    on_reply: Callable[[dict[str, Any]], None] = lambda reply: None,
 ) -> Run:
     """Train at one clinic for each cohort. A clinic that has an error in place of its rows abstains."""
     interrupted = threading.Event()
@@ -82,6 +83,7 @@ def federate(
         lines = sorted(reply["report"]["clients"], key=lambda line: str(line["client_id"]))
         envelope = {name: reply[name] for name in ("aggregator", "round", "status")}
         exchanges.append(envelope | {"report": reply["report"] | {"clients": lines}})
+        on_reply(reply)
 
     works = {name: work_for(cohort, (faults or {}).get(name, Fault())) for name, cohort in cohorts.items()}
     needed = {name: aggregators.create(name) for name in ("handshake", "calibration", "metrics")}

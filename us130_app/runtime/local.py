@@ -1,5 +1,6 @@
 """A team's own federated function, tried on one machine."""
 
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, Send
 from clients.privacy.settings import Privacy
 from clients.run.session import Session
+from us130_app.runtime.progress import Progress, progress, set_aside_in
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
 
 #: The SDK wants its number of exchanges in advance. A local run ends when all have finished, so this is never reached.
@@ -25,6 +27,17 @@ class _LocalSession(Session):
         """All clinics write to one log, so they share what has been `shown`."""
         super().__init__(app, **arguments)
         self._shown = shown
+
+
+def _counting(watched: Progress, rounds: int | None) -> Callable[[dict[str, Any]], None]:
+    """Tells `watched` of each reply. The first is the handshake's, which is no round."""
+    numbers = itertools.count()
+
+    def on_reply(reply: dict[str, Any]) -> None:
+        if reply["status"] != "idle":
+            watched("run_local", next(numbers), rounds, "round", set_aside_in(reply))
+
+    return on_reply
 
 
 def run_local(
@@ -47,6 +60,7 @@ def run_local(
         clinics: Each clinic's data, of any kind, by name; or a list, for the names clinic_001, clinic_002, ...
         aggregators: A team's own aggregators or rule functions by name, beside ours.
         exchanges: The platform's `federated_rounds`, to try whether a number is enough. By default there is no limit.
+            With it, a long run can show its time left.
         secure: Mask every payload, so that the coordinator sees only their sum. See `clients.Session`.
         colluders: With `secure`, how many clinics may pool their secrets, the coordinator among them.
         on_payloads: Called with each exchange's payloads, the handshake's first, just as the coordinator gets them.
@@ -82,7 +96,9 @@ def run_local(
             return function(session, data)
 
     works = {text: partial(work, clinics[name]) for text, name in names.items()}
-    outcomes, _ = run_clinics(works, registered, exchanges or _UNLIMITED, interrupted, on_payloads=on_payloads)
+    with progress() as watched:
+        on_reply = _counting(watched, exchanges and exchanges - 1)
+        outcomes, _ = run_clinics(works, registered, exchanges or _UNLIMITED, interrupted, on_reply, on_payloads)
     failures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Failure)}
     if len(failures) == len(outcomes):
         raise root_cause(list(failures.values()))

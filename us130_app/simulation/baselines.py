@@ -12,14 +12,8 @@ from us130_app.data.folds import Split
 from us130_app.data.partitions import Federation
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.runtime.federate import federate
+from us130_app.runtime.progress import Progress
 from us130_app.simulation.workers import Workers
-
-#: Told what is being done, how much of it is done, and how much there is.
-Progress = Callable[[str, int, int], None]
-
-
-def quietly(label: str, done: int, total: int) -> None:
-    """Progress that nobody watches."""
 
 
 def workers_for(federation: Federation) -> Workers:

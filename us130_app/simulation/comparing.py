@@ -10,7 +10,7 @@ from clients.learners.choice import Named
 from clients.run.settings import listing_settings
 from clients.run.spec import RunSpec
 from us130_app.data.partitions import Federation
-from us130_app.simulation.baselines import quietly
+from us130_app.runtime.progress import progress
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.comparison import Lineup
 
@@ -79,4 +79,5 @@ def compare(
     lineup = Lineup.of(spec, models, _several(aggregators), _seeds(seeds, spec.seed), clinics.dataset.task)
     for warning in lineup.first_study(clinics).warnings:
         warnings.warn(warning, stacklevel=2)
-    return lineup.run(lambda seed: clinics, attackers, _several(attack), quietly, baselines, leave_one_out)
+    with progress() as shown:
+        return lineup.run(lambda seed: clinics, attackers, _several(attack), shown, baselines, leave_one_out)

@@ -23,7 +23,8 @@ from us130_app.data.partitions import Federation
 from us130_app.evidence.analysis import Baselines, Scored, can_judge
 from us130_app.evidence.findings import Findings, Seed
 from us130_app.evidence.standings import standings
-from us130_app.simulation.baselines import PendingBaselines, Progress, workers_for
+from us130_app.runtime.progress import Progress, suffixed
+from us130_app.simulation.baselines import PendingBaselines, workers_for
 from us130_app.simulation.compared import Comparison
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.result import Result
@@ -210,10 +211,7 @@ class Lineup:
         first = self.first_study(federation_for(next(iter(self.plans))))
         with workers_for(first.federation) as workers:
             for seed, plans in self.plans.items():
-
-                def shown(label: str, done: int, total: int, seed: int = seed) -> None:
-                    progress(f"{label} (seed {seed})" if len(self.plans) > 1 else label, done, total)
-
+                shown = suffixed(progress, f" (seed {seed})") if len(self.plans) > 1 else progress
                 studies, skipped = _studies(federation_for(seed), plans, attackers, attacks)
                 for study in studies.values() if leave_one_out else ():
                     study.require_one_to_spare()

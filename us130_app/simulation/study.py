@@ -15,16 +15,10 @@ from clients.run.spec import RunSpec
 from us130_app.data.folds import Split
 from us130_app.data.partitions import Federation
 from us130_app.evidence.analysis import Scored
+from us130_app.runtime.progress import Progress, progress, set_aside_in, suffixed
 from us130_app.simulation import training
 from us130_app.simulation.attacks import attackers_among
-from us130_app.simulation.baselines import (
-    PendingBaselines,
-    PendingScores,
-    Progress,
-    naming_the_fold,
-    quietly,
-    workers_for,
-)
+from us130_app.simulation.baselines import PendingBaselines, PendingScores, naming_the_fold, workers_for
 from us130_app.simulation.guarantee import require_a_guarantee, warnings_before_training
 from us130_app.simulation.result import Result
 from us130_app.simulation.workers import Ticket, Workers
@@ -87,7 +81,10 @@ class Study:
 
         def add(work: Callable[..., T], split: Split, place: int) -> Ticket[T]:
             job = partial(work, split, plan, self.attackers, self.attack)
-            return workers.add(partial(job, lambda done: progress(label, place * plan.rounds + done, total)), job)
+            before = place * plan.rounds
+            return workers.add(
+                partial(job, lambda done, aside: progress(label, before + done, total, "round", aside)), job
+            )
 
         saved = add(training.train, whole, 0)
         jobs = [add(training.train_fold, split, place) for place, split in enumerate(folds, 1)]
@@ -103,7 +100,9 @@ class Study:
                     for name, cause in scores[-1].failures.items()
                     if name not in run.failures
                 ]
-            progress(label, total, total)
+            # A run in another process has not told of its rounds.
+            set_aside = {name: why for exchange in run.exchanges for name, why in set_aside_in(exchange).items()}
+            progress(label, total, total, "round", set_aside)
             return Result(
                 federation,
                 plan,
@@ -136,7 +135,7 @@ class Study:
         pending = {absent: PendingScores(federation, workers, partial(job, absent)) for absent in federation.readable}
         left_out, notes = {}, list(result.run.notes)
         for done, (absent, scores) in enumerate(pending.items()):
-            progress(label, done, len(pending))
+            progress(label, done, len(pending), "run")
             try:
                 left_out[absent] = scores.result()
             except RunError as error:  # the comparison must not cost the model
@@ -148,10 +147,7 @@ class Study:
         """The result, beside that of the same run without its privacy."""
         if (plain := self.plan.without_privacy()).privacy == self.plan.privacy:
             return result
-
-        def shown(label: str, done: int, total: int) -> None:
-            progress(f"{label}, without privacy", done, total)
-
+        shown = suffixed(progress, ", without privacy")
         try:
             return replace(result, unprotected=replace(self, plan=plain).complete(workers, shown, False, False))
         except RunError as error:  # the comparison must not cost the model
@@ -201,5 +197,5 @@ def simulate(
         study.require_one_to_spare()
     for warning in study.warnings:
         warnings.warn(warning, stacklevel=2)
-    with workers_for(clinics) if clinics.folds else Workers() as workers:
-        return study.complete(workers, quietly, baselines, leave_one_out)
+    with workers_for(clinics) if clinics.folds else Workers() as workers, progress() as shown:
+        return study.complete(workers, shown, baselines, leave_one_out)

@@ -14,9 +14,12 @@ from us130_app.data.folds import Split
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence
 from us130_app.runtime.federate import Run, federate
+from us130_app.runtime.progress import set_aside_in
 from us130_app.simulation.attacks import faults
 
 _CHECKPOINTS = 20
+#: Told how many rounds are done, and by clinic why it was just set aside.
+Watch = Callable[[int, dict[str, str]], None]
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,17 @@ class FoldScores(SplitScores):
 
 
 def train(
-    split: Split, plan: Plan, attackers: list[str], attack: str | None, on_round: Callable[[int], None] | None = None
+    split: Split, plan: Plan, attackers: list[str], attack: str | None, on_round: Watch = lambda done, aside: None
 ) -> tuple[Run, SplitScores]:
     checkpoints: dict[int, Predictor] = {}
     # Early stopping may end the run at any round. So its checkpoints begin densely, and are thinned as they add up.
     every = 1 if plan.spec.patience else -(-plan.rounds // _CHECKPOINTS)
+    done = 0
 
     def observe(ended: EndedRound) -> None:
-        nonlocal every
-        if on_round:
-            on_round(ended.round)
+        nonlocal every, done
+        if ended.round > done:  # every clinic tells of every round
+            on_round(done := ended.round, {})
         if ended.round > every * _CHECKPOINTS:
             every *= 2
             for number in [number for number in checkpoints if number % every]:
@@ -56,9 +60,9 @@ def train(
         if len(split.test) and (ended.round % every == 0 or ended.reply.get("done")) and ended.round not in checkpoints:
             checkpoints[ended.round] = ended.predictor()
 
-    if on_round:
-        on_round(0)
-    run = federate(split.clinics, plan, faults(list(split.readable), attackers, attack, plan.seed), observe)
+    on_round(0, {})
+    faulty = faults(list(split.readable), attackers, attack, plan.seed)
+    run = federate(split.clinics, plan, faulty, observe, lambda reply: on_round(done, set_aside_in(reply)))
     scored = Scored.of(run.model, split.test)
     by_round = {
         number: predictor.scores(split.test) if plan.rounds > 1 else scored.probabilities
@@ -68,7 +72,7 @@ def train(
 
 
 def train_fold(
-    split: Split, plan: Plan, attackers: list[str], attack: str | None, on_round: Callable[[int], None] | None = None
+    split: Split, plan: Plan, attackers: list[str], attack: str | None, on_round: Watch = lambda done, aside: None
 ) -> FoldScores:
     run, scores = train(split, plan, attackers, attack, on_round)
     rows = split.readable, split.test, split.homes

@@ -23,7 +23,7 @@ from us130_app.evidence.analysis import can_judge
 from us130_app.evidence.standings import standings
 from us130_app.report.tuning import Trial
 from us130_app.runtime.federate import Run, federate
-from us130_app.simulation.baselines import Progress, quietly
+from us130_app.runtime.progress import Progress, progress
 from us130_app.simulation.grid import Grid, cause_of
 from us130_app.simulation.tuned import Tuning
 from us130_app.simulation.workers import Ticket, Workers
@@ -122,7 +122,7 @@ class Search:
                 ended = []
                 try:
                     for fold, job in enumerate(jobs.pop(place)):
-                        progress(label, earlier * grid.folds + fold, self.runs)
+                        progress(label, earlier * grid.folds + fold, self.runs, "run")
                         ended.append(workers.result(job))
                 except Exception as error:  # a team's code may raise anything, and must not cost the other settings
                     trials[place] = replace(trials[place], failure=cause_of(error))
@@ -168,4 +168,5 @@ def tune(
     if isinstance(settings.get("rounds"), list | tuple | range):
         raise InputError('rounds: to try several, list them in the grid, as in grid={"rounds": [5, 20]}')
     spec = RunSpec(model=model, aggregator=aggregator, options=options, **settings)
-    return Search.of(Grid.of(spec, grid, folds, clinics.dataset.task), clinics).run(quietly)
+    with progress() as shown:
+        return Search.of(Grid.of(spec, grid, folds, clinics.dataset.task), clinics).run(shown)
