@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from clients import RunError
+from aggregators import DenseAggregator
+from clients import InputError, RunError
 from us130_app import run_local
 
 ROWS = {"north": 10, "east": 30, "south": 60}
@@ -62,6 +63,16 @@ def test_a_server_optimizer_steps_the_parameters_and_averages_the_buffers(rule, 
         np.testing.assert_allclose(course, expected, rtol=1e-6)
 
 
+@pytest.mark.cuda
+def test_run_local_can_keep_aggregation_off_the_gpu():
+    def train(session, rows):
+        return session.average(Net().to("cuda"), rows)["report"]["device"]
+
+    assert run_local(train, ROWS, device="cpu") == dict.fromkeys(ROWS, "cpu")
+    with pytest.raises(InputError, match="device: must be"):
+        run_local(train, ROWS, device="gpu")
+
+
 def test_a_clinic_that_has_diverged_is_set_aside_and_healed():
     def train(session, rows):
         net = shifted(Net(), torch.nan if rows == 60 else rows, afresh=True)
@@ -71,8 +82,6 @@ def test_a_clinic_that_has_diverged_is_set_aside_and_healed():
 
 
 def test_a_teams_rule_gets_further_fields():
-    from aggregators import DenseAggregator
-
     best = DenseAggregator(rule=lambda updates, _, context: updates[context.signals["loss"].argmin()], signals=["loss"])
 
     def train(session, rows):

@@ -48,6 +48,7 @@ def run_local(
     exchanges: int | None = None,
     secure: bool = False,
     colluders: int = 1,
+    device: str = "auto",
     on_payloads: Callable[[list[Any]], None] = lambda payloads: None,
 ) -> dict[str, Any]:
     """Call `function(session, data)` once for each clinic, all at once, through the SDK's runner.
@@ -63,6 +64,7 @@ def run_local(
             With it, a long run can show its time left.
         secure: Mask every payload, so that the coordinator sees only their sum. See `clients.Session`.
         colluders: With `secure`, how many clinics may pool their secrets, the coordinator among them.
+        device: Where networks are aggregated: "auto", "cpu" or "cuda". The function chooses where it trains.
         on_payloads: Called with each exchange's payloads, the handshake's first, just as the coordinator gets them.
 
     >>> def mean_age(session, ages):
@@ -82,6 +84,10 @@ def run_local(
         registered = every_aggregator(aggregators or {})
     except AggregationError as error:
         raise InputError(f"aggregators: {error}") from None
+    try:
+        registered = {name: aggregator.on_device(device) for name, aggregator in registered.items()}
+    except AggregationError as error:
+        raise InputError(str(error)) from None
     Privacy(secure, colluders).require_clinics(len(clinics))
     interrupted, shown = threading.Event(), dict[str, object]()
 
