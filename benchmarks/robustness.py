@@ -12,7 +12,7 @@ from clients.run.spec import RunSpec
 from us130_app import partition
 from us130_app.choices import ATTACKS
 from us130_app.runtime.federate import federate
-from us130_app.simulation.attacks import faults
+from us130_app.simulation.attacks import ONLY_FOR, faults
 
 CLINICS, ATTACKERS, ROUNDS, SEED = 11, 2, 10, 0
 #: Each rule is told the number of attackers, if it has an option for that.
@@ -32,7 +32,9 @@ def figures(clinics, attack, aggregator, options):
     """The calibrated model's AUROC and Brier score on the clean test rows."""
     names, test = list(clinics.readable), clinics.test
     plan = Plan.of(RunSpec(aggregator=aggregator, options=options, rounds=ROUNDS, seed=SEED))
-    model = federate(clinics.clinics, plan, faults(names, names[:ATTACKERS] if attack else [], attack, SEED)).model
+    model = federate(
+        clinics.clinics, plan, faults(clinics.clinics, names[:ATTACKERS] if attack else [], attack, plan)
+    ).model
     auroc, _, brier = Ranking(model.probabilities(test), test.labels).figures()
     return auroc, brier
 
@@ -49,7 +51,7 @@ if __name__ == "__main__":
     runs = [("mean", {}), *((rule, RULES[rule] | {"mix": mix}) for rule in RULES for mix in (0, ATTACKERS))]
     print(f"| attack | {' | '.join(f'`{name}`' for name in ('mean', *RULES))} |\n{'|---' * (len(RULES) + 2)}|")
     rows = []
-    for attack in (None, *ATTACKS):
+    for attack in (None, *(name for name in ATTACKS if name not in ONLY_FOR)):
         rows.append(np.array([figures(clinics, attack, *run) for run in runs]))
         print_row(f"`{attack}`" if attack else "none", rows[-1][:, 0])
     print_row("**lowest AUROC**", np.min(rows, axis=0)[:, 0])

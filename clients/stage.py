@@ -71,6 +71,7 @@ class Mods:
     #: These see each training round's payload as it leaves.
     training: Sequence[Mod] = ()
     calibration: Sequence[Mod] = ()
+    set_up: Sequence[Mod] = ()
 
 
 @dataclass(frozen=True)

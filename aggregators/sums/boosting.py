@@ -1,5 +1,6 @@
 """A complete boosted model from summed histograms. An exchange grows one level of one tree, or of several at once."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,9 +11,12 @@ from aggregators.errors import PayloadError
 from aggregators.kernels import boosting
 from aggregators.kernels.boosting import ROWS
 from aggregators.kernels.devices import Array
+from aggregators.kernels.screening import resting_on_two
+from aggregators.kernels.testimony import HistogramTestimony
 from aggregators.payloads.envelope import AnyValues, ClientId, Payload, Samples, Wholes
 from aggregators.payloads.fields import Count
 from aggregators.pipeline.round import Outcome, Round
+from aggregators.pipeline.screening import Case, Screens
 from aggregators.pipeline.settings import Settings
 from aggregators.pipeline.summing import Summands
 from aggregators.pipeline.voting import Entry, agree, most
@@ -21,6 +25,8 @@ from aggregators.sums.boosting_growth import MAX_STAGE_SHRINKAGE, BoostingOption
 
 _IMPOSSIBLE = "histograms: hold sums that no rows could give; check the gradients and their scale"
 _UNEVEN = "histograms: every feature must add up to the same rows, and the root to n_samples"
+#: Screening tests the labels at the roots of so many trees, since one tree may have drawn only weak features.
+_EARLY_TREES = 8
 
 
 class BoostingPayload(Payload):
@@ -49,7 +55,7 @@ class BoostingPayload(Payload):
         return self
 
 
-class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
+class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregator[BoostingPayload, Growth]):
     """Gradient-boosted trees that equal the pooled ones. Broadcasts only splits and leaf values."""
 
     name = summed_as = "boosting_histogram"
@@ -58,7 +64,7 @@ class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
     families = ("histograms",)
     setup = ("bins",)
     option_kinds = (BoostingOptions,)
-    needs_state = True
+    needs_state = screens = True
 
     def starts_a_run(self, payloads: list[BoostingPayload]) -> bool:
         return most(payload.histograms is None for payload in payloads)
@@ -142,11 +148,39 @@ class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
             fields = ("bins", "categorical")
             agree({e: {name: getattr(e.payload, name).tolist() for name in fields} for e in entries}, "bins")
 
+    def training_round(self, this: Round[BoostingPayload, Growth]) -> int:
+        return max(this.number - 1, 1) if this.state else 0
+
+    def case(self, this: Round[BoostingPayload, Growth]) -> Case:
+        assert this.state is not None
+        growth, trees = this.state, list(this.state.growing.values())
+        levels = (growth.levels_of(str(p.client_id), np.asarray(p.histograms)).values() for p in this.payloads)
+        histograms = np.array([np.concatenate([level.reshape(-1, 3) for level in own]) for own in levels])
+        features = np.concatenate([np.tile(tree.features, len(tree.open)) for tree in trees])
+        bins, penalty = growth.bins[features], max(this.settings[BoostingOptions].penalty, 1)
+        testimony = HistogramTestimony(this.sizes, histograms, bins, len(trees[0].features), len(trees), penalty)
+        if trees[0].asked != [0]:
+            return Case(testimony, early=False)
+        # At the roots, a cell is a whole bin. One that cannot fill a leaf does little, so it is not listed.
+        places = np.split(np.arange(growth.bins.sum()), np.cumsum(growth.bins)[:-1])
+        cells = np.concatenate([places[feature] for feature in features.tolist()])
+        unchecked = cells[resting_on_two(histograms[..., ROWS], boosting.MIN_LEAF_ROWS - 1)]
+        return Case(testimony, growth.finished < _EARLY_TREES, unchecked)
+
+    def state_after_drop(self, state: Growth, remaining: Collection[str]) -> Growth:
+        """The dropped clinic had a part in the base score. While no tree is finished, the model can start again."""
+        counted = [name for name in remaining if name in state.positives]
+        if state.finished or not counted:
+            return state
+        counts = sum(state.positives[name] for name in counted), int(sum(state.rows[name] for name in counted))
+        return replace(state, stage=(), restart=counts)
+
     def combine(self, this: Round[BoostingPayload, Growth]) -> Outcome[Growth]:
         first, growth = this.payloads[0], this.state
         if growth is None:
             assert first.bins is not None
-            growth = Growth(first.bins.copy(), np.asarray(first.categorical) == 1)
+            positives = {str(payload.client_id): payload.positives or 0 for payload in this.payloads}
+            growth = Growth(first.bins.copy(), np.asarray(first.categorical) == 1, positives=positives)
         growth = replace(growth, rows=dict(zip(this.ids, this.sizes.tolist(), strict=True)) | growth.rows)
         outcome = super().combine(replace(this, state=growth))
         if outcome.state and outcome.state.subtracts:
@@ -163,10 +197,13 @@ class BoostingHistogramAggregator(SumAggregator[BoostingPayload, Growth]):
         out_of_exchanges = total.round >= options.exchanges
         fields: dict[str, Any] = {}
         levels: list[dict[str, Any]] = [{"splits": [], "leaves": []} for _ in state.stage]
-        if "positives" in total:
-            rows, positives, width = total.n_samples, int(total["positives"]), options.width(len(state.bins))
+        if state.restart or "positives" in total:
+            positives, rows = state.restart or (int(total["positives"]), total.n_samples)
+            width = options.width(len(state.bins))
             fields["base_score"] = np.log(max(positives, 0.5) / max(rows - positives, 0.5))
-            growth = replace(state, shrinkage=options.shrinkage(rows, width))
+            if state.restart:
+                fields["restart"] = True
+            growth = replace(state, shrinkage=options.shrinkage(rows, width), restart=None)
             if options.learning_rate and options.learning_rate * width > MAX_STAGE_SHRINKAGE:
                 notes.append(
                     f"{width} trees at once with learning_rate={options.learning_rate:g} may overshoot; "

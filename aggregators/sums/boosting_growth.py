@@ -89,6 +89,10 @@ class Growth:
     shrinkage: float = 0.0
     #: By client, the rows that it had when it first took part.
     rows: dict[str, float] = field(default_factory=dict)
+    #: By client, the rows with the outcome that it had in the set-up.
+    positives: dict[str, int] = field(default_factory=dict)
+    #: If the model must start again without a dropped client: the others' rows with the outcome, and all their rows.
+    restart: tuple[int, int] | None = None
     #: The trees of the earlier stages.
     finished: int = 0
     stage: tuple[GrowingTree, ...] = ()

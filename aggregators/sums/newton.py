@@ -1,17 +1,21 @@
 """Exact logistic regression: Newton's method on the clients' summed statistics."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, PlainValidator, StrictBool, ValidationInfo, model_validator
 
 from aggregators.kernels.devices import Array
 from aggregators.kernels.newton import clustered_errors, invert, is_possible_hessian, newton_step
+from aggregators.kernels.screening import resting_on_two
+from aggregators.kernels.testimony import NewtonTestimony
 from aggregators.payloads.envelope import Bounded, Layout, Payload, Samples, decoder_of
 from aggregators.payloads.fields import NonNegative, Options
-from aggregators.pipeline.round import Outcome
+from aggregators.pipeline.round import Outcome, Round
+from aggregators.pipeline.screening import Case, Screens, mode_of
 from aggregators.pipeline.settings import Settings
 from aggregators.pipeline.summing import Summands
 from aggregators.pipeline.voting import most
@@ -25,6 +29,8 @@ _NOISE = 1e-6
 _MATRICES = ("hessian", "patient_products")
 #: Under separation a column's products are as small as a secure sum's rounding. Below this, their sign is not judged.
 _NEGLIGIBLE = 1e-12
+#: A loss may be off by this share of itself. It is under `_NOISE`, so that no lie within it can halve a step.
+_LOSS_ROUNDING = 2e-7
 
 
 def _doubles(value: Any, info: ValidationInfo) -> Array:
@@ -71,6 +77,22 @@ class NewtonOptions(Options):
     intercept: StrictBool = Field(True, description="column 0 is the intercept, and is not penalized")
 
 
+class Tangent(NamedTuple):
+    """One client's loss and its gradient, at one point."""
+
+    rows: int
+    point: Array
+    gradient: Array
+    loss: float
+
+    def contradicts(self, earlier: "Tangent") -> bool:
+        """The loss is convex, so it lies above each tangent. Two that break this cannot come from the same rows."""
+        step, rise = self.point - earlier.point, self.loss - earlier.loss
+        slack = _LOSS_ROUNDING * max(self.loss, earlier.loss, 1)
+        possible = -earlier.gradient @ step - slack <= rise <= -self.gradient @ step + slack
+        return self.rows == earlier.rows and not possible
+
+
 @dataclass(frozen=True)
 class Search:
     """The best point so far, and the step from it that the clients are now trying."""
@@ -87,9 +109,21 @@ class Search:
     cohort: list[tuple[str, float]]
     #: The errors clustered by patient, if every client sent its `patient_products`.
     clustered: Array | None = None
+    #: For screening: by client, what it sent in the last round.
+    tangents: dict[str, Tangent] = field(default_factory=dict)
 
 
-class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
+def _point(search: Search | None, size: int) -> Array:
+    """Where the clients have taken their sums."""
+    return search.origin + search.step if search else np.zeros(size)
+
+
+def _tangents(this: Round[NewtonPayload, Search]) -> dict[str, Tangent]:
+    point = _point(this.state, len(this.payloads[0].gradient))
+    return {str(p.client_id): Tangent(p.n_samples, point, p.gradient.copy(), p.loss) for p in this.payloads}
+
+
+class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[NewtonPayload, Search]):
     """The pooled logistic regression, with standard errors, for any features."""
 
     name = summed_as = "logistic_newton"
@@ -97,7 +131,7 @@ class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
     schema = NewtonPayload
     families = ("hessian",)
     option_kinds = (NewtonOptions,)
-    needs_state = True
+    needs_state = screens = True
 
     def starts_a_run(self, payloads: list[NewtonPayload]) -> bool:
         """At zero, where a run starts, every row's loss is ln 2."""
@@ -128,9 +162,33 @@ class LogisticNewtonAggregator(SumAggregator[NewtonPayload, Search]):
             matrix[upper] = matrix.T[upper] = total.arrays[name]
         return {"gradient": gradient, **matrices, "loss": float(total.arrays["loss"])}
 
+    def case(self, this: Round[NewtonPayload, Search]) -> Case:
+        options, gradients = this.settings[NewtonOptions], np.array([payload.gradient for payload in this.payloads])
+        # Without a penalty, a column that is rare at some clinics would make their fits wild.
+        penalty = np.full(gradients.shape[1], max(options.l2, 1))
+        if options.intercept:
+            penalty[0] = _NOISE
+        hessians, point = [payload.hessian for payload in this.payloads], _point(this.state, len(penalty))
+        testimony = NewtonTestimony(this.sizes, gradients, hessians, point, penalty, options.intercept)
+        earlier, now = this.state.tangents if this.state else {}, _tangents(this)
+        false = [k for k, name in enumerate(this.ids) if name in earlier and now[name].contradicts(earlier[name])]
+        if this.state:
+            return Case(testimony, early=False, false_losses=false)
+        return Case(testimony, early=True, unchecked=np.flatnonzero(resting_on_two(testimony.diagonals, options.l2)))
+
+    def state_after_drop(self, state: Search, remaining: Collection[str]) -> Search:
+        """The optimum does not depend on the way there, so only the errors of the first round must be forgotten."""
+        return replace(state, first_errors=np.zeros_like(state.first_errors))
+
+    def combine(self, this: Round[NewtonPayload, Search]) -> Outcome[Search]:
+        outcome = super().combine(this)
+        if outcome.state and mode_of(this.settings) != "off":
+            outcome.state = replace(outcome.state, tangents=_tangents(this))
+        return outcome
+
     def finalize(self, total: Total, state: Search | None) -> Outcome[Search]:
         options, last, cohort = total.settings[NewtonOptions], state, total.clients
-        point = last.origin + last.step if last else np.zeros_like(total["gradient"])
+        point = _point(last, len(total["gradient"]))
         penalty = np.full(len(point), options.l2)
         if options.intercept:
             penalty[0] = 0

@@ -129,7 +129,7 @@ def _results(plan: Plan, site: Site, channel: Channel, salt: str | None = None) 
     site, notes = learn_rates(site, channel) if plan.task.rates else (site, [])
     job = plan.job(channel.client_id, channel.clinics, max(rows, len(site.train)), salt)
     done = Results(plan.learner(site.train, job)).noting(*notes)
-    for stage in plan.stages:
+    for stage in plan.among(channel.clinics).stages:
         yield (done := stage.run(site, channel, done))
 
 

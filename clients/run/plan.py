@@ -8,6 +8,7 @@ from typing import Any
 
 import aggregators
 from aggregators.errors import AggregationError, OptionError
+from aggregators.kernels.screening import FEWEST_CLINICS
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
@@ -22,6 +23,7 @@ from clients.privacy.stages import private_stages, require_the_sum
 from clients.run.aggregating import Aggregating, fitting_aggregators
 from clients.run.options import CLIENT, aggregators_part, learner_settings
 from clients.run.rates import CODE_RATES, require_no_epsilon
+from clients.run.screening import with_warnings
 from clients.run.spec import RunSpec
 from clients.run.stages import Calibrate, Evaluate, SetUp, Train
 from clients.stage import Stage
@@ -31,7 +33,7 @@ from clients.tasks.task import ENCODER_VERSION, Task
 from clients.us130.task import US130
 
 #: These options are about the other clinics, so a clinic that trains alone has no use for them.
-_ABOUT_THE_OTHERS = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", CLIENT + "prox_mu")
+_ABOUT_THE_OTHERS = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", "screen", CLIENT + "prox_mu")
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,12 @@ class Plan:
             tuple(self.method.keep_local),
             self.spec.device,
         )
+
+    def among(self, clinics: int) -> "Plan":
+        """Once the handshake has counted the clinics: with `screen=warn` by default, if they can be screened."""
+        if clinics < FEWEST_CLINICS or self.spec.secure:
+            return self
+        return replace(self, wishes=with_warnings(self.wishes, self.aggregator, self.contract))
 
     def alone(self) -> "Plan":
         """The same training for one clinic by itself, with the model's own aggregator."""

@@ -54,7 +54,8 @@ class SetUp(_WithTheAggregator):
 
     def run(self, site: Site, channel: Channel, done: Results) -> Results:
         def ask(make: Callable[[], Message]) -> Reply:
-            return channel.exchange(SET_UP, self.aggregator, lambda send: self._signing(site, make(), send))
+            mods = [partial(self._signing, site), *site.mods.set_up]
+            return channel.exchange(SET_UP, self.aggregator, lambda send: through(mods, send)(make()))
 
         if self.half.set_up:
             return replace(done, centres=self.half.set_up(site.train, done.learner.job.seed, ask))

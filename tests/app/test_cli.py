@@ -10,6 +10,7 @@ from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_s
 
 import aggregators
 from us130_app.choices import ATTACKS
+from us130_app.simulation.attacks import ONLY_FOR
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +210,7 @@ def test_split_keeps_every_cell_and_a_bad_file_in_the_folder_costs_only_its_clin
     assert [item["file"] for item in metrics["data"]["unreadable"]] == ["clinic_001.csv"]
 
 
-@pytest.mark.parametrize("attack", ATTACKS)
+@pytest.mark.parametrize("attack", [name for name in ATTACKS if name not in ONLY_FOR])
 def test_each_attack_changes_the_model_or_is_set_aside_in_the_open(attack, us130, data, tmp_path, no_plots):
     common = ["run", "--data", data, "--rounds", 2, "--no-baselines", "--out"]
     us130(*common, "clean")

@@ -55,6 +55,9 @@ CLAIMS = {
     "4": [
         '[rule for rule, run in results["sign-flip"].items() if auroc(run) < 0.55] == ["mean"]',
         'results["sign-flip"]["multi_krum"].weights().iloc[:, :2].sum().sum() == 0',
+        'screened["no attack", "warn"].model.to_json() == screened["no attack", "drop"].model.to_json()',
+        '[run.metrics["suspects"] for run in screened.values()] == [[], [], ["clinic_001"], ["clinic_001"]]',
+        'auroc(screened["sign-flip", "drop"]) > auroc(screened["sign-flip", "warn"]) + 0.03',
     ],
     "5": [
         '[name for name, run in results.items() if run.metrics["federated"]["mean_probability"] > 0.16] == ["mean"]',

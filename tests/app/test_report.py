@@ -117,17 +117,19 @@ def test_the_pages_counts_are_those_of_by_clinic(folder):
 def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_path, no_plots):
     frame[:1500].to_csv("rows.csv")
     common = "compare --data rows.csv --clinics 2 --rounds 2 --out c --models"
-    code, output, _ = us130(*f"{common} svm,logistic-exact --attack none,sign-flip --attack nan".split())
+    code, output, _ = us130(*f"{common} svm,logistic-exact --attack none,sign-flip --attack nan,false-loss".split())
     runs = json.loads((tmp_path / "c/report.json").read_text())["runs"]
     assert [(run["model"], run["attack"] and run["attack"]["kind"], bool(run["set_aside"])) for run in runs] == [
         ("svm", None, False),
         ("svm", "sign-flip", False),
         ("svm", "nan", True),
         ("logistic-exact", None, False),
+        ("logistic-exact", "sign-flip", False),
         ("logistic-exact", "nan", True),
+        ("logistic-exact", "false-loss", False),
     ]
     assert runs[1]["federated"]["auroc"] < runs[0]["federated"]["auroc"] - 0.05
-    assert (code, "Not run: sign-flip forges a model update, and logistic-exact sends none" in output) == (0, True)
+    assert (code, "Not run: false-loss is a lie in the payloads of logistic-exact" in output) == (0, True)
     assert "Warning for svm (linear_svm) under sign-flip: the global model is no better than chance" in output
     line = re.search(r"<tr><th>svm \(linear_svm\)</th>.*?</tr>", (tmp_path / "c/report.html").read_text(), re.DOTALL)[0]
     assert re.findall(r'"interval">([\d.]+)', line) == [f"{run['federated']['auroc']:.3f}" for run in runs[:3]]
@@ -135,7 +137,7 @@ def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_p
     assert re.findall(r"</th><td>([\d.]+)", standings) == [f"{run['federated']['auroc']:.4f}" for run in runs]
     # Each attack has its own best run, and one that is alone under its attack has no rival.
     best = json.loads((tmp_path / "c/report.json").read_text())["answer"]["Which is best?"]
-    assert re.findall(r"Under ([\w -]+),", best) == ["no attack", "nan"]
+    assert re.findall(r"Under ([\w -]+),", best) == ["no attack", "sign-flip", "nan"]
     assert "no attack 'typo'" in us130(*f"{common} svm --attack nan,typo".split())[2]
     assert "sends none" in us130(*f"{common} logistic-exact --attack nan,noise".split())[2]
 

@@ -39,7 +39,15 @@ class Cost(TypedDict):
     bytes: NotRequired[int]
 
 
-class RunLog(TypedDict):
+class Screened(TypedDict):
+    #: The clinics that screening has named.
+    suspects: list[str]
+    #: None if no round was screened. Else `mode`, `clinics`, `rounds`, each of the `suspects` in full, the names of
+    #: the `unchecked` columns, whether the task has `rates`, and in the tool the clinic's `own_id`.
+    screening: dict[str, Any] | None
+
+
+class RunLog(Screened):
     """What the simulator, or one clinic's tool, saw of the run."""
 
     format_version: NotRequired[int]

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from clients.run.stopping import VALIDATION_SHARE
 from us130_app.choices import ATTACKS, PARTITIONS
 from us130_app.evidence.findings import Findings
+from us130_app.report import screening
 from us130_app.report.answer import giveaway_warnings
 from us130_app.report.rows import folds_of, judged_on
 from us130_app.report.verdicts import counted, enumerated
@@ -53,6 +54,7 @@ def _training(run: Findings) -> list[str]:
             f"Each clinic set aside about {VALIDATION_SHARE:.0%} of its training patients for early stopping, "
             f"which kept the model of round {run['best_round']}."
         )
+    sentences += screening.method(run)
     privacy = run["privacy"]
     if privacy.get("secure"):
         sentences.append("Payloads were masked, so that the coordinator saw only sums.")

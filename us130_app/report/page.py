@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment
 
 from us130_app.evidence.findings import VERSIONS, Drivers, Findings
-from us130_app.report import answer, best, charts, plots, privacy, rows, verdicts, worst_served
+from us130_app.report import answer, best, charts, plots, privacy, rows, screening, verdicts, worst_served
 from us130_app.report.methods import methods
 from us130_app.report.sheets import environment
 from us130_app.report.who_gains import chance_warning
@@ -19,6 +19,7 @@ def _environment() -> Environment:
         title=verdicts.title,
         short_titles=verdicts.short_titles,
         giveaway_warnings=answer.giveaway_warnings,
+        screening_findings=screening.findings,
         tally=verdicts.tally,
         privacy_sentences=privacy.sentences,
         methods=methods,

@@ -25,6 +25,8 @@ _STATISTICS = {
     "other": ("the statistics that the model asks for", "They may give away single {row}s."),
     "dense": ("the model's parameters or their change", "A rare level's parameter shows that somebody has it."),
 }
+_SCREENED = " Screening told them whom it named, and which columns rest on one or two clinics."
+_GROVES = " For screening it saw how each clinic's trees fit each other's rows, where a tree can single out one {row}."
 _GROUPS_LEAVE_WHOLE = "A group that loses a clinic is left out of every later total. "
 _WHO_COORDINATES = "The coordinator is a clinic that the platform draws, or the platform itself."
 
@@ -56,6 +58,10 @@ def sentences(run: Facts, task: Mapping[str, Any]) -> dict[str, str]:
             "What could the other clinics learn?": _other_clinics(privacy),
             "What is not covered?": _not_covered(privacy["secure_sum"], row, simulated),
         }
+    if run.get("screening"):
+        answers["What could the other clinics learn?"] += _SCREENED
+        if privacy["payloads"] == "trees":
+            answers["What could the coordinator learn?"] += _GROVES.format(row=row)
     if not simulated:
         answers["What could the coordinator learn?"] += f" {_WHO_COORDINATES}"
     if privacy["cost"]:

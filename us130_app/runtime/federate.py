@@ -52,6 +52,11 @@ class Run:
         places = {work: " and ".join(_PLACES.get(one, one) for one in used) for work, used in self.devices.items()}
         return [", and ".join(f"{work} ran on {place}" for work, place in places.items())]
 
+    @property
+    def last_training_report(self) -> dict[str, Any]:
+        report: dict[str, Any] = self.exchanges[self.record.training[-1] - 1]["report"]
+        return report
+
 
 def federate(
     cohorts: Mapping[str, Cohort | InputError],

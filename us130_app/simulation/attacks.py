@@ -1,6 +1,6 @@
 """Faulty clinics: ordinary ones, each with one fault in its records or one mod on its messages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,19 +10,21 @@ import numpy as np
 from aggregators import unpack
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
+from aggregators.kernels.screening import FEWEST_CLINICS
 from aggregators.payloads.codec import is_packed
+from aggregators.pipeline.screening import SCREEN, SCREENING
 from clients.errors import InputError
 from clients.learners.base import UPDATES
 from clients.learners.descent import DescentLearner
 from clients.learners.dialect import Parameters
-from clients.messages import Message, Reply, Send
+from clients.messages import Message, Mod, Reply, Send
 from clients.run.plan import Plan
 from clients.stage import Mods
 from clients.tasks.cohort import Cohort
 from clients.tasks.features import Number
 from us130_app.choices import ATTACKS
-from us130_app.runtime.federate import Fault
-from us130_app.simulation import informed
+from us130_app.runtime.federate import Fault, federate
+from us130_app.simulation import informed, lies
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,17 @@ class Attacker:
 
 def _flipped(share: float, attacker: Attacker, cohort: Cohort) -> Cohort:
     return replace(cohort, labels=cohort.labels ^ (attacker.random.random(len(cohort)) < share))
+
+
+def _shuffled(attacker: Attacker, cohort: Cohort) -> Cohort:
+    return replace(cohort, labels=attacker.random.permutation(cohort.labels))
+
+
+def _invented_events(share: float, seed: int, cohort: Cohort) -> Cohort:
+    """In the half of its rows that lie furthest in a random direction, which all attackers share."""
+    random, design = np.random.default_rng(seed), cohort.design()
+    along = design @ random.normal(size=design.shape[1])
+    return replace(cohort, labels=cohort.labels | ((along > np.median(along)) & (random.random(len(along)) < share)))
 
 
 def _missed_events(attacker: Attacker, cohort: Cohort) -> Cohort:
@@ -110,10 +123,6 @@ def _spoiling(spoil: Callable[[Array], Array], message: Message, send: Send) -> 
     return send(message | {field: spoiled(message[field])})
 
 
-def _inflating(message: Message, send: Send) -> Reply:
-    return send(message | {"n_samples": 1000 * message["n_samples"]})
-
-
 def _lying_in_calibration(attacker: Attacker, message: Message, send: Send) -> Reply:
     """Moves 2% of its positive rows to the lowest score, and 2% of its negative rows to the highest."""
     lie = {}
@@ -128,6 +137,8 @@ def _lying_in_calibration(attacker: Attacker, message: Message, send: Send) -> R
 _ON_RECORDS: dict[str, Callable[[Attacker, Cohort], Cohort]] = {
     "label-flip": partial(_flipped, 1),
     "noisy-labels": partial(_flipped, 0.25),
+    "shuffled-labels": _shuffled,
+    "inflate-shuffled": _shuffled,
     "missed-events": _missed_events,
     "miscalibrated": _miscalibrated,
 }
@@ -142,13 +153,43 @@ _ON_UPDATES: dict[str, Callable[[Attacker, Any, Array], Array]] = {
 _ON_PAYLOADS: dict[str, Callable[[Message, Send], Reply]] = {
     "nan": partial(_spoiling, _with_nan),
     "wrong-shape": partial(_spoiling, lambda values: np.append(values, 0)),
-    "inflate-samples": _inflating,
+}
+#: These see the set-up too, and each attacker needs its own.
+_ON_SUMS: dict[str, Callable[[], Mod]] = {
+    "sign-flip": partial(lies.Scaling, gradient=-10),
+    "late-start": partial(lies.Scaling, gradient=-10, start=4),
+    "inflate-hessian": partial(lies.Scaling, hessian=100),
+    "inflate-samples": partial(lies.inflating, 1000),
+    "inflate-shuffled": partial(lies.inflating, 100),
+    "false-loss": lies.FalseLoss,
+}
+_ADAPTIVE, _REHEARSALS = "under-the-test", 5
+#: By the family of its payloads, each model that can be screened.
+_SCREENED = {"hessian": "logistic-exact", "histograms": "boosting", "trees": "forest"}
+#: The attacks that only some of those models can make, with their families.
+ONLY_FOR = {
+    "late-start": ("hessian", "histograms"),
+    "inflate-hessian": ("hessian", "histograms"),
+    "false-loss": ("hessian",),
+    _ADAPTIVE: tuple(_SCREENED),
 }
 
 
-def _fault(attack: str, attacker: Attacker) -> Fault:
+def _family(plan: Plan) -> str | None:
+    return plan.learner.family_for(plan.contract)
+
+
+def _forges_updates(attack: str, plan: Plan) -> bool:
+    return attack in _ON_UPDATES and not (attack in _ON_SUMS and _family(plan) in _SCREENED)
+
+
+def _fault(attack: str, attacker: Attacker, plan: Plan) -> Fault:
+    fault = Fault(records=partial(_ON_RECORDS[attack], attacker)) if attack in _ON_RECORDS else Fault()
+    if attack in _ON_SUMS and not _forges_updates(attack, plan):
+        mods = [_ON_SUMS[attack]()]
+        return replace(fault, mods=Mods(training=mods, set_up=mods if _family(plan) in _SCREENED else ()))
     if attack in _ON_RECORDS:
-        return Fault(records=partial(_ON_RECORDS[attack], attacker))
+        return fault
     if attack in _ON_UPDATES:
         forge = _ON_UPDATES[attack]
         return Fault(mods=Mods(update=lambda learner: [partial(_forging, partial(forge, attacker, learner))]))
@@ -180,7 +221,15 @@ def attackers_among(clinics: list[str], count: int | None, attack: str | None, p
         raise InputError(
             f"attackers must be from 0 to {len(clinics) - 1}, so that one of the {len(clinics)} clinics is honest"
         )
-    if attack in _ON_UPDATES and UPDATES not in plan.learner.abilities:
+    if attack in ONLY_FOR and _family(plan) not in ONLY_FOR[attack]:
+        models = " or ".join(_SCREENED[family] for family in ONLY_FOR[attack])
+        raise InputError(f"{attack} is a lie in the payloads of {models}; use that model, or try sign-flip")
+    if attack == _ADAPTIVE and (len(clinics) < FEWEST_CLINICS or SCREEN not in plan.contract.options):
+        raise InputError(
+            f"{attack} hides from screening, which needs the model's own aggregator and {FEWEST_CLINICS} clinics; "
+            "try label-flip"
+        )
+    if _forges_updates(attack, plan) and UPDATES not in plan.learner.abilities:
         raise InputError(
             f"{attack} forges a model update, and {plan.model.name} sends none that it can forge (logistic, svm "
             "and networks do); try label-flip or nan"
@@ -188,11 +237,31 @@ def attackers_among(clinics: list[str], count: int | None, attack: str | None, p
     return clinics[:count]
 
 
-def faults(clinics: list[str], attackers: list[str], attack: str | None, seed: int) -> dict[str, Fault]:
+def _under_the_test(clinics: Mapping[str, Cohort | InputError], attackers: list[str], plan: Plan) -> dict[str, Fault]:
+    """These liars know everyone's rows. They rehearse the whole run, and bisect for the largest lie that passes."""
+
+    def lying(share: float) -> dict[str, Fault]:
+        return dict.fromkeys(attackers, Fault(records=partial(_invented_events, share, plan.seed)))
+
+    spec = plan.without_privacy().spec
+    watched, passes, fails = Plan.of(spec.changed(options={**spec.options, SCREEN: "warn"}), plan.task), 0.0, 1.0
+    for _ in range(_REHEARSALS):
+        share = (passes + fails) / 2
+        found = [line["report"].get(SCREENING, {}) for line in federate(clinics, watched, lying(share)).exchanges]
+        named = any(suspect["clinic"] in attackers for one in found for suspect in one.get("suspects", ()))
+        passes, fails = (passes, share) if named else (share, fails)
+    return lying(passes)
+
+
+def faults(
+    clinics: Mapping[str, Cohort | InputError], attackers: list[str], attack: str | None, plan: Plan
+) -> dict[str, Fault]:
     """By clinic, how it departs from an ordinary one in a single run."""
-    honest = [name for name in clinics if name not in attackers]
+    if attack == _ADAPTIVE and attackers:
+        return _under_the_test(clinics, attackers, plan)
+    honest = [name for name, rows in clinics.items() if name not in attackers and isinstance(rows, Cohort)]
     wiretap = informed.Wiretap(honest)
     found = {name: _overheard(name, wiretap) for name in honest if attack in _INFORMED}
     for place, name in enumerate(attackers):
-        found[name] = _fault(str(attack), Attacker(np.random.default_rng([seed, place]), wiretap))
+        found[name] = _fault(str(attack), Attacker(np.random.default_rng([plan.seed, place]), wiretap), plan)
     return found

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from aggregators.pipeline.screening import DROPPED
 from clients.model.model import Model
 from clients.run.plan import Plan
 from clients.tasks.cohort import Cohort
@@ -10,7 +11,7 @@ from clients.tasks.derivation import leak_warning
 from us130_app.data.partitions import HELD_OUT, Federation
 from us130_app.evidence.analysis import can_judge
 from us130_app.evidence.findings import Metrics
-from us130_app.report import privacy, worst_served
+from us130_app.report import privacy, screening, worst_served
 from us130_app.report.answer import SYNTHETIC_NOTICE, giveaway_warnings
 from us130_app.report.rows import NARROW
 from us130_app.report.verdicts import named
@@ -49,7 +50,7 @@ def _left_aside(metrics: Metrics, shares: pd.Series, sizes: pd.Series) -> list[s
     lines += [
         f"{item['clinic']} was set aside in {item['rounds']} of {metrics['cost']['rounds']} rounds: {item['reason']}"
         for item in metrics["set_aside"]
-        if item["clinic"] not in failed
+        if item["clinic"] not in failed and item["reason"] != DROPPED
     ]
     fair, set_aside = np.minimum(sizes / sizes.sum(), 1 / len(sizes)), {item["clinic"] for item in metrics["set_aside"]}
     return lines + [
@@ -68,7 +69,7 @@ def remarks(metrics: Metrics, shares: pd.Series, federation: Federation, model: 
     if federation.folds:
         which = "The first lines are on the test rows, and all else is" if len(federation.test) else "The figures are"
         lines.append(f"{which} out of fold; the saved model was trained on all {federation.folds} folds. {NARROW}")
-    lines += _left_aside(metrics, shares, federation.table()["rows"])
+    lines += screening.findings(metrics) + _left_aside(metrics, shares, federation.table()["rows"])
     if metrics["at_chance"]:
         lines.append(f"Warning: {chance_warning(metrics['at_chance'])}.")
     if can_judge(federation.judged.rows):

@@ -24,6 +24,7 @@ from us130_app.evidence import analysis
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence, OutOfFold
 from us130_app.evidence.findings import VERSIONS, Cost, Findings, History, Metrics, RunLog
+from us130_app.evidence.screening import screened
 from us130_app.report import by_clinic, privacy
 from us130_app.report.methods import methods
 from us130_app.report.rows import OUT_OF_FOLD, TEST
@@ -162,6 +163,7 @@ class Result:
         elif self.beside_the_folds and not analysis.can_judge(self.federation.test):
             warnings.append(TEST.no_verdict)
         remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
+        found = screened(self._training[-1], self.plan)
         return {
             "format_version": FOLDER_VERSION,
             "model": self.plan.model.name,
@@ -170,6 +172,8 @@ class Result:
             "leaks": list(self.model.leaks),
             "attack": {"kind": self.attack, "clinics": self.attackers} if self.attack and self.attackers else None,
             "set_aside": [{"clinic": name, "reason": why, "rounds": count} for (name, why), count in reasons.items()],
+            "suspects": found["suspects"],
+            "screening": found["screening"],
             "failed_clinics": [{"clinic": name, "cause": cause} for name, cause in self.run.failures.items()],
             "weighting": self._training[-1]["weighting"],
             "best_round": self.run.record.best_round,

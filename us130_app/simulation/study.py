@@ -15,6 +15,8 @@ from clients.run.spec import RunSpec
 from us130_app.data.folds import Split
 from us130_app.data.partitions import Federation
 from us130_app.evidence.analysis import Scored
+from us130_app.evidence.screening import screened
+from us130_app.report.screening import suspects_by_fold
 from us130_app.runtime.progress import Progress, progress, set_aside_in, suffixed
 from us130_app.simulation import training
 from us130_app.simulation.attacks import attackers_among
@@ -103,6 +105,7 @@ class Study:
             # A run in another process has not told of its rounds.
             set_aside = {name: why for exchange in run.exchanges for name, why in set_aside_in(exchange).items()}
             progress(label, total, total, "round", set_aside)
+            notes += suspects_by_fold(screened(run.last_training_report, plan), [fold.suspects for fold in scores])
             return Result(
                 federation,
                 plan,

@@ -13,6 +13,7 @@ from clients.stage import EndedRound
 from us130_app.data.folds import Split
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence
+from us130_app.evidence.screening import screened
 from us130_app.runtime.federate import Run, federate
 from us130_app.runtime.progress import set_aside_in
 from us130_app.simulation.attacks import faults
@@ -39,6 +40,8 @@ class FoldScores(SplitScores):
     adapted: Array
     #: By clinic, why it dropped out.
     failures: dict[str, str]
+    #: The clinics that screening named.
+    suspects: list[str]
 
 
 def train(
@@ -61,7 +64,7 @@ def train(
             checkpoints[ended.round] = ended.predictor()
 
     on_round(0, {})
-    faulty = faults(list(split.readable), attackers, attack, plan.seed)
+    faulty = faults(split.clinics, attackers, attack, plan)
     run = federate(split.clinics, plan, faulty, observe, lambda reply: on_round(done, set_aside_in(reply)))
     scored = Scored.of(run.model, split.test)
     by_round = {
@@ -77,14 +80,15 @@ def train_fold(
     run, scores = train(split, plan, attackers, attack, on_round)
     rows = split.readable, split.test, split.homes
     evidence = Evidence(run.model, *rows, scores.scored, Baselines(None, {}, {}), personal=run.personal)
-    return FoldScores(scores.scored, scores.by_round, evidence.adapted_risks, run.failures)
+    suspects = screened(run.last_training_report, plan)["suspects"]
+    return FoldScores(scores.scored, scores.by_round, evidence.adapted_risks, run.failures, suspects)
 
 
 def train_without(absent: str, split: Split, plan: Plan, attackers: list[str], attack: str | None) -> Scored:
     """The other clinics keep their faults."""
     others = {name: rows for name, rows in split.clinics.items() if name != absent}
-    present, faulty = ([name for name in names if name != absent] for names in (split.readable, attackers))
-    return Scored.of(federate(others, plan, faults(present, faulty, attack, plan.seed)).model, split.test)
+    faulty = [name for name in attackers if name != absent]
+    return Scored.of(federate(others, plan, faults(others, faulty, attack, plan)).model, split.test)
 
 
 def course(splits: Sequence[SplitScores], labels: Array) -> dict[int, float]:

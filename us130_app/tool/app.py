@@ -21,6 +21,7 @@ from clients.tasks.encoder import Encoded, advice, for_prediction, for_training
 from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.evidence.findings import RunLog
+from us130_app.evidence.screening import screened
 from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
@@ -170,6 +171,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         local = self._local_baseline(plan, monitor.train)
         monitor.finish(trained.model, local)
         left_out = {cause: secure_count(count) for cause, count in encoded.left_out.items()}
+        found = screened(monitor.report, plan, monitor.client_id)
         log: RunLog = {
             "model": plan.model.name,
             "aggregator": plan.aggregator_name,
@@ -184,6 +186,8 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             "weighting": printable(monitor.report.get("weighting"), 500),
             "best_round": trained.record.best_round,
             "set_aside": monitor.set_aside(),
+            "suspects": found["suspects"],
+            "screening": found["screening"],
             "cost": {"rounds": len(monitor.course), "exchanges": self._settings().federated_rounds, "seconds": seconds},
             "privacy": account(plan, trained.record),
         }

@@ -18,6 +18,7 @@ from us130_app.evidence import analysis
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence
 from us130_app.evidence.findings import Drivers, History, Metrics, RunLog
+from us130_app.report import screening
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
 from us130_app.report.page import render, render_prediction
 from us130_app.report.who_gains import chance_warning
@@ -106,6 +107,7 @@ def opening(trained: Trained, run: Metrics) -> list[str]:
     lines = [
         f"{trained.model.name} with {run['aggregator']}: {cost['rounds']} rounds in {cost['exchanges']} exchanges."
     ]
+    lines += screening.findings(run)
     if run["at_chance"]:
         lines.append(f"Warning: {chance_warning(run['at_chance'])}.")
     overall = trained.evaluation.overall if trained.evaluation else None

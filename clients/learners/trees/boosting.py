@@ -135,6 +135,8 @@ class HistogramClient:
 
     def receive(self, raw: dict[str, Any]) -> None:
         """Grow each tree by its level in the reply. Once all are done, add them to the scores and start the next."""
+        if raw.get("restart") is True:  # screening has dropped a clinic that had a part in the base score
+            self.requests, self.stage, self.trees = None, [], []
         self._one_tree = "requests" not in raw
         reply = _parsed(json.dumps({name: raw[name] for name in _REPLY_FIELDS if name in raw}, default=plain))
         levels = [] if self._one_tree and not self.stage else reply.levels

@@ -11,7 +11,7 @@ from aggregators import pack
 from aggregators.errors import PayloadError
 from aggregators.kernels.cores import cores
 from aggregators.kernels.devices import Array
-from aggregators.payloads.envelope import Schema
+from aggregators.payloads.envelope import Reals, Schema
 from aggregators.payloads.fields import Count, Fraction, Options, PositiveCount
 from aggregators.payloads.trees import Tree
 from clients.errors import InputError
@@ -139,6 +139,16 @@ def predict_forest(reply: dict[str, Any], features: Array) -> Array:
     return checked(Forest, reply).probabilities(features)
 
 
+class _Groves(Schema):
+    """Under screening: how many of the forest's trees each clinic has grown, in their order."""
+
+    groves: list[PositiveCount] | None = None
+
+
+class _Reweighing(Schema):
+    tree_weights: Reals
+
+
 class ForestSettings(Options):
     trees: Annotated[PositiveCount, Field(le=2000)] | None = Field(
         None, description="at each clinic; 200 in all if unset"
@@ -154,7 +164,7 @@ class ForestLearner(Learner):
     name = "forest"
     unpacks_replies = True
     default_aggregator = "forest_union"
-    families = ("trees",)
+    families = extras = ("trees",)
     settings_kind: ClassVar[type[Options]] = ForestSettings
     #: Calibration gets scores from trees that have not seen the rows, so it may safely sharpen them.
     calibration = {"max_slope": 5.0}
@@ -166,6 +176,9 @@ class ForestLearner(Learner):
         #: The scikit-learn forest, if it grew the trees.
         self.fitted: Any = None
         self.grown: list[Grown] = []
+        #: Under screening, between the trees' exchange and the verdicts': how many trees each clinic has grown.
+        self._groves: list[int] | None = None
+        self._out_of_bag: Array | None = None
 
     def tree_count(self, at_each_clinic: int) -> int:
         """The federation joins all clinics' trees, so a fair pooled forest has as many."""
@@ -223,6 +236,8 @@ class ForestLearner(Learner):
         return trees, min(one.smallest_leaf for one in self.grown)
 
     def payload(self) -> Message:
+        if self._groves:
+            return self._grove_fit(self._groves)
         self.own, smallest_leaf = self.grow()
         if smallest_leaf < _PRIVATE_LEAF_ROWS:
             self.notes = [
@@ -232,9 +247,37 @@ class ForestLearner(Learner):
         # Every clinic sees the trees' exact weights, and could work out this clinic's size. So round the size.
         return self.own | {"n_samples": int(float(f"{len(self.cohort):.2g}"))}
 
+    def _grove_fit(self, groves: list[int]) -> Message:
+        """The gradient and the Hessian of this clinic's loss, by the weight of each clinic's trees."""
+        rows, labels = len(self.cohort), self.cohort.labels
+        self._out_of_bag, risks = self._score(groves)
+        risks -= risks.mean(axis=1, keepdims=True)
+        # Near the event rate r, a change in risk is one in log-odds times r(1 - r).
+        rate = (labels.sum() + 1) / (rows + 2)
+        variance = rate * (1 - rate)
+        fit = {"grove_gradient": risks @ labels / variance, "grove_hessian": risks @ risks.T / variance}
+        return fit | {"information": rows * variance, "n_features": self.union.n_features}
+
     def receive(self, reply: Reply) -> None:
+        if self._groves:
+            self._reweigh(checked(_Reweighing, reply).tree_weights)
+            return
         self.union = checked(Forest, reply)
         self.union.require_fit(self.cohort.task)
+        self._out_of_bag = None
+        if self.job.contract.setup:
+            self._groves = checked(_Groves, reply).groves
+            if sum(self._groves or ()) != len(self.union.forest):
+                raise PayloadError("groves: must count the forest's trees by clinic")
+
+    def _reweigh(self, weights: Array) -> None:
+        members = self.union.forest
+        if weights.shape != (len(members),) or weights.min() < 0 or abs(weights.sum() - 1) > 1e-6:
+            raise PayloadError("tree_weights: must be one for each tree, and add up to 1")
+        if weights.tolist() != [member.weight for member in members]:
+            weighed = zip(members, weights.tolist(), strict=True)
+            kept = [member.model_copy(update={"weight": weight}) for member, weight in weighed if weight]
+            self.union, self._out_of_bag = self.union.model_copy(update={"forest": kept}), None
 
     def predictor(self) -> Forest:
         return self.union
@@ -245,18 +288,28 @@ class ForestLearner(Learner):
 
     def training_scores(self) -> Array:
         """Out of bag: each row is scored by the trees that have not seen it, or by all if there is none."""
-        bags = [one.bag for one in self.grown] or self.fitted.estimators_samples_
-        own, leaves = self._own_trees(), Leaves(self.features)
+        return self._score([])[0] if self._out_of_bag is None else self._out_of_bag
+
+    def _bags(self) -> list[Array]:
+        """The rows that each own tree has seen. A team's single tree does not list them."""
+        return [one.bag for one in self.grown] or getattr(self.fitted, "estimators_samples_", [])
+
+    def _score(self, groves: list[int]) -> tuple[Array, Array]:
+        """The scores out of bag, and each grove's mean risk for each row. Both take the one pass over the trees."""
+        risks, grove_of = np.zeros((len(groves), len(self.cohort))), np.repeat(np.arange(len(groves)), groves)
+        bags, own, leaves = self._bags(), self._own_trees(), Leaves(self.features)
         unseen_sum, unseen_weight, whole_forest = np.zeros((3, len(self.cohort)))
-        for member in self.union.forest:
+        for place, member in enumerate(self.union.forest):
             weights = np.full(len(self.cohort), member.weight)
-            if (index := own.get(fingerprint(member.arrays))) is not None:
+            if (index := own.get(fingerprint(member.arrays))) is not None and bags:
                 weights[bags[index]] = 0
             probabilities = leaves.probabilities(member.arrays)
             unseen_sum += weights * probabilities
             unseen_weight += weights
             whole_forest += member.weight * probabilities
-        return clipped_logit(np.divide(unseen_sum, unseen_weight, out=whole_forest, where=unseen_weight > 0))
+            if groves:
+                risks[grove_of[place]] += probabilities / groves[grove_of[place]]
+        return clipped_logit(np.divide(unseen_sum, unseen_weight, out=whole_forest, where=unseen_weight > 0)), risks
 
 
 def fingerprint(tree: dict[str, Array]) -> bytes:
