@@ -18,14 +18,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+import aggregators
 import us130_app
 from clients.evaluation import Ranking
-from clients.learners.trees.forest import ForestLearner
+from clients.learners.trees.forest import Forest, ForestLearner, grove_fit
+from clients.learners.trees.leaves import Leaves
+from clients.messages import checked
 from clients.model.model import Model
 from clients.run.clinic import digest
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
 from clients.stage import Mods
+from clients.tasks.cohort import Cohort
 from us130_app.choices import PARTITIONS
 from us130_app.evidence.screening import screened
 from us130_app.runtime.federate import Fault, federate
@@ -98,11 +102,34 @@ def without_a_liar(label, federation, model, seed, compare):
     print(f"{model}, {label}, seed {seed}: named {ours.suspects or 'nobody'}; same model: {same}", flush=True)
 
 
+def forest_suspects(federation, seed):
+    """The same vote without the SDK. Among 130 clinics it saves minutes, since the forest is then read only once."""
+    plan, clinics = plan_for(federation, "forest", "drop", seed), federation.readable
+    learners = {name: ForestLearner(rows, plan.job(name, len(clinics))) for name, rows in clinics.items()}
+    server = aggregators.create("forest_union", screen="drop")
+    reply = server.aggregate([learner.payload() | {"client_id": name} for name, learner in learners.items()])
+    forest, leaves = checked(Forest, reply), Leaves(Cohort.joined(list(clinics.values())).design())
+    members = iter(forest.forest)
+    risks = [np.mean([leaves.probabilities(next(members).arrays) for _ in range(n)], axis=0) for n in reply["groves"]]
+    parts = np.split(np.array(risks), np.cumsum([len(rows) for rows in clinics.values()])[:-1], axis=1)
+    verdicts = [
+        grove_fit(own, rows.labels) | {"client_id": name, "n_features": forest.n_features}
+        for own, (name, rows) in zip(parts, clinics.items(), strict=True)
+    ]
+    return server.aggregate(verdicts)["report"]["screening"]["suspects"]
+
+
 def honest(asked):
     for seed, clinics, scheme in product(asked.seeds, asked.clinics or (5, 10, 130), asked.partitions):
         federation = us130_app.partition(real(), clinics, scheme, seed=seed)
         for model in asked.models:
-            without_a_liar(f"{clinics} clinics, {scheme}", federation, model, seed, asked.compare)
+            label = f"{clinics} clinics, {scheme}"
+            if model == "forest" and not asked.compare:
+                print(
+                    f"forest, {label}, seed {seed}: named {forest_suspects(federation, seed) or 'nobody'}", flush=True
+                )
+            else:
+                without_a_liar(label, federation, model, seed, asked.compare)
 
 
 def tables(asked):

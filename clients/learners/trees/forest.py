@@ -139,6 +139,16 @@ def predict_forest(reply: dict[str, Any], features: Array) -> Array:
     return checked(Forest, reply).probabilities(features)
 
 
+def grove_fit(risks: Array, labels: Array) -> Message:
+    """The gradient and the Hessian of a clinic's loss by the weight of each grove, which has a line of `risks`."""
+    risks = risks - risks.mean(axis=1, keepdims=True)
+    # Near the event rate r, a change in risk is one in log-odds times r(1 - r).
+    rate = (labels.sum() + 1) / (len(labels) + 2)
+    variance = rate * (1 - rate)
+    fit = {"grove_gradient": risks @ labels / variance, "grove_hessian": risks @ risks.T / variance}
+    return fit | {"information": len(labels) * variance}
+
+
 class _Groves(Schema):
     """Under screening: how many of the forest's trees each clinic has grown, in their order."""
 
@@ -237,7 +247,8 @@ class ForestLearner(Learner):
 
     def payload(self) -> Message:
         if self._groves:
-            return self._grove_fit(self._groves)
+            self._out_of_bag, risks = self._score(self._groves)
+            return grove_fit(risks, self.cohort.labels) | {"n_features": self.union.n_features}
         self.own, smallest_leaf = self.grow()
         if smallest_leaf < _PRIVATE_LEAF_ROWS:
             self.notes = [
@@ -246,17 +257,6 @@ class ForestLearner(Learner):
             ]
         # Every clinic sees the trees' exact weights, and could work out this clinic's size. So round the size.
         return self.own | {"n_samples": int(float(f"{len(self.cohort):.2g}"))}
-
-    def _grove_fit(self, groves: list[int]) -> Message:
-        """The gradient and the Hessian of this clinic's loss, by the weight of each clinic's trees."""
-        rows, labels = len(self.cohort), self.cohort.labels
-        self._out_of_bag, risks = self._score(groves)
-        risks -= risks.mean(axis=1, keepdims=True)
-        # Near the event rate r, a change in risk is one in log-odds times r(1 - r).
-        rate = (labels.sum() + 1) / (rows + 2)
-        variance = rate * (1 - rate)
-        fit = {"grove_gradient": risks @ labels / variance, "grove_hessian": risks @ risks.T / variance}
-        return fit | {"information": rows * variance, "n_features": self.union.n_features}
 
     def receive(self, reply: Reply) -> None:
         if self._groves:
