@@ -15,6 +15,7 @@ from us130_app import load, partition, simulate
 from us130_app.report.screening import findings
 from us130_app.tool import archive
 from us130_app.tool.app import ReadmissionTool
+from us130_app.tool.serving import register_tool_aggregators
 
 FEATURES = [Number("x"), Number("z"), Category("ward", ["day", "night", "rare"], ordered=True)]
 TASK = Task(FEATURES, "sick", site="site")
@@ -158,8 +159,10 @@ def test_a_suspects_tool_tells_it_and_the_restart_is_replayed(table, in_tool, tm
         rows.to_csv(files.setdefault(site, tmp_path / f"{site}.csv"), index=False)
     settings = {"model": "boosting", "federated_rounds": 20, "aggregator_options": "screen=drop,n_trees=2,colsample=1"}
     apps = {name: ReadmissionTool(task=TASK) for name in files}
-    results = runner_for([participant(name, tmp_path, file, settings) for name, file in files.items()]).run(apps)
-    assert not any(result.error for result in results.values())
+    runner = runner_for([participant(name, tmp_path, file, settings) for name, file in files.items()])
+    register_tool_aggregators(runner, {}, task=TASK)
+    results = runner.run(apps)
+    assert [result.error for result in results.values() if result.error] == []
     assert (
         "3 of 3 judges (other clinics) found that they would fit their own patients better without this clinic"
         in str(results["b"].result)
