@@ -110,7 +110,7 @@ def _on_totals(run: Run, received: Received, meta: Any) -> dict[str, Any]:
     reply = run.secure_sum.aggregate(received, aggregator, meta, run.stopping)
     if aggregator.trains and aggregator.receipt:
         run.trust = aggregator.receipt.trust
-    return run.stopping.judged(reply, aggregator.receipt and aggregator.receipt.trust)
+    return run.stopping.judged(reply, aggregator.receipt.trust if aggregator.receipt else None)
 
 
 def _ready(run: Run, name: str) -> Aggregator[Any, Any]:

@@ -19,7 +19,7 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.codec import Decoder
 from aggregators.payloads.fields import validated
 from aggregators.payloads.limits import Limits
-from aggregators.payloads.masked import MASKED, Frame, Roster, as_words
+from aggregators.payloads.masked import MASKED, Frame, Roster, plus_words
 from aggregators.payloads.validation import EARLY_STOPPING, SUMMED
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.report import blank_report
@@ -50,8 +50,9 @@ class Received:
     """The masked payloads of one exchange."""
 
     frame: Frame
-    #: By clinic: its words; or, for one that voids the exchange, why.
-    words: dict[str, Array]
+    #: By group, the sum of its clinics' words. They mean nothing if there are faults.
+    totals: dict[str, Array]
+    #: By clinic, why it voids the exchange.
     faults: dict[str, PayloadError]
 
 
@@ -80,17 +81,17 @@ class SecureSum:
                 return None
             raise AggregationError(f"no usable payload: {_listed(faults)}")
         text = _agreed_frame([payload["frame"] for payload in sent.values()])
-        frame, words = _frame(text), {}
-        summed = {name for group in frame.groups(self.roster).values() for name in group}
+        frame, totals = _frame(text), dict[str, Array]()
+        group_of = {member: name for name, group in frame.groups(self.roster).items() for member in group}
         for name, payload in sent.items():
             try:
                 if payload["frame"] != text:
                     raise PayloadError(_objection(payload["frame"], text))
-                if name in summed:
-                    words[name] = as_words(payload[MASKED], frame.words)
+                if (group := group_of.get(name)) is not None:
+                    totals[group] = plus_words(totals.get(group), payload[MASKED], frame.words)
             except PayloadError as error:
                 faults[name] = error
-        return Received(frame, words, faults)
+        return Received(frame, totals, faults)
 
     def _current_payload(self, payloads: list[dict[str, Any]], exchange: int) -> dict[str, Any]:
         """The one payload that a clinic has masked for this exchange. A replay beside it does no harm."""
@@ -99,7 +100,7 @@ class SecureSum:
         fields = ("frame", "context", MASKED)
         masked = [one for one in payloads if all(isinstance(one.get(name), str) for name in fields)]
         current = [one for one in masked if one["context"] == self.roster.context(exchange, one["frame"])]
-        if len({(one["frame"], one[MASKED]) for one in current}) > 1:
+        if any((one["frame"], one[MASKED]) != (current[0]["frame"], current[0][MASKED]) for one in current):
             raise PayloadError("came with different payloads; give each client its own id", "client_id")
         if current:
             return current[0]
@@ -194,9 +195,7 @@ def _total(
     name: str, group: tuple[str, ...], received: Received, aggregator: Aggregator[Any, Any]
 ) -> dict[str, Any] | None:
     """One group's total, as the payload of a single client; None if it is corrupt."""
-    frame, total = received.frame, np.zeros(received.frame.words, np.uint64)
-    for member in group:
-        total += received.words[member]
+    frame, total = received.frame, received.totals[name]
     if not ring.is_intact(total):
         return None
     arrays, rows = frame.arrays(total, len(group))

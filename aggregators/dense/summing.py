@@ -7,7 +7,7 @@ import numpy as np
 
 from aggregators.dense.combining import Parts
 from aggregators.dense.families import Bundle, DensePayload, Key, in_its_structure
-from aggregators.payloads.codec import Tensor
+from aggregators.payloads.codec import Tensor, encode
 from aggregators.payloads.replies import plain
 from aggregators.pipeline.settings import Cap
 from aggregators.pipeline.summing import NotSummableError, Summands, Summing
@@ -35,7 +35,8 @@ def summands(payload: DensePayload, first: bool) -> Summands:
     rows, names = payload.n_samples or 1, sorted(payload.coef or ())
     controls = {Key("control_delta", name): tensor for name, tensor in (payload.control_delta or {}).items()}
     tensors = dict(sorted((payload.aligned(names) | controls).items(), key=lambda item: str(item[0])))
-    arrays = {key: rows * tensor.values.astype(np.float64) for key, tensor in tensors.items()}
+    factors = {key: rows for key, tensor in tensors.items() if tensor.kind == "float" and key not in controls}
+    arrays = {key: t.values if key in factors else rows * t.values.astype(np.float64) for key, t in tensors.items()}
     public = {
         "tensors": [[*key, tensor.dtype, tensor.form] for key, tensor in tensors.items()],
         "coef": names,
@@ -43,7 +44,7 @@ def summands(payload: DensePayload, first: bool) -> Summands:
         "base_state": plain(in_its_structure(payload.base_state)) if payload.base_state and first else None,
     }
     single = frozenset(key for key, tensor in tensors.items() if tensor.kind == "float" and tensor.dtype != "float64")
-    return Summands({_ROWS: np.array(rows), **arrays}, public, single, running=frozenset(controls))
+    return Summands({_ROWS: np.array(rows), **arrays}, public, single, frozenset(controls), factors)
 
 
 def from_total(total: Summands) -> dict[str, Any]:
@@ -51,8 +52,10 @@ def from_total(total: Summands) -> dict[str, Any]:
     for field, name, dtype, form in total.public["tensors"]:
         mean = total.arrays[field, name] / total.arrays[_ROWS]
         # A sum cannot give the maximum of counters, so they take their rounded mean.
-        bundles[field][name] = Tensor(mean if "float" in dtype else np.rint(mean), dtype, form)
-    payload = {field: plain(in_its_structure(bundle)) for field, bundle in bundles.items()}
+        bundles[field][name] = encode(
+            Tensor(mean if "float" in dtype else np.rint(mean), dtype, form), for_the_wire=False
+        )
+    payload = {field: in_its_structure(bundle) for field, bundle in bundles.items()}
     if "coef" in payload:
         payload["coef"] = dict(zip(total.public["coef"], payload["coef"], strict=True))
     return payload | {"base_state": total.public["base_state"]}

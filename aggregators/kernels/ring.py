@@ -3,6 +3,7 @@
 Nothing is ever clipped: a number that could overflow the clients' total is an error.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Literal
 
@@ -14,6 +15,8 @@ from aggregators.kernels.devices import Array
 Precision = Literal["whole", "single", "double"]
 #: Every honest total is below this. A total that holds a stray mask is not, in half of its words.
 BOUND = 2**62
+#: Words that are treated at once. Three words are 32 characters of base64, so this is a multiple of three.
+BLOCK = 3 << 14
 _SCALES = {"whole": 1, "single": 2**32, "double": 2**20}
 
 
@@ -32,22 +35,32 @@ def _remainder_scale(clients: int) -> float:
     return 2.0 ** (62 - clients.bit_length())
 
 
-def to_words(values: Array, precision: Precision, clients: int) -> Array:
-    """Flat words. Raises `OverflowError` if the total of so many clients' values might not fit.
+def blocks(count: int) -> Iterator[slice]:
+    """A model's words may take gigabytes, and fresh memory is slow. The temporary arrays of a block stay in cache."""
+    return (slice(start, min(start + BLOCK, count)) for start in range(0, count, BLOCK))
+
+
+def to_words(values: Array, precision: Precision, clients: int, factor: int = 1, out: Array | None = None) -> Array:
+    """Flat words, of floats times `factor`. Raises `OverflowError` if the total of so many clients' might not fit.
 
     >>> to_words(np.array([-1, 2]), "whole", 3).view(np.int64).tolist()
     [-1, 2]
     """
     flat, limit = values.reshape(-1), largest(precision, clients)
-    if flat.size and not -limit < flat.min() <= flat.max() < limit:
-        raise OverflowError
-    if precision == "whole":
-        return flat.astype(np.int64).view(np.uint64)
-    scaled = flat.astype(np.float64) * _SCALES[precision]
-    rounded = np.rint(scaled)
-    if precision == "double":
-        rounded = np.concatenate([rounded, np.rint((scaled - rounded) * _remainder_scale(clients))])
-    return rounded.astype(np.int64).view(np.uint64)
+    words = np.empty(flat.size * width(precision), np.uint64) if out is None else out
+    signed = words.view(np.int64).reshape(width(precision), flat.size)
+    for block in blocks(flat.size):
+        some = flat[block]
+        if not -limit < factor * some.min().item() <= factor * some.max().item() < limit:
+            raise OverflowError
+        if precision == "whole":
+            signed[0, block] = some
+            continue
+        scaled = np.multiply(some, float(factor * _SCALES[precision]), dtype=np.float64)
+        signed[0, block] = rounded = np.rint(scaled)
+        if precision == "double":
+            signed[1, block] = np.rint((scaled - rounded) * _remainder_scale(clients))
+    return words
 
 
 def from_words(words: Array, precision: Precision, clients: int) -> Array:
@@ -67,17 +80,21 @@ def from_words(words: Array, precision: Precision, clients: int) -> Array:
 
 
 @lru_cache(16)
-def _multipliers(count: int) -> Array:
+def _multipliers(start: int, stop: int) -> Array:
     """Public and the same everywhere: SplitMix64 of each place, made odd so that no change of one word is lost."""
-    mixed = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(mixed ^ (mixed >> np.uint64(31)) | np.uint64(1))
+    mixed = np.arange(start + 1, stop + 1, dtype=np.uint64)
+    mixed *= np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(multiplier)
+    mixed ^= mixed >> np.uint64(31)
+    mixed |= np.uint64(1)
+    return mixed
 
 
-def with_check_word(words: Array) -> Array:
-    """The words, and after them sum r_j q_j. It is linear, so the check words add up to the total's."""
-    return np.append(words, _multipliers(len(words)) @ words)
+def check_word(words: Array) -> int:
+    """sum r_j q_j. It is linear, so the check words add up to the total's."""
+    return sum(int(_multipliers(block.start, block.stop) @ words[block]) for block in blocks(len(words))) % 2**64
 
 
 def is_intact(total: Array) -> bool:
@@ -85,4 +102,4 @@ def is_intact(total: Array) -> bool:
     words = total[:-1]
     signed = words.view(np.int64)
     in_range = signed.min(initial=0) > -BOUND and signed.max(initial=0) < BOUND
-    return bool(in_range and _multipliers(len(words)) @ words == total[-1])
+    return bool(in_range and check_word(words) == int(total[-1]))

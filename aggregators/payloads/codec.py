@@ -71,6 +71,16 @@ class Tensor:
         return values.size == 0 or (low <= values.min().item() and values.max().item() <= high)
 
 
+class Unencoded:
+    """A packed tensor's bytes in the place of their base64, in a payload that is read without crossing the wire."""
+
+    #: Smaller tensors gain too little.
+    FEWEST_BYTES = 256 << 10
+
+    def __init__(self, flat: Array) -> None:
+        self.raw = flat.data.toreadonly()
+
+
 def commonest(values: Iterable[T], tie_break: Callable[[T], Any]) -> T:
     found = list(values)
     distinct = set(found)
@@ -207,7 +217,7 @@ class Decoder:
             raise ValueError("is packed in an unknown format version; upgrade flnet-aggregators")
         if not isinstance(dtype, str) or dtype not in _WIRE_TYPES:
             raise ValueError(f"dtype must be one of {', '.join(_WIRE_TYPES)}")
-        if not isinstance(sizes, list | tuple) or not isinstance(data, str):
+        if not isinstance(sizes, list | tuple) or not isinstance(data, str | Unencoded):
             raise ValueError("needs a list as shape and base64 text as data; use aggregators.pack")
         shape = tuple(whole(size) for size in sizes[: self.limits.max_nesting + 1])
         if any(size < 0 for size in shape):
@@ -216,8 +226,9 @@ class Decoder:
         wire = _WIRE_TYPES[dtype]
         length = math.prod(shape) * wire.itemsize
         try:
-            fits = len(data) == (length + 2) // 3 * 4
-            raw = self._from_base64(data, length) if fits else None
+            raw: Any = data.raw if isinstance(data, Unencoded) else None
+            if isinstance(data, str) and len(data) == (length + 2) // 3 * 4:
+                raw = self._from_base64(data, length)
         except ValueError:
             raw = None
         if raw is None:
@@ -276,7 +287,7 @@ def _from_torch(tensor: Any) -> Tensor:
         raise ValueError("must be a dense torch tensor of floats, integers or booleans") from None
 
 
-def encode(tensor: Tensor) -> Any:
+def encode(tensor: Tensor, for_the_wire: bool = True) -> Any:
     """The tensor as it travels. An array is returned as it is, so the caller must own it."""
     bfloat = tensor.dtype == "bfloat16"
     values = np.asarray(tensor.values, dtype="float32" if bfloat else tensor.dtype)
@@ -286,5 +297,7 @@ def encode(tensor: Tensor) -> Any:
     if bfloat:  # bfloat16 is the upper half of a float32; round to the nearest, and a tie to the even one
         bits = flat.view(np.uint32)
         flat = np.where(np.isnan(flat), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-    data = pybase64.b64encode_as_string(np.ascontiguousarray(flat, _WIRE_TYPES[tensor.dtype]).data)
+    flat = np.ascontiguousarray(flat, _WIRE_TYPES[tensor.dtype])
+    as_text = for_the_wire or flat.nbytes < Unencoded.FEWEST_BYTES
+    data = pybase64.b64encode_as_string(flat.data) if as_text else Unencoded(flat)
     return {PACKED: 1, "dtype": tensor.dtype, "shape": list(values.shape), "data": data}

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, Field, StrictBool, StrictStr
 from aggregators.errors import AggregationError, PayloadError
 from aggregators.kernels import ring
 from aggregators.kernels.devices import Array
+from aggregators.payloads.arena import from_base64
 from aggregators.payloads.envelope import Name, Schema
 from aggregators.payloads.fields import Count, PositiveCount
 from aggregators.payloads.validation import Check
@@ -173,12 +174,17 @@ def as_text(words: Array) -> str:
     return pybase64.b64encode_as_string(np.ascontiguousarray(words, _WORD).data)
 
 
-def as_words(text: Any, count: int) -> Array:
+def plus_words(total: Array | None, text: Any, count: int) -> Array:
+    """Adds the words of a text to `total` in place, or to zeros. After a `PayloadError`, the total is of no use."""
     try:
-        fits = isinstance(text, str) and len(text) == (count * _WORD.itemsize + 2) // 3 * 4
-        raw = pybase64.b64decode(text, validate=True) if fits else b""
+        if not isinstance(text, str) or len(text) != (count * _WORD.itemsize + 2) // 3 * 4:
+            raise ValueError
+        total = np.zeros(count, np.uint64) if total is None else total
+        for block in ring.blocks(count):
+            start, length = block.start * _WORD.itemsize, (block.stop - block.start) * _WORD.itemsize
+            total[block] += np.frombuffer(
+                from_base64(text[start // 3 * 4 : (start + length + 2) // 3 * 4], length), _WORD
+            )
     except ValueError:
-        raw = b""
-    if len(raw) != count * _WORD.itemsize:
-        raise PayloadError(f"is not the base64 of {count} words", MASKED)
-    return np.frombuffer(raw, _WORD)
+        raise PayloadError(f"is not the base64 of {count} words", MASKED) from None
+    return total

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -105,8 +106,8 @@ def _kinds_in(rows: Any) -> set[type]:
     return set(map(type, rows))
 
 
-def _packed(tensor: Tensor) -> Any:
-    return encode(Tensor(tensor.values, tensor.dtype, "packed"))
+def _packed(tensor: Tensor, for_the_wire: bool = True) -> Any:
+    return encode(Tensor(tensor.values, tensor.dtype, "packed"), for_the_wire)
 
 
 def _array(tensor: Tensor) -> Any:
@@ -126,6 +127,11 @@ def pack(tensors: Any) -> Any:
     10
     """
     return _Converter(_packed, keeps=is_packed)(tensors)
+
+
+def as_if_packed(payload: Any) -> Any:
+    """For a payload that is masked before it leaves. It reads as a packed one does, but shares its large tensors."""
+    return _Converter(partial(_packed, for_the_wire=False), keeps=is_packed)(payload)
 
 
 def unpack(packed: Any) -> Any:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from aggregators.errors import AggregationError, printable
 from aggregators.kernels.devices import Array
-from aggregators.payloads.codec import Tensor, encode, is_array, value_range
+from aggregators.payloads.codec import Tensor, Unencoded, encode, is_array, value_range
 from aggregators.payloads.packing import is_numbers_by_name, unpack
 
 _PLAIN_TYPES = {str, int, float, bool, type(None)}
@@ -80,7 +80,7 @@ def sendable(value: Any, where: str) -> Any:
     """A message in the types that the SDK can send. Any other would hang the run, so it is an error here."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, (str, int)) or value is None or (isinstance(value, float) and math.isfinite(value)):
+    if isinstance(value, (str, int, Unencoded)) or value is None or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, dict):
         if is_numbers_by_name(value):

@@ -38,6 +38,8 @@ class Summands:
     #: The arrays that the aggregator accumulates over the rounds. It cannot take a departed clinic's part out of
     #: that, so it forgets it all, and each remaining clinic sends its whole running sum once.
     running: frozenset[Any] = frozenset()
+    #: Float arrays that count so many times over, which spares a large model a scaled copy. None of them is `running`.
+    factors: dict[Any, int] = field(default_factory=dict)
 
 
 class NotSummableError(AggregationError):

@@ -4,9 +4,9 @@ Each pair of clinics shares a key that nobody else can work out. In each exchang
 which one adds and the other subtracts. No key or mask is ever revealed, whoever drops out.
 """
 
-import hashlib
 import json
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -29,9 +29,11 @@ from aggregators.registry import KINDS, create
 from clients.errors import InputError, RunError
 from clients.messages import Message
 from clients.privacy.cover import Cover
+from clients.privacy.digest import reply_digest
 
 #: Every mask has a key of its own, so its counter may start at zero.
 _FIRST_BLOCK = modes.CTR(bytes(16))
+_ZEROS = memoryview(bytes(8 * ring.BLOCK))
 
 
 class Masking:
@@ -61,7 +63,7 @@ class Masking:
         self._private_key = X25519PrivateKey.generate()
         self._pair_keys: dict[str, bytes] = {}
         self._roster: Roster | None = None
-        self._last_exchange, self._last_reply = 0, _digest({})
+        self._last_exchange, self._last_reply = 0, reply_digest({})
         #: An aggregator with state keeps the options of its first round. These are they, by aggregator.
         self._first_options: dict[str, dict[str, Any]] = {}
         #: An aggregator may add up an array over the rounds, as SCAFFOLD does its controls. This is the clinic's part.
@@ -147,16 +149,16 @@ class Masking:
         self._last_exchange, context = exchange, roster.context(exchange, text)
         if not group:
             return {"frame": text, "context": context, MASKED: ""}
-        zeros = bytes(words.nbytes)
-        for other in group:
-            if other != self._client_id:
-                mask = _mask(self._pair_keys[other], context, zeros)
-                (np.add if self._client_id < other else np.subtract)(words, mask, out=words)
+        masks = {other: _mask(self._pair_keys[other], context) for other in group if other != self._client_id}
+        for block in ring.blocks(len(words)):
+            some = words[block]
+            for other, mask in masks.items():
+                (np.add if self._client_id < other else np.subtract)(some, mask(len(some)), out=some)
         return {"frame": text, "context": context, MASKED: as_text(words)}
 
     def settle(self, reply: Mapping[str, Any], accepted: bool) -> None:
         """Take note of the reply to the last masked payload."""
-        self._last_reply = _digest({name: value for name, value in reply.items() if name != "report"})
+        self._last_reply = reply_digest({name: value for name, value in reply.items() if name != "report"})
         if accepted:
             name, self._running[name] = self._pending
             self._owed.discard(name)
@@ -169,8 +171,8 @@ class Masking:
 
     def _read(
         self, name: str, aggregator: Aggregator[Any, Any], raw: Message, number: int
-    ) -> tuple[Message, dict[Any, Array], int | None]:
-        """The frame, the arrays and the rows. The coordinator cannot check a masked payload, so the clinic does."""
+    ) -> tuple[Message, Summands, int | None]:
+        """The frame, the summands and the rows. The coordinator cannot check a masked payload, so the clinic does."""
         decoder = Decoder(aggregator.limits)
         payload, _ = aggregator.read({key: value for key, value in raw.items() if value is not None}, decoder)
         payload.screen(decoder)
@@ -198,7 +200,8 @@ class Masking:
             "after": self._last_reply,
         }
         frame |= {"check": check} if check else {}
-        return frame, summands.arrays | (running if name in self._owed else {}), payload.n_samples
+        owed = running if name in self._owed else {}
+        return frame, replace(summands, arrays=summands.arrays | owed), payload.n_samples
 
 
 def _piece(key: Any, summands: Summands) -> Message:
@@ -207,37 +210,30 @@ def _piece(key: Any, summands: Summands) -> Message:
     return {"key": tuple(key) if isinstance(key, tuple) else key, "shape": values.shape, "precision": precision}
 
 
-def _words(arrays: Mapping[Any, Array], pieces: list[Message], rows: int | None, clinics: int) -> Array:
-    parts = []
-    for piece in pieces:
+def _words(summands: Summands, pieces: list[Message], rows: int | None, clinics: int) -> Array:
+    """Those of the pieces, then the rows if they are counted, and last the check word."""
+    ends = np.cumsum([math.prod(piece["shape"]) * ring.width(piece["precision"]) for piece in pieces], dtype=np.int64)
+    words = np.empty(ends.max(initial=0) + (rows is not None) + 1, np.uint64)
+    *parts, last = np.split(words, ends)
+    for piece, part in zip(pieces, parts, strict=True):
+        key = piece["key"]
         try:
-            parts.append(ring.to_words(arrays[piece["key"]], piece["precision"], clinics))
+            ring.to_words(summands.arrays[key], piece["precision"], clinics, summands.factors.get(key, 1), out=part)
         except OverflowError:
             raise PayloadError(
                 f"holds NaN or a value beyond {ring.largest(piece['precision'], clinics):.3g}, which is the most "
                 f"that a secure sum of {clinics} clinics takes (for a mean, of the value times n_samples); "
                 "scale it down, or check that training did not diverge",
-                printable(piece["key"], 80),
+                printable(key, 80),
             ) from None
-    return ring.with_check_word(np.concatenate([*parts, np.array([] if rows is None else [rows], np.uint64)]))
+    last[:-1] = rows or 0
+    words[-1] = ring.check_word(words[:-1])
+    return words
 
 
-def _mask(pair_key: bytes, context: str, zeros: bytes) -> Array:
+def _mask(pair_key: bytes, context: str) -> Callable[[int], Array]:
+    """Each call of the result gives so many further words of the pair's mask, up to a block."""
     key = hmac.HMAC(pair_key, hashes.SHA256())
     key.update(context.encode())
-    return np.frombuffer(Cipher(algorithms.AES(key.finalize()), _FIRST_BLOCK).encryptor().update(zeros), "<u8")
-
-
-def _digest(reply: Any) -> str:
-    """The same for the coordinator's own copy of a reply as for one that has crossed the wire."""
-
-    def canonical(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key if isinstance(key, str) else json.dumps(key): canonical(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [canonical(item) for item in value]
-        if isinstance(value, np.ndarray):
-            return hashlib.sha256(np.add(value, 0.0, dtype="<f8").tobytes()).hexdigest()
-        return value + 0.0 if isinstance(value, int | float) else value  # the wire may turn 150.0 into 150
-
-    return hashlib.sha256(json.dumps(canonical(reply), sort_keys=True).encode()).hexdigest()
+    stream = Cipher(algorithms.AES(key.finalize()), _FIRST_BLOCK).encryptor()
+    return lambda count: np.frombuffer(stream.update(_ZEROS[: 8 * count]), "<u8")

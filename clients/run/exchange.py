@@ -17,7 +17,7 @@ from aggregators.payloads import brief
 from aggregators.payloads.envelope import Name, Schema
 from aggregators.payloads.fields import Count, Fraction, PositiveCount
 from aggregators.payloads.masked import Digest, Roster
-from aggregators.payloads.packing import pack
+from aggregators.payloads.packing import as_if_packed, pack
 from aggregators.payloads.replies import sendable
 from aggregators.pipeline.meta import CommunicationId
 from clients.errors import InputError, RunError
@@ -168,7 +168,7 @@ class Exchange:
         refuse_privacy_switches()
         self._masking, greeting = masking, masking.greeting(greeting) if masking else greeting
         try:
-            reply, envelope = self._exchange(HANDSHAKE, self._greeting() | greeting)
+            reply, envelope = self._exchange(HANDSHAKE, self._packed(self._greeting() | greeting))
             agreement = checked(Agreement, reply)
             self._schedule = checked(_Terms, agreement.plan).schedule
         except PayloadError as error:
@@ -199,10 +199,9 @@ class Exchange:
         while True:
             self._require_an_exchange()
             roster = self.roster
-            message = make(roster)
+            message = self._packed(make(roster), as_if_packed if self._masking else pack)
             if self._masking:
-                payload = _packed(message | {"client_id": self.client_id})
-                message = self._masking.masked(aggregator, payload, self._rounds[aggregator] + 1, self.used + 1)
+                message = self._masking.masked(aggregator, message, self._rounds[aggregator] + 1, self.used + 1)
             reply, envelope = self._exchange(aggregator, message)
             self.record.exchanges[aggregator] += 1
             if envelope.status != "void":
@@ -259,12 +258,12 @@ class Exchange:
             with suppress(PayloadError):
                 due = next((name for name, count in self._schedule or () if self._rounds[name] < count), None)
                 if self._routed:
-                    if self._exchange(None, abstention)[1].status == "idle" and stop_when_idle:
+                    if self._exchange(None, self._packed(abstention))[1].status == "idle" and stop_when_idle:
                         self._stop_the_loop("all clinics have finished")
                 elif due:
-                    self._note_done(due, self._exchange(due, abstention)[1])
+                    self._note_done(due, self._exchange(due, self._packed(abstention))[1])
                 else:
-                    self._exchange(HANDSHAKE, self._greeting() | {"plan": self.agreement.plan})
+                    self._exchange(HANDSHAKE, self._packed(self._greeting() | {"plan": self.agreement.plan}))
 
     def withdraw(self, error: BaseException, stop_when_idle: bool = False) -> None:
         """Finish after an error. Its text may quote a patient's data, so the others are told only its kind."""
@@ -285,9 +284,20 @@ class Exchange:
         self.used += 1
         return CommunicationId(self.agreement.run if self.agreement else None, number, self._routed).text(self.used)
 
-    def _exchange(self, name: str | None, message: Message) -> tuple[Reply, _Envelope]:
-        """`name` is None only to abstain from a routed exchange, whichever aggregator it is for."""
-        payload, number = _packed(message | {"client_id": self.client_id}), 1
+    def _packed(self, message: Message, pack: Callable[[Message], Any] = pack) -> Message:
+        """A payload that is not JSON would be lost on its way, and everyone would wait for it. So refuse it here."""
+        try:
+            payload: Message = sendable(pack(message | {"client_id": self.client_id}), "payload")
+        except AggregationError as error:
+            raise InputError(str(error)) from None
+        return payload
+
+    def _exchange(self, name: str | None, payload: Message) -> tuple[Reply, _Envelope]:
+        """`name` is None only to abstain from a routed exchange, whichever aggregator it is for.
+
+        The `payload` is packed or masked, and is the communicator's from here on: a simulation empties it once sent.
+        """
+        payload["client_id"], number = self.client_id, 1
         if name is not None:
             self._rounds[name] += 1
             number = payload["round"] = self._rounds[name]
@@ -361,12 +371,3 @@ class Exchange:
                     self.communicator.aggregate(payload, name, communication_id=communication_id)
                 else:
                     self.communicator.send_data_to_aggregator(payload, name, communication_id=communication_id)
-
-
-def _packed(message: Message) -> dict[str, Any]:
-    """A payload that is not JSON would be lost on its way, and everyone would wait for it. So refuse it here."""
-    try:
-        payload: dict[str, Any] = sendable(pack(message), "payload")
-    except AggregationError as error:
-        raise InputError(str(error)) from None
-    return payload

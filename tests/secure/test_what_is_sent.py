@@ -57,9 +57,9 @@ def test_the_same_look_finds_what_is_there_to_find(received, three, monkeypatch)
 
     assert found() == {"a count", "the clinics differ in what is not masked"}
     mask = masking._mask
-    monkeypatch.setattr(masking, "_mask", lambda key, context, zeros: mask(key, "always the same", zeros))
+    monkeypatch.setattr(masking, "_mask", lambda key, context: mask(key, "always the same"))
     assert found(secure=True) == {"a mask that repeats"}
-    monkeypatch.setattr(masking, "_mask", lambda key, context, zeros: np.frombuffer(zeros, "<u8"))
+    monkeypatch.setattr(masking, "_mask", lambda key, context: lambda count: np.zeros(count, np.uint64))
     assert "a sum of only some clinics" in found(secure=True)
 
 
@@ -101,7 +101,8 @@ def test_the_largest_numbers_that_clinics_may_send_cannot_overflow(clinics, prec
     largest = ring.largest(precision, clinics)
     values = sign * np.array([largest * (1 - 1e-12), 2.0**-21])
     values = values.astype(np.int64) if precision == "whole" else values
-    total = ring.with_check_word(ring.to_words(values, precision, clinics)) * np.uint64(clinics)
+    one = ring.to_words(values, precision, clinics)
+    total = np.append(one, np.uint64(ring.check_word(one))) * np.uint64(clinics)
     assert ring.is_intact(total)
     np.testing.assert_allclose(ring.from_words(total[:-1], precision, clinics), values * clinics, rtol=1e-14)
     with pytest.raises(OverflowError):
