@@ -4,11 +4,10 @@ import copy
 import io
 import logging
 import re
-import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from threadpoolctl import threadpool_limits
 from aggregators.coordinator.coordinator import Coordinator
 from aggregators.errors import located
 from aggregators.pipeline.aggregator import Aggregator
+from aggregators.sdk import AppAggregator
 from clients.errors import InputError, RunError
 from us130_app.runtime.app import ClinicApp, RunConfig
 from us130_app.runtime.sdk import (
@@ -32,13 +32,12 @@ from us130_app.runtime.sdk import (
     Subject,
     system_settings,
 )
+from us130_app.runtime.thrift import SendingInTurn, TakingOver, sparing_a_crowd
 
 _BUILDING = threading.Lock()
 _SECONDS_TO_STOP = 10
 #: Clinics wake on the controller's notices, so they need not poll; the wait only has to outlast the slowest training.
 _PATIENCE = {"timeout": 86_400.0, "poll_interval": 60.0, "max_polls": 10**9}
-#: Seconds for which one clinic's thread may run on while others wait, for each clinic, and at most.
-_TURN, _LONGEST_TURN = 0.001, 0.1
 
 
 @dataclass(frozen=True)
@@ -94,25 +93,39 @@ class _Inboxes:
     """The SDK shows each notice to every participant, which takes time by the square of their number.
 
     So each clinic listens to a subject of its own, and this observer passes a notice to its recipient's alone.
+    The coordinator can do nothing until all have sent, so it gets only an exchange's last notice.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, coordinator: str, senders: int) -> None:
+        self._coordinator, self._senders = coordinator, senders
+        self._arrivals: Counter[str] = Counter()
+        self._counting = threading.Lock()
         self.by_recipient: defaultdict[str, Subject] = defaultdict(Subject)
 
     def update(self, notice: Any) -> None:
-        self.by_recipient[notice.message.recipient_id].set_state(notice)
+        recipient, exchange = notice.message.recipient_id, notice.message.communication_id
+        if recipient == self._coordinator:
+            with self._counting:
+                self._arrivals[exchange] += 1
+                if self._arrivals[exchange] < self._senders:
+                    return
+        self.by_recipient[recipient].set_state(notice)
 
 
 class _Runner(LocalFederatedRunner):
     def __init__(self, config: FLNetLocalTestConfigDTO, meter: "_TrafficMeter") -> None:
         super().__init__(config, ws_client=meter)
         assert self.controller is not None
-        self._inboxes = _Inboxes()
+        self._inboxes, self._turn = _Inboxes(config.aggregator_id, len(config.participants) - 1), threading.Lock()
         self.controller.notice_subject.register(self._inboxes)
 
     def configure_app(self, app: Any, participant: FLNetLocalParticipantConfigDTO) -> None:
         super().configure_app(app, participant)
         app.communicator.bind_notice_subject(self._inboxes.by_recipient[participant.participant_id])
+        app.communicator = SendingInTurn(app.communicator, self._turn)
+
+    def register_aggregator(self, aggregator: AppAggregator, key: str = "default") -> None:
+        super().register_aggregator(TakingOver(aggregator), key)
 
     def build_input(self, app: Any, participant: Any) -> NoInputConfig:
         return NoInputConfig()
@@ -141,17 +154,6 @@ def _without_reporter_warnings() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(keep)
-
-
-@contextmanager
-def _longer_turns(clinics: int) -> Iterator[None]:
-    """Every thread that waits for Python's lock wakes 200 times a second. With 130, that takes a sixth of a run."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(max(before, min(clinics * _TURN, _LONGEST_TURN)))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(before)
 
 
 def run_clinics(
@@ -190,7 +192,7 @@ def run_clinics(
         Coordinator(aggregators, on_reply, on_payloads=on_payloads).register(runner)
         others = set(threading.enumerate())
         try:
-            with _longer_turns(len(names)):
+            with sparing_a_crowd(len(names)):
                 runner.run(apps)
         except KeyboardInterrupt:
             interrupted.set()

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from aggregators.errors import PayloadError
 from aggregators.kernels.boosting import MAX_PARALLEL_TREES, ROWS, SCALE
 from aggregators.kernels.devices import Array
 from aggregators.kernels.histograms import RowsInTrees
+from aggregators.kernels.threads import fork_safe_lock
 from aggregators.payloads.envelope import Bounded, Schema
 from aggregators.payloads.fields import Count
 from aggregators.payloads.replies import plain
@@ -34,6 +36,9 @@ _FEWEST_FEATURES = 3
 _ROUNDS_FOR_ONE_TREE = 497
 #: Whoever sets one of these has planned the trees and their steps, and that plan takes them one at a time.
 _OWN_SCHEDULE = ("rounds", "exchanges", "n_trees", "learning_rate")
+#: numpy lets go of Python's lock in nearly every call. On so few rows, handing that to another simulated clinic takes
+#: longer than the call. So such clinics take turns.
+_FEW_ROWS, _TURN = 3000, fork_safe_lock()
 
 
 class _Request(Schema):
@@ -227,11 +232,16 @@ class BoostingLearner(Learner):
         if options.get("exchanges", rounds + 1) != rounds + 1:
             raise InputError("option exchanges: must be the number of rounds plus one; set only one of the two")
 
+    def _turn(self) -> AbstractContextManager[Any]:
+        return _TURN if len(self.client.labels) < _FEW_ROWS else nullcontext()
+
     def payload(self) -> Message:
-        return self.client.payload(self.min_bin_rows)
+        with self._turn():
+            return self.client.payload(self.min_bin_rows)
 
     def receive(self, reply: Reply) -> None:
-        self.client.receive(reply)
+        with self._turn():
+            self.client.receive(reply)
         # The coordinator may have pinned a stricter value. Its first reply says so, before any histogram is sent.
         self.min_bin_rows = max(self.min_bin_rows, checked(_Privacy, reply.options).min_bin_rows)
 

@@ -1,0 +1,65 @@
+"""All clinics of a simulation share one process. These keep them from wasting its time and its memory."""
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from aggregators.sdk import AppAggregator
+
+#: From so many clinics on, their threads may each run for so many seconds while others wait.
+_CROWD, _LONG_TURN = 32, 0.1
+
+
+@contextmanager
+def sparing_a_crowd(clinics: int) -> Iterator[None]:
+    """Spares many clinics two chores of Python's, which would take a quarter of their run.
+
+    Every thread that waits for Python's lock wakes 200 times a second. And the replies of each round set the garbage
+    collector searching all objects, though most are the libraries', and older than the run.
+    """
+    if clinics < _CROWD:
+        yield
+        return
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_LONG_TURN)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(before)
+
+
+class SendingInTurn:
+    """Stands in front of a clinic's communicator. Clinics send one at a time, and keep nothing while they wait.
+
+    Sending makes three passing copies of a payload. That work holds Python's lock, so taking turns costs no time.
+    """
+
+    def __init__(self, communicator: Any, turn: threading.Lock) -> None:
+        self._communicator, self._turn = communicator, turn
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._communicator, name)
+
+    def aggregate(self, payload: dict[str, Any], name: str, communication_id: str) -> Any:
+        with self._turn:
+            self.send_data_to_aggregator(payload, name, communication_id=communication_id)
+            payload.clear()
+        return self.await_data_from_aggregator(name, communication_id)
+
+
+class TakingOver(AppAggregator):
+    """The SDK keeps a round's payloads until the next round's have all come. This leaves it only their empty dicts."""
+
+    def __init__(self, aggregator: AppAggregator) -> None:
+        self._aggregator = aggregator
+
+    def aggregate(self, data: list[Any], n_clients: int | None = None, meta: Any = None) -> Any:
+        taken = [dict(payload) for payload in data]
+        for payload in data:
+            payload.clear()
+        return self._aggregator.aggregate(taken, len(taken), meta)
