@@ -58,17 +58,19 @@ class Averaging:
         """None for a team's aggregator that is unknown here, or is not dense. It is taken to want a `state_dict`."""
         if name not in self._own and name not in aggregators.names():
             return None
+        if not isinstance(options := fields.get("options") or {}, Mapping):
+            raise InputError('options: give a dict, such as {"trim": 1}')
         try:
-            contract = (self._own.get(name) or aggregators.create(name)).contract(fields.get("options") or {})
+            contract = (self._own.get(name) or aggregators.create(name)).contract(options)
         except OptionError as error:
             raise InputError(f"option {error.option}: {error.cause}") from None
         if not contract.dense and name not in aggregators.names():
             return None
-        steps = "delta" in contract.families and "base_state" in contract.fields
+        steps = "delta" in contract.families and contract.fields == ("base_state",)
         if not ("state_dict" in contract.families or steps) or contract.setup:
-            raise InputError(f"average: {name} takes no network as it is; choose another, such as fedavg, or use send")
-        for field in (*contract.fields, *contract.signals, *contract.vectors):
-            if field != "base_state" and field not in fields:
+            raise InputError(f"average: {name} needs more than a network, or something else; use fedavg, or call send")
+        for field in (*contract.signals, *contract.vectors):
+            if field not in fields:
                 raise InputError(f"average: {name} needs {field} too; write average(module, n, {name!r}, {field}=...)")
         return contract
 

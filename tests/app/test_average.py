@@ -106,7 +106,9 @@ def test_a_clinic_with_another_network_loads_none_of_the_majoritys():
     ("call", "said"),
     [
         (lambda session: session.average(Net().state_dict(), 5), "takes a torch module"),
-        (lambda session: session.average(Net(), 5, "forest_union"), "forest_union takes no network"),
+        (lambda session: session.average(Net(), 5, "forest_union"), "forest_union needs more than a network"),
+        (lambda session: session.average(Net(), 5, "scaffold"), "scaffold needs more than a network"),
+        (lambda session: session.average(Net(), 5, options=3), "options: give a dict"),
         (lambda session: session.average(Net(), 5, "qfedavg"), r"needs loss too; write .*'qfedavg', loss=\.\.\."),
         (lambda session: session.average(Net(), 5, "median", options={"trimm": 1}), "option trimm"),
         (lambda session: [session.average(Net(width), 5, "fedadam") for width in (2, 3)], "fedadam keeps one model"),
