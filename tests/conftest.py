@@ -47,10 +47,12 @@ def pytest_runtest_call(item):
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(TorchDevice, "fallback_note", noting)
-        result = yield
-    if errors and not item.get_closest_marker("falls_back"):
-        pytest.fail("unexpected fallback to the CPU:\n" + "".join(traceback.format_exception(errors[0])), pytrace=False)
-    return result
+        try:
+            return (yield)
+        finally:
+            if errors and not item.get_closest_marker("falls_back"):
+                cause = "".join(traceback.format_exception(errors[0]))
+                pytest.fail(f"unexpected fallback to the CPU:\n{cause}", pytrace=False)
 
 
 def pytest_collection_finish():
