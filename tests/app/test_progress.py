@@ -88,8 +88,8 @@ def test_a_slow_start_does_not_set_the_pace(monkeypatch, capsys):
         start = progress.monotonic()
         for done, seconds in enumerate([0, 60, 65, 96]):
             monkeypatch.setattr(progress, "monotonic", lambda seconds=seconds: start + seconds)
-            shown("training", done, 5, "round")
-    assert re.findall("about (.*) left", capsys.readouterr().err) == ["4 min", "36 s"]
+            shown("training", done, 50, "round")
+    assert re.findall("about (.*) left", capsys.readouterr().err) == ["49 min", "14 min"]
 
 
 def test_run_tells_of_a_clinic_that_is_set_aside_while_it_trains(us130, frame, no_plots):

@@ -99,23 +99,28 @@ class _View(Protocol):
 
 
 class _Lines:
-    """Plain lines on stderr. They come less often as the run goes on, but twice a minute at least."""
+    """Plain lines on stderr. They come less often as the run goes on, down to two a minute.
 
-    def __init__(self, announces: bool) -> None:
-        self._announces, self._started = announces, monotonic()
-        self._due, self._announced = self._started + _LONG, set[str]()
+    A command's log also gets one as each step starts, and at each further tenth of its rounds or runs.
+    """
+
+    def __init__(self, is_log: bool) -> None:
+        self._is_log, self._started = is_log, monotonic()
+        self._due = self._started + _LONG
+        self._tenths: dict[str, int] = {}
         self._waiting: list[str] = []
 
     def __call__(self, step: _Step, news: list[str]) -> None:
         now, lines = monotonic(), []
         self._waiting += news
-        if self._announces and step.label not in self._announced:
-            self._announced.add(step.label)
+        if self._is_log and step.label not in self._tenths:
             lines.append(f"{step.label} ...")
-        if now >= self._due and step.done and not step.is_over:
-            self._due = now + min(now - self._started, 30)
+        tenths = 10 * step.done // step.total if self._is_log and step.total and step.unit else 0
+        if (now >= self._due or tenths > self._tenths.get(step.label, 0)) and step.done and not step.is_over:
+            self._due = now + min(max(now - self._started, _LONG), 30)
             lines.append(f"{step.label}: {step.status}")
-        if self._announces or now >= self._started + _LONG:
+        self._tenths[step.label] = tenths
+        if self._is_log or now >= self._started + _LONG:
             lines, self._waiting = lines + self._waiting, []
         for line in lines:
             print(line, file=sys.stderr, flush=True)
@@ -200,6 +205,6 @@ def progress(command: bool = False) -> Iterator[Progress]:
         if console.is_jupyter:
             yield _Watcher(_Cell(cleanup))
         elif command:
-            yield _Watcher(_bars(console, cleanup) if console.is_terminal else _Lines(announces=True))
+            yield _Watcher(_bars(console, cleanup) if console.is_terminal else _Lines(is_log=True))
         else:
-            yield _Watcher(_Lines(announces=False)) if console.is_terminal else quietly
+            yield _Watcher(_Lines(is_log=False)) if console.is_terminal else quietly
