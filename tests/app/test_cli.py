@@ -124,7 +124,8 @@ def test_predict_reproduces_the_metrics_and_keeps_every_row_in_order(us130, fram
     assert metrics["data"]["source"] == "train.csv"
     assert "would be lost" in us130("predict", "--model", "m", "--data", "new.csv", "--out", "new.csv")[2]
     assert "would be lost" in us130("predict", "--model", "m", "--data", ".", "--out", "new.csv")[2]
-    assert "ends in .csv" in us130("predict", "--model", "m", "--data", "new.csv", "--out", "m/model.json")[2]
+    assert "part of the model" in us130("predict", "--model", "m", "--data", "new.csv", "--out", "m/model.json")[2]
+    assert "ends in .csv" in us130("predict", "--model", "m", "--data", "new.csv", "--out", "risks.json")[2]
 
 
 def test_out_replaces_an_earlier_run_and_nothing_else(us130, data, tmp_path, no_plots):

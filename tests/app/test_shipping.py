@@ -20,6 +20,7 @@ from sklearn.metrics import roc_auc_score
 from stand_in import image_of, running_platform
 
 from clients import Model, RunError
+from clients.run.spec import RunSpec
 from clients.tasks.task_file import as_task
 from us130_app.tool.app import ReadmissionTool
 from us130_app.tool.archive import plan_from_terms
@@ -156,7 +157,7 @@ def test_a_tool_for_another_table_trains_saves_and_predicts(name, coordinator_ha
 
 def test_a_coordinator_with_other_first_weights_makes_no_model():
     one, other = (Team(models={"net": torch.nn.Linear(244, 1)}) for _ in range(2))
-    terms = one.plan("net", None, {}, exchanges=5).terms()
+    terms = one.plan(RunSpec(model="net"), exchanges=5).terms()
     assert plan_from_terms(terms, 5, one).rounds == 2
     with pytest.raises(RunError, match="unlike the clinics'"):
         plan_from_terms(terms, 5, other)

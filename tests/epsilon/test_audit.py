@@ -41,11 +41,11 @@ def payloads(total):
     """One clinic's payloads in `TRIALS` runs. Each number has its own noise, so one long release stands for all."""
     sent = []
 
-    def send_afresh(aggregator, make):
+    def release(purpose, make, mods):
         sent.append(make(ROSTER)["sums"]["training"])
         return Reply({"sums": {"training": sent[0]}, "receipt": {}})
 
-    releases = Releases(SimpleNamespace(roster=ROSTER, send_afresh=send_afresh), PRIVACY, Ledger(PRIVACY.rho), {})
+    releases = Releases(SimpleNamespace(release=release), PRIVACY, Ledger(PRIVACY.rho), {})
     releases.send("training", replace(total, total=np.tile(total.total, TRIALS)), SHARE)
     return sent[0].reshape(TRIALS, -1)
 

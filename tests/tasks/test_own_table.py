@@ -212,7 +212,9 @@ def test_a_slip_in_a_task_file_is_named(text, message, tmp_path):
 
 def test_the_task_files_in_the_docs_are_valid():
     page = (Path(__file__).parents[2] / "docs/own-task.md").read_text(encoding="utf-8")
-    own, extended = (task_from(tomllib.loads(text)) for text in re.findall(r"```toml\n(.*?)```", page, re.DOTALL))
+    rate, *files = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    own, extended = (task_from(tomllib.loads(text)) for text in files)
+    assert len(task_from(tomllib.loads(f'extends = "us130"\n{rate}')).rates) == 1
     groups = load("synthetic", rows=200, task=own).cohort.groups()
     assert list(groups) == ["sex: female", "sex: male", "age: under 50", "age: 50 to under 70", "age: 70 and over"]
     assert extended.fingerprint == US130.without("race").adding(Number("bmi", centre=28, unit=6)).fingerprint

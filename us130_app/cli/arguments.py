@@ -12,7 +12,6 @@ from typer import Argument, Option
 
 from clients.run.settings import SETTINGS, Setting, listing_settings
 from us130_app.choices import ATTACKS, PARTITIONS
-from us130_app.namesakes import hidden_package
 
 app = typer.Typer(
     help="Federated risk models, on US-130 or a table of your own, through the FL-Net SDK. Not for clinical use.",
@@ -340,9 +339,7 @@ def main() -> None:
         from us130_app.cli.terminal import say
 
         kind = type(error).__name__
-        if isinstance(error, ImportError) and (hidden := hidden_package()):
-            message, code = hidden, 2
-        elif hasattr(error, "format_message"):
+        if hasattr(error, "format_message"):
             message, code = f"{error.format_message()} See --help.", 2
         elif kind in ("InputError", "RunError"):
             message, code = str(error), 2 if kind == "InputError" else 1

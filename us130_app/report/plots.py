@@ -135,7 +135,7 @@ def _heading(kind: str, runs: Sequence[Findings]) -> str:
         parts.append("out of fold")
     if runs[0]["data"]["synthetic"]:
         parts.append("synthetic data")
-    if runs[0]["leak"] or runs[0]["giveaways"]:
+    if runs[0]["leak"] or runs[0].get("giveaways"):  # a prediction has no outcomes to give away
         parts.append("possible leak")
     heading = ", ".join(parts) if sum(map(len, parts)) < 48 else "\n".join([parts[0], ", ".join(parts[1:])]).strip()
     if runs[0]["too_few_rows"] and kind != "weights":

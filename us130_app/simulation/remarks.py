@@ -74,7 +74,7 @@ def remarks(metrics: Metrics, shares: pd.Series, federation: Federation, model: 
         lines.append(f"Warning: {chance_warning(metrics['at_chance'])}.")
     if can_judge(federation.judged.rows):
         if gains := who_gains([metrics]):
-            lines += [" ".join(["Does joining help?", *gains]), *counts_in_words(metrics)]
+            lines.append(" ".join(["Does joining help?", *gains, *counts_in_words(metrics)]))
         if worst := worst_served.worst_served([metrics], model.task.words.event):
             lines.append(worst)
     advice = [sentence] if (sentence := metrics["folds_advice"]) else []
