@@ -103,15 +103,21 @@ def score_histograms(scores: Array, labels: Array) -> dict[str, Any]:
 
 
 def metrics_payload(
-    probabilities: Array, cohort: Cohort, threshold: float, every_group: bool = False
+    probabilities: Array,
+    cohort: Cohort,
+    threshold: float,
+    every_group: bool = False,
+    flagged: Array | None = None,
+    groups: dict[str, Array] | None = None,
 ) -> dict[str, Any]:
     """A clinic's payload for the `metrics` aggregator: histograms and sums, for all its rows and for each group.
 
     `every_group` makes the payload for a secure sum, whose total must not list patients. A row is mostly alone in
     its fine bin, so the groups' histograms would give its sex, race and age side by side. Groups therefore get only
     a confusion table. Names are not masked, so a group that is absent or too small is sent as empty.
+    Under `min_cell`, the caller says which rows count as `flagged`, and which `groups` are large enough.
     """
-    flagged, positive = probabilities >= threshold, cohort.labels == 1
+    flagged, positive = probabilities >= threshold if flagged is None else flagged, cohort.labels == 1
     cells = {"tp": flagged & positive, "fp": flagged & ~positive, "fn": ~flagged & positive, "tn": ~flagged & ~positive}
 
     def summary(rows: Array) -> dict[str, Any]:
@@ -122,7 +128,8 @@ def metrics_payload(
             "squared_error": float(((probabilities[rows] - cohort.labels[rows]) ** 2).sum()),
         }
 
-    groups = {name: rows for name, rows in cohort.groups().items() if rows.sum() >= MIN_GROUP_ROWS}
+    if groups is None:
+        groups = {name: rows for name, rows in cohort.groups().items() if rows.sum() >= MIN_GROUP_ROWS}
     everyone = summary(np.ones(len(cohort), bool))
     if not every_group:
         summaries = {name: summary(rows) for name, rows in groups.items()}

@@ -13,6 +13,7 @@ from aggregators.payloads.masked import Roster
 from clients.errors import RunError
 from clients.learners.base import Learner, Predictor
 from clients.messages import Message, Mod, Reply, Send
+from clients.model.merges import Merges, merging
 from clients.model.model import Model
 from clients.model.rates import RatedPredictor, Rates
 from clients.tasks.cohort import Cohort
@@ -29,6 +30,8 @@ class Channel(Protocol):
     """A stage's way to the coordinator. It may also be a finished run's recording, which asks for no payload."""
 
     client_id: str
+    #: Whether this clinic is the coordinator too.
+    coordinates: bool
     #: From the handshake: how many clinics take part, about how many rows they have, and whether any are made up.
     clinics: int
     approximate_rows: int
@@ -37,8 +40,13 @@ class Channel(Protocol):
     def exchange(self, purpose: str, aggregator: str, turn: Callable[[Send], Reply]) -> Reply:
         """The reply to one exchange. `turn` works out the clinic's message, and sends it."""
 
-    def release(self, purpose: str, make: Callable[[Roster | None], Message], mods: Sequence[Mod] = ()) -> Reply:
-        """The same for a noisy total. Noise must not leave twice, so `make` is called again after a void exchange."""
+    def release(
+        self, purpose: str, make: Callable[[Roster | None], Message], share: float, mods: Sequence[Mod] = ()
+    ) -> Reply:
+        """The same for a noisy total, which spends a `share` of the budget.
+
+        Noise must not leave twice, so `make` is called again after a void exchange.
+        """
 
     def must_stop(self, rounds_left: int, reserved: int) -> bool:
         """Whether void exchanges have taken the room for more training, if later stages need `reserved` exchanges."""
@@ -55,10 +63,11 @@ class EndedRound:
     waited: float
     reply: Reply
     rates: Rates | None = None
+    merges: Merges | None = None
 
     def predictor(self) -> Predictor:
         """The global model so far. Unlike the learner's own predictor, it takes rows as they were read."""
-        own = self.learner.predictor()
+        own = merging(self.learner.predictor(), self.merges)
         return RatedPredictor.model_construct(predictor=own, rates=self.rates) if self.rates else own
 
 
@@ -88,6 +97,10 @@ class Site:
     validation: Cohort | None = None
     #: If the task has any. `train` and `validation` then hold them; `held_out` stays as it was read.
     rates: Rates | None = None
+    #: The same for the levels that `min_cell` has merged.
+    merges: Merges | None = None
+    #: The fewest patients in a bin that leaves; 0 for no limit.
+    min_cell: int = 0
 
 
 class Figures(Schema):

@@ -23,6 +23,7 @@ from clients.messages import checked
 from clients.methods.fedcrf import require_centres_fit
 from clients.model.adapting import MAX_SHIFT, read_adaptation
 from clients.model.explanation import explanation
+from clients.model.merges import Merges, merging
 from clients.model.numbers import KINDS, opened_predictor, saved_predictor, stored
 from clients.model.rates import Rates
 from clients.model.task import SavedTask, saved_task
@@ -38,8 +39,8 @@ from clients.us130.task import US130
 
 #: Format 2 adds `task`, `leaks`, and the kinds of a team's own models. One of our models on the built-in task is
 #: saved as format 1, which every release opens. Format 3 is for a task that needs format 2 of the task file, and
-#: adds `rates`.
-FORMAT_VERSION = 3
+#: adds `rates`. Format 4 is for a model with `merges`.
+FORMAT_VERSION = 4
 MODEL_FILE = "model.json"
 _MAX_BYTES = 1 << 30
 _IMPORTANCE_ROWS = 1000
@@ -64,6 +65,7 @@ class _File(Schema):
     task: SavedTask | None = None
     leaks: list[Name] = []
     rates: Rates | None = None
+    merges: Merges | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,6 +93,8 @@ class Model:
     leaks: tuple[str, ...] = ()
     #: What the run has learned for the task's `Rate` features, if it has any.
     rates: Rates | None = None
+    #: The rare levels that count as others, if it was trained under `min_cell`.
+    merges: Merges | None = None
 
     def __repr__(self) -> str:
         remarks = [self.name]
@@ -129,7 +133,7 @@ class Model:
 
     def probabilities(self, cohort: Cohort | pd.DataFrame) -> Array:
         """Each row's probability of the outcome. It takes what `predict` takes."""
-        scores = self.predictor.scores(self._rated(self._encoded(cohort)))
+        scores = merging(self.predictor, self.merges).scores(self._rated(self._encoded(cohort)))
         calibrated: Array = expit(self.calibration.slope * scores + self.calibration.intercept)
         return calibrated
 
@@ -145,7 +149,8 @@ class Model:
         flagged = (probabilities >= self.calibration.threshold).astype(int)
         table = pd.DataFrame({self.task.row_id: rows.encounters, "probability": probabilities, "predicted": flagged})
         if self.centres is not None and self.centres.size:
-            table["centre_distance"] = np.sqrt(nearest(self._rated(rows).design(), self.centres)[1])
+            seen = self._rated(self.merges.applied(rows) if self.merges else rows)
+            table["centre_distance"] = np.sqrt(nearest(seen.design(), self.centres)[1])
         if isinstance(cohort, pd.DataFrame) and self.task.row_id not in cohort.index.names:
             table.index = cohort.index
         return table.assign(**self.mark)
@@ -168,11 +173,20 @@ class Model:
         [0.0]
         """
         rows = self._encoded(cohort)
-        reasons = explanation(self.predictor, self._rated(rows), self.calibration.slope, self.calibration.intercept)
+        predictor, calibration = merging(self.predictor, self.merges), self.calibration
+        reasons = explanation(predictor, self._rated(rows), calibration.slope, calibration.intercept)
         table = pd.concat([self.predict(rows), reasons], axis=1)
         if isinstance(cohort, pd.DataFrame) and self.task.row_id not in cohort.index.names:
             table.index = cohort.index
         return table
+
+    def odds_ratios_and_caveat(self) -> tuple[pd.DataFrame, str] | None:
+        """If it has standard errors: the table of odds_ratios.csv, and what its reader must know."""
+        estimated = self.predictor.odds_ratios_and_caveat(self.task)
+        if not estimated or not self.merges:
+            return estimated
+        merged = "Under min_cell some levels were merged, so a level or its reference may include rare ones."
+        return self.merges.noted(estimated[0], self.task), f"{estimated[1]} {merged}"
 
     def shifted(self, shift: float) -> "Model":
         """This model with `shift` added to every row's log-odds, which is how a clinic adapts it."""
@@ -222,6 +236,8 @@ class Model:
             content |= {"format_version": version, "task": task, "leaks": list(self.leaks)}
         if self.rates:
             content["rates"] = stored(self.rates)
+        if self.merges:
+            content |= {"format_version": 4, "merges": stored(self.merges)}
         return json.dumps(content, allow_nan=False)
 
     def save(self, folder: str | Path) -> Path:
@@ -271,6 +287,8 @@ class Model:
                 content.rates.require_fit(own)
             elif own.rates:
                 raise ValueError("it lacks the task's rates")
+            if content.merges:
+                content.merges.require_fit(own)
             if content.centres is not None:
                 require_centres_fit(content.centres, own)
         except OSError as error:
@@ -287,6 +305,8 @@ class Model:
             raise InputError(
                 f"{printable(file)}: is damaged or not a model ({printable(error)}); train or copy it again"
             ) from None
-        leaks, rates = tuple(content.leaks), content.rates
-        model = cls(content.name, predictor, content.calibration, content.centres, content.synthetic, own, leaks, rates)
+        leaks, learned = tuple(content.leaks), (content.rates, content.merges)
+        model = cls(
+            content.name, predictor, content.calibration, content.centres, content.synthetic, own, leaks, *learned
+        )
         return model if clinic is None else model.shifted(shift)

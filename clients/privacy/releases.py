@@ -63,5 +63,5 @@ class Releases:
             sharers = len(roster.members) - roster.colluders if roster else 1
             return {"sums": {name: self.ledger.release(name, clipped, share, sharers, keep)}, "options": self.options}
 
-        reply = self.channel.release(name, message, mods)
+        reply = self.channel.release(name, message, float(share), mods)
         return Noisy.read(reply, name, clipped, share, self.privacy)

@@ -16,6 +16,8 @@ from clients.privacy.learners import PRIVATE_LEARNERS
 
 #: The option that sets `colluders`.
 COLLUDERS_OPTION = "secure.colluders"
+#: The option that sets `min_cell`.
+MIN_CELL = "min_cell"
 #: A void exchange is made again. Further ones come out of the training rounds.
 SPARE_EXCHANGES = 2
 DEFAULT_DELTA = 1e-6
@@ -37,6 +39,8 @@ class Privacy:
     epsilon: float | None = None
     #: With `epsilon`, it is `DEFAULT_DELTA` unless it is given.
     delta: float | None = None
+    #: Levels and bins with fewer patients are merged with others before anything is summed.
+    min_cell: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.secure, bool):
@@ -45,6 +49,13 @@ class Privacy:
             raise InputError(f"{COLLUDERS_OPTION}: must be a whole number of at least 1")
         if self.colluders != 1 and not self.secure:
             raise InputError(f"{COLLUDERS_OPTION}: is about secure sums; turn secure on, or leave it out")
+        if (
+            not isinstance(self.min_cell, Integral)
+            or isinstance(self.min_cell, bool)
+            or not 0 <= self.min_cell <= 10**6
+        ):
+            raise InputError(f"option {MIN_CELL}: must be a whole number up to a million, such as 10; 0 is off")
+        object.__setattr__(self, "min_cell", int(self.min_cell))
         if self.epsilon is not None:
             for name, value in (("epsilon", self.epsilon), ("delta", self.delta)):
                 object.__setattr__(self, name, _in_range(name, DEFAULT_DELTA if value is None else value))
@@ -104,6 +115,11 @@ class Privacy:
         return self.secure and self.epsilon is None
 
     @property
+    def smallest_cell(self) -> int:
+        """The `min_cell` that acts, or 0. Under `epsilon` no exact count may leave, so there is nothing to merge."""
+        return self.min_cell if self.min_cell > 1 and self.epsilon is None else 0
+
+    @property
     def extra_exchanges(self) -> int:
         """Beside the handshake and the stages."""
         return self.counts_rows + (SPARE_EXCHANGES if self.secure else 0)
@@ -120,11 +136,17 @@ class Privacy:
                 f"the model {learner.name} cannot work on secure sums: each clinic sends trees of its own, which "
                 "cannot be added up; use boosting, which grows trees from sums, or turn secure off"
             )
+        if self.smallest_cell and learner.families == ("trees",):
+            return (
+                f"the model {learner.name} cannot keep to {MIN_CELL}: each clinic sends trees of its own, whose leaves "
+                "may be a few patients' rows; use boosting, which grows trees from sums"
+            )
         return None
 
     def terms(self) -> dict[str, str]:
         budget = {} if self.epsilon is None else {"epsilon": repr(self.epsilon), "delta": repr(self.delta)}
-        return ({COLLUDERS: str(self.colluders)} if self.secure else {}) | budget
+        cells = {MIN_CELL: str(self.smallest_cell)} if self.smallest_cell else {}
+        return ({COLLUDERS: str(self.colluders)} if self.secure else {}) | budget | cells
 
     def require_clinics(self, clinics: int, grouped: bool = False) -> None:
         try:

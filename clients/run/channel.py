@@ -19,18 +19,26 @@ class Live:
         assert exchange.agreement is not None
         self._exchange, self.client_id, agreed = exchange, exchange.client_id, exchange.agreement
         self.clinics, self.approximate_rows, self.synthetic = agreed.clients, agreed.approximate_rows, agreed.synthetic
+        self.coordinates = exchange.client_id == exchange.coordinator_id
 
     def exchange(self, purpose: str, aggregator: str, turn: Callable[[Send], Reply]) -> Reply:
         reply = turn(partial(self._exchange.send, aggregator))
         self._exchange.record.purposes[self._exchange.used] = purpose
         return reply
 
-    def release(self, purpose: str, make: Callable[[Roster | None], Message], mods: Sequence[Mod] = ()) -> Reply:
+    def release(
+        self, purpose: str, make: Callable[[Roster | None], Message], share: float, mods: Sequence[Mod] = ()
+    ) -> Reply:
+        def charged(roster: Roster | None) -> Message:
+            message = make(roster)
+            self._exchange.record.charges[self._exchange.used + 1] = purpose, share
+            return message
+
         def send(first: Message) -> Reply:
             unsent = [first]
-            return self._exchange.send_afresh(SUM, lambda roster: unsent.pop() if unsent else make(roster))
+            return self._exchange.send_afresh(SUM, lambda roster: unsent.pop() if unsent else charged(roster))
 
-        return self.exchange(purpose, SUM, lambda _: through(mods, send)(make(self._exchange.roster)))
+        return self.exchange(purpose, SUM, lambda _: through(mods, send)(charged(self._exchange.roster)))
 
     def must_stop(self, rounds_left: int, reserved: int) -> bool:
         """Void exchanges beyond the spare ones come out of training, which then leaves new spares for the rest."""
@@ -41,7 +49,7 @@ class Live:
 class Recorded:
     """For a coordinator that has no rows, or has dropped out: every clinic makes the model from the replies alone."""
 
-    client_id = ""
+    client_id, coordinates = "", False
 
     def __init__(self, replies: Sequence[dict[str, Any]]) -> None:
         handshake, *later = (reply for reply in replies if reply["status"] == "ok")
@@ -57,7 +65,9 @@ class Recorded:
     def exchange(self, purpose: str, aggregator: str, turn: Callable[[Send], Reply]) -> Reply:
         return self._next(purpose, lambda reply: reply["aggregator"] == aggregator)
 
-    def release(self, purpose: str, make: Callable[[Roster | None], Message], mods: Sequence[Mod] = ()) -> Reply:
+    def release(
+        self, purpose: str, make: Callable[[Roster | None], Message], share: float, mods: Sequence[Mod] = ()
+    ) -> Reply:
         return self._next(purpose, lambda reply: purpose in reply.get("sums", ()))
 
     def must_stop(self, rounds_left: int, reserved: int) -> bool:

@@ -11,9 +11,11 @@ from aggregators.errors import PayloadError, printable
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count
 from aggregators.payloads.masked import COLLUDERS
+from aggregators.sums.levels import RareLevelsAggregator
 from clients.errors import InputError, RunError
 from clients.messages import checked
 from clients.model.model import Model
+from clients.privacy.levels import RARE_LEVELS, merge_levels, require_one_cell
 from clients.privacy.masking import Masking
 from clients.run.channel import Live, Recorded
 from clients.run.exchange import Exchange
@@ -77,21 +79,28 @@ class Clinic:
         # A clinic that cannot train must still greet the others, to learn where it has to abstain.
         try:
             plan = self.plan()
+            plan.spec.policy.require_clinics(exchange.counted)
         except BaseException as error:
             with suppress(RunError):
                 exchange.greet({"abstain": str(error) if isinstance(error, InputError) else "it has no plan"})
             raise
+        policy = exchange.policy = plan.spec.policy
         try:
             train, held_out = self.records()
+            if policy.min_patients:
+                policy.require_patients(Cohort.joined([train, held_out]).patient_count)
+            require_one_cell(train, held_out, plan.privacy.smallest_cell)
             plan.privacy.require_rows_apart(train.leaks)
         except BaseException:
             with suppress(RunError):
-                exchange.greet({"plan": plan.terms()})
+                # The others rely on the handshake's count for their min_clinics, so this clinic must not be in it.
+                exchange.greet({"abstain": "it cannot take part"} if policy.min_clinics else {"plan": plan.terms()})
             raise
         plan = replace(plan, task=train.task)  # the others must hear how the rows were really read
         privacy, masking = plan.privacy, None
         if privacy.secure:
             known = {plan.aggregator_name: plan.aggregator, ROW_COUNT: RowCountAggregator()}
+            known[RARE_LEVELS] = RareLevelsAggregator()
             masking = Masking(
                 exchange.client_id, privacy.colluders, known, plan.sums_by_group, noisy=privacy.epsilon is not None
             )
@@ -126,9 +135,10 @@ def _results(plan: Plan, site: Site, channel: Channel, salt: str | None = None) 
         aside = validation_rows(site.train)
         site = replace(site, train=site.train.take(~aside), validation=site.train.take(aside))
     # The validation rows are set aside first, so that their outcomes are in no rate.
+    site, merged = merge_levels(site, channel, plan.privacy)
     site, notes = learn_rates(site, channel) if plan.task.rates else (site, [])
     job = plan.job(channel.client_id, channel.clinics, max(rows, len(site.train)), salt)
-    done = Results(plan.learner(site.train, job)).noting(*notes)
+    done = Results(plan.learner(site.train, job)).noting(*merged, *notes)
     for stage in plan.among(channel.clinics).stages:
         yield (done := stage.run(site, channel, done))
 

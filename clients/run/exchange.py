@@ -23,6 +23,7 @@ from aggregators.pipeline.meta import CommunicationId
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, checked
 from clients.privacy.masking import Masking
+from clients.privacy.policy import NO_POLICY
 from clients.run.record import Record
 from clients.sdk import system_settings
 from clients.stage import CALIBRATION
@@ -134,6 +135,9 @@ class Exchange:
         self._over = self._calibrated = False
         self._masking: Masking | None = None
         self.record = Record()
+        self.policy = NO_POLICY
+        #: How many clinics counted in the last exchange; before the first, how many the SDK has named.
+        self.counted = len(self._participants)
         #: Sees each reply as it came, also while this clinic abstains.
         self.on_reply: Callable[[dict[str, Any]], None] = lambda reply: None
 
@@ -202,6 +206,7 @@ class Exchange:
             message = self._packed(make(roster), as_if_packed if self._masking else pack)
             if self._masking:
                 message = self._masking.masked(aggregator, message, self._rounds[aggregator] + 1, self.used + 1)
+            self.policy.require_clinics(self._masking.cover.smallest if self._masking else self.counted)
             reply, envelope = self._exchange(aggregator, message)
             self.record.exchanges[aggregator] += 1
             if envelope.status != "void":
@@ -323,6 +328,7 @@ class Exchange:
             raise PayloadError(f"the reply is not for round {number} of {name}", "round")
         if envelope.receipt is None:
             raise PayloadError("is missing", "receipt")
+        self.counted = len(envelope.receipt.weights)
         return self._reply(fields, envelope.receipt, envelope.report), envelope
 
     def _reply(self, fields: dict[str, Any], receipt: _Receipt, report: _Report) -> Reply:

@@ -18,7 +18,9 @@ from clients.learners.choice import Choice, Named, choose
 from clients.learners.defaults import AGGREGATOR_OPTIONS
 from clients.methods.base import Method
 from clients.methods.catalogue import ClientHalf, planned_options
-from clients.privacy.settings import COLLUDERS_OPTION, Privacy
+from clients.privacy.levels import RARE_LEVELS
+from clients.privacy.policy import NO_POLICY
+from clients.privacy.settings import COLLUDERS_OPTION, MIN_CELL, Privacy
 from clients.privacy.stages import private_stages, require_the_sum
 from clients.run.aggregating import Aggregating, fitting_aggregators
 from clients.run.options import CLIENT, aggregators_part, learner_settings
@@ -34,6 +36,8 @@ from clients.us130.task import US130
 
 #: These options are about the other clinics, so a clinic that trains alone has no use for them.
 _ABOUT_THE_OTHERS = ("min_clients", "on_invalid", "max_weight", "min_bin_rows", "screen", CLIENT + "prox_mu")
+#: These are the run's own options, and no aggregator's.
+_ABOUT_PRIVACY = (COLLUDERS_OPTION, MIN_CELL)
 
 
 @dataclass(frozen=True)
@@ -79,10 +83,11 @@ class Plan:
         """
         require_no_epsilon(task, spec.epsilon)
         spec = spec.changed(model=choose(spec.model, task, spec.seed))
+        spec.policy.require_model(spec.model.name)
         model, given = spec.privacy.trained_as(spec.model), aggregators_part(spec.options)
         if cause := spec.incompatibility(spec.model.learner):
             raise InputError(f"{cause}; choose another model, or leave that setting out")
-        given.pop(COLLUDERS_OPTION, None)
+        given = {key: value for key, value in given.items() if key not in _ABOUT_PRIVACY}
         try:
             name, method, aggregator, given = Aggregating.of(spec.aggregator, model, given, simulated)
             aggregator = aggregator.on_device(spec.device)
@@ -120,6 +125,8 @@ class Plan:
         usual = _usual_options(learner, contract, self.task) | planned_options(contract, rounds)
         usual |= learner.wishes(contract, rounds, self.seed, self.model.template, self.task.for_models)
         wishes = {key: value for key, value in usual.items() if key not in contract.pinned} | given
+        if (fewest := self.privacy.smallest_cell) and learner.family_for(contract) == "histograms":
+            wishes |= _without_thin_bins(self.aggregator_name, contract, fewest)
         return replace(self, wishes=wishes, contract=self.aggregator.contract(wishes), settings=settings, rounds=rounds)
 
     @property
@@ -154,7 +161,8 @@ class Plan:
         """Each aggregator in turn, with its number of exchanges."""
         turns = groupby(self.stages, lambda stage: stage.aggregator)
         rates = [(CODE_RATES, 1)] if self.task.rates else []
-        return rates + [(name, sum(stage.exchanges for stage in stages)) for name, stages in turns]
+        levels = [(RARE_LEVELS, 1)] if self.privacy.smallest_cell else []
+        return levels + rates + [(name, sum(stage.exchanges for stage in stages)) for name, stages in turns]
 
     @property
     def exchanges(self) -> int:
@@ -173,7 +181,7 @@ class Plan:
 
     @property
     def option_names(self) -> set[str]:
-        return {*self.contract.options, *self.options, *([COLLUDERS_OPTION] if self.spec.secure else [])}
+        return {*self.contract.options, *self.options, MIN_CELL, *([COLLUDERS_OPTION] if self.spec.secure else [])}
 
     def terms(self) -> dict[str, str]:
         """What the clinics must agree on in the handshake."""
@@ -229,19 +237,32 @@ class Plan:
         # A dense aggregator's options do not define the model, and a team's aggregator may have some that ours lacks.
         known = () if contract.dense else contract.options
         options = {key: value for key, value in options.items() if key in known or key.startswith(CLIENT)}
-        alone = self.spec.changed(aggregator=Named(name, aggregator), options=options, rounds=rounds, secure=False)
+        alone = self._unguarded.changed(
+            aggregator=Named(name, aggregator), options=options, rounds=rounds, secure=False
+        )
         return Plan.of(alone, self.task)
+
+    @property
+    def _unguarded(self) -> RunSpec:
+        """A baseline sends nothing to anyone, so no policy applies to it."""
+        return self.spec.changed(policy=NO_POLICY)
 
     def without_privacy(self) -> "Plan":
         """The same run in the clear, against which the cost of privacy is measured."""
         if self.spec.epsilon is None:
-            options = {key: value for key, value in self.spec.options.items() if key != COLLUDERS_OPTION}
-            return replace(self, spec=self.spec.changed(secure=False, options=options))
+            options = {key: value for key, value in self.spec.options.items() if key not in _ABOUT_PRIVACY}
+            plain = self._unguarded.changed(secure=False, options=options)
+            if not self.privacy.smallest_cell:
+                return replace(self, spec=plain)
+            return Plan.of(plain, self.task, evaluates=self.evaluates)
         # The options and the rounds of a private learner suit only noisy steps.
-        plain = self.spec.changed(aggregator=None, options={}, rounds=None, secure=False, epsilon=None, delta=None)
+        plain = self._unguarded.changed(
+            aggregator=None, options={}, rounds=None, secure=False, epsilon=None, delta=None
+        )
         return Plan.of(plain, self.task, evaluates=self.evaluates)
 
     def require_clinics(self, usable: int, enrolled: int) -> None:
+        self.spec.policy.require_clinics(usable)
         self.privacy.require_clinics(usable, self.sums_by_group)
         if quorum := self.aggregator.missed_quorum(self.aggregator.settings_for(self.wishes), enrolled, usable):
             raise InputError(
@@ -267,6 +288,15 @@ def _first_contract(
                 f"option {error.option}: {name} has none; for the clinics' own, write {CLIENT}{error.option}"
             ) from None
         raise
+
+
+def _without_thin_bins(name: str, contract: Contract, min_cell: int) -> dict[str, int]:
+    """A level that is common among all rows may be rare in a tree's node. So clinics hold back such bins too."""
+    if contract.options.get("min_bin_rows", 0) >= min_cell:
+        return {}
+    if "min_bin_rows" in contract.pinned or "min_bin_rows" not in contract.options:
+        raise InputError(f"option {MIN_CELL}: {name} does not let clinics hold back thin bins; use boosting_histogram")
+    return {"min_bin_rows": min_cell}
 
 
 def _rounds(asked: int | None, learner: type[Learner], contract: Contract, given: Mapping[str, Any]) -> int:

@@ -11,6 +11,7 @@ from aggregators.sums.rates import CELLS, FOLDS, MIN_PATIENTS, CodeRatesAggregat
 from clients.errors import InputError
 from clients.messages import Message, checked
 from clients.model.rates import Rates, cells_of, with_rates
+from clients.privacy.cells import without_thin_codes
 from clients.stage import SET_UP, Channel, Site
 from clients.tasks.cohort import Cohort, lots
 from clients.tasks.task import Task
@@ -37,10 +38,13 @@ def folds_of(patients: Array) -> Array:
     return (lots(patients ^ 0x2545F4914F6CDD1D) * FOLDS).astype(np.intp)
 
 
-def counts_payload(rows: Cohort) -> Message:
-    cells = cells_of(rows)
+def counts_payload(rows: Cohort, min_cell: int = 0) -> Message:
+    cells, folds = cells_of(rows), folds_of(rows.patients)
+    if min_cell:
+        codes, folds = without_thin_codes(cells % CELLS, folds, rows.patients, min_cell)
+        cells += codes - cells % CELLS
     shape = (FOLDS, cells.shape[1], CELLS)
-    in_folds = folds_of(rows.patients)[:, None] * shape[1] * CELLS + cells
+    in_folds = folds[:, None] * shape[1] * CELLS + cells
     patients = np.unique(rows.patients, return_inverse=True)[1]
     once_a_patient = np.unique(patients[:, None] * shape[1] * CELLS + cells) % (shape[1] * CELLS)
 
@@ -59,7 +63,7 @@ def counts_payload(rows: Cohort) -> Message:
 def learn_rates(site: Site, channel: Channel) -> tuple[Site, list[str]]:
     """The site with its `rates`, and with its training and validation rows as a learner sees them; and any notes."""
     rows = site.train
-    reply = channel.exchange(SET_UP, CODE_RATES, lambda send: send(counts_payload(rows)))
+    reply = channel.exchange(SET_UP, CODE_RATES, lambda send: send(counts_payload(rows, site.min_cell)))
     learned = checked(_Reply, reply)
     learned.require_fit(rows.task)
     if learned.out_of_fold.size != FOLDS * len(learned.cells):

@@ -17,6 +17,8 @@ class Record:
     void_exchanges: int = 0
     #: By its number in the run, what each exchange that counted was for.
     purposes: dict[int, str] = field(default_factory=dict)
+    #: Under `epsilon`, by its number in the run: what each noisy payload was for, and its share of the budget.
+    charges: dict[int, tuple[str, float]] = field(default_factory=dict)
     #: With early stopping: the round whose model was kept, and each round's mean loss on the validation rows.
     best_round: int | None = None
     validation: dict[int, float] = field(default_factory=dict)

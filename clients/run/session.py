@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ from aggregators.registry import as_aggregator
 from clients.errors import InputError, RunError
 from clients.messages import Message, Mod, Reply, through
 from clients.privacy.masking import Masking
+from clients.privacy.policy import Policy, PolicyError
 from clients.privacy.settings import Privacy
 from clients.run.averaging import Averaging
 from clients.run.exchange import Exchange
@@ -41,6 +44,8 @@ class Session:
             it, so plan two spare exchanges.
         colluders: With `secure`, how many clinics may pool their secrets, the coordinator among them.
         aggregators: With `secure`, the team's own aggregators as `register_all` got them. They say what is summed.
+        policy: A policy file, or a dict of its keys. The session keeps to its `secure` and `min_clinics`. It refuses
+            the keys about patients, models and epsilon, which it cannot check. `upload_rows` is up to your app.
 
     >>> from us130_app import run_local
     >>> def total(session: Session, ages):
@@ -58,9 +63,10 @@ class Session:
         exchanges: int | None = None,
         mods: Iterable[Mod] = (),
         *,
-        secure: bool = False,
+        secure: bool | None = None,
         colluders: int = 1,
         aggregators: Mapping[str, Any] | None = None,
+        policy: str | Path | Mapping[str, Any] | None = None,
     ) -> None:
         if getattr(app, "communicator", None) is None:
             raise InputError("Session takes a BaseFederatedApp in a federated run; write Session(self) in run_train")
@@ -68,7 +74,8 @@ class Session:
         if not (exchanges := exchanges or next(filter(None, counts), None)):
             raise InputError("the app's config has no federated_rounds; add it, or give the Session its exchanges")
         self._exchange, self._mods = Exchange.of(app, int(exchanges)), list(mods)
-        self._privacy = Privacy(secure, colluders)
+        self._policy = self._exchange.policy = Policy.of(policy)
+        self._privacy = Privacy(self._policy.secure if secure is None else secure, colluders)
         try:
             self._aggregators = {name: as_aggregator(own) for name, own in (aggregators or {}).items()}
         except AggregationError as error:
@@ -97,6 +104,7 @@ class Session:
         privacy = self._privacy
         masking = Masking(self.client_id, privacy.colluders, self._aggregators) if privacy.secure else None
         try:
+            self._keep_to_the_policy()
             reply = self._exchange.greet({"plan": _TERMS}, masking)
             if not reply.accepted:
                 raise InputError(f"this clinic's settings differ from the majority's. {reply.rejection}")
@@ -105,6 +113,18 @@ class Session:
             raise
         self.clients = reply["clients"]
         return self
+
+    def _keep_to_the_policy(self) -> None:
+        try:
+            self._policy.require_session()
+            self._policy.require_run(self._privacy.secure, epsilon=None, delta=None)
+            self._policy.require_clinics(self._exchange.counted)
+        except PolicyError as error:
+            with suppress(RunError):  # it must still greet the others, or they would wait for it
+                self._exchange.greet({"abstain": str(error)})
+            raise
+        if not self._policy.upload_rows:
+            logger.warning("the policy has upload_rows = false, and a Session cannot see what your app uploads")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is None:

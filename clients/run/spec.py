@@ -10,7 +10,8 @@ from aggregators.errors import printable
 from aggregators.payloads.masked import COLLUDERS
 from clients.errors import InputError
 from clients.learners.base import Learner
-from clients.privacy.settings import COLLUDERS_OPTION, Privacy
+from clients.privacy.policy import NO_POLICY, Policy
+from clients.privacy.settings import COLLUDERS_OPTION, MIN_CELL, Privacy
 from clients.run.settings import SETTINGS, RunSettings
 
 #: The handshake has these in another form: as the number of exchanges, and as the term `COLLUDERS`.
@@ -34,8 +35,16 @@ class RunSpec(BaseModel, RunSettings):
     aggregator: Any = None
     #: The aggregator's, and with `client.` in front, the learner's.
     options: dict[str, Any] = {}
+    #: The clinic's floor. A setting that is left out takes its value, and one that is below it is refused.
+    policy: Policy = NO_POLICY
 
     def __init__(self, **given: Any) -> None:
+        stated, policy = set(given), Policy.of(given.get("policy"))
+        given = policy.defaults() | given | {"policy": policy}
+        if given.get("epsilon") is None and "delta" not in stated:  # a delta without an epsilon would be refused
+            given.pop("delta", None)
+        if policy.min_cell and isinstance(options := given.get("options") or {}, Mapping):
+            given["options"] = {MIN_CELL: policy.min_cell, **options}
         # pydantic would read secure=0 as false, and epsilon=True as 1. Privacy is never guessed, so it goes first.
         Privacy(given.get("secure", False), epsilon=given.get("epsilon"), delta=given.get("delta"))
         try:
@@ -51,13 +60,17 @@ class RunSpec(BaseModel, RunSettings):
             raise InputError(
                 "patience: the validation loss would leave without noise, which epsilon forbids; leave it out"
             )
+        policy.require_run(self.secure, self.epsilon, self.delta)
+        if policy.min_cell:
+            policy.require_min_cell(self.privacy.min_cell)
 
     def changed(self, **changes: Any) -> Self:
         return type(self)(**dict(self) | changes)
 
     @property
     def privacy(self) -> Privacy:
-        return Privacy(self.secure, self.options.get(COLLUDERS_OPTION, 1), self.epsilon, self.delta)
+        colluders, min_cell = self.options.get(COLLUDERS_OPTION, 1), self.options.get(MIN_CELL, 0)
+        return Privacy(self.secure, colluders, self.epsilon, self.delta, min_cell)
 
     def incompatibility(self, learner: type[Learner]) -> str | None:
         """Why this model cannot be trained under these settings, if so."""
@@ -82,8 +95,9 @@ class RunSpec(BaseModel, RunSettings):
     def from_terms(cls, terms: Mapping[str, str]) -> Self:
         """What the clinics agreed on in a handshake, with the model and the aggregator by name."""
         options = json.loads(terms["options"])
-        if COLLUDERS in terms:
-            options[COLLUDERS_OPTION] = int(terms[COLLUDERS])
+        for term, option in ((COLLUDERS, COLLUDERS_OPTION), (MIN_CELL, MIN_CELL)):
+            if term in terms:
+                options[option] = int(terms[term])
         settings = {name: json.loads(terms[name]) for name in SETTINGS if name in terms} | {
             "secure": COLLUDERS in terms
         }

@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 from aggregators.payloads.packing import unpacked_tensors
-from clients.evaluation import metrics_payload, score_histograms
+from clients.evaluation import MIN_GROUP_ROWS, metrics_payload, score_histograms
 from clients.learners.base import Learner
 from clients.messages import Message, Mod, Reply, Send, checked, through
 from clients.methods.catalogue import ClientHalf
 from clients.model.model import Calibration, Model
 from clients.model.personal import personal_model
+from clients.privacy.cells import ample_groups, pooled_risks, pooled_scores
 from clients.run.stopping import Validation
 from clients.stage import (
     CALIBRATION,
@@ -97,7 +98,8 @@ class Train(_WithTheAggregator):
                 _deliver(learner, reply)
                 if validation:
                     validation.after_round(number, reply)
-                site.on_round(EndedRound(number, learner, time.perf_counter() - started, waits[-1], reply, site.rates))
+                seconds = time.perf_counter() - started
+                site.on_round(EndedRound(number, learner, seconds, waits[-1], reply, site.rates, site.merges))
                 if reply.get("done") is True:
                     break
         return validation.results(done) if validation else done
@@ -113,7 +115,8 @@ class Calibrate:
         predictor, own = (earlier.predictor, earlier.personal) if earlier else (None, learner.personal_predictor())
 
         def turn(send: Send) -> Reply:
-            scores = score_histograms(predictor.scores(rows) if predictor else learner.training_scores(), rows.labels)
+            exact = predictor.scores(rows) if predictor else learner.training_scores()
+            scores = score_histograms(pooled_scores(exact, rows, site.min_cell, learner.job.total_rows), rows.labels)
             return through(site.mods.calibration, send)(
                 scores | {"n_samples": len(rows), "options": learner.calibration}
             )
@@ -122,7 +125,7 @@ class Calibrate:
         task = site.held_out.task  # the training rows' task has numbers in place of any rates
         name, leaks = learner.job.model_name, tuple(dict.fromkeys([*rows.leaks, *task.known_leaks]))
         kept = predictor or learner.predictor()
-        model = Model(name, kept, calibration, done.centres, channel.synthetic, task, leaks, site.rates)
+        model = Model(name, kept, calibration, done.centres, channel.synthetic, task, leaks, site.rates, site.merges)
         if len(rows) and own:
             done = replace(done, personal=personal_model(model, own, rows, learner.calibration["max_slope"]))
         return replace(done, model=model)
@@ -139,6 +142,16 @@ class Evaluate:
         def turn(send: Send) -> Reply:
             assert done.model is not None
             probabilities, threshold = done.model.probabilities(site.held_out), done.model.calibration.threshold
-            return send(metrics_payload(probabilities, site.held_out, threshold, every_group=self.secure))
+            if not (fewest := site.min_cell):
+                return send(metrics_payload(probabilities, site.held_out, threshold, every_group=self.secure))
+            rows, total = site.held_out, done.learner.job.total_rows
+            pooled, flagged = pooled_risks(probabilities, rows, threshold, fewest, total)
+            groups = ample_groups(rows, flagged, fewest, MIN_GROUP_ROWS)
+            return send(metrics_payload(pooled, rows, threshold, every_group=True, flagged=flagged, groups=groups))
 
+        if site.min_cell:
+            done = done.noting(
+                "under min_cell the figures across all clinics come from wide bins. So their AUROC is too low, the "
+                "more so the fewer events each clinic holds out, and a group counts only where it is large enough"
+            )
         return replace(done, evaluation=checked(Evaluation, channel.exchange(EVALUATION, self.aggregator, turn)))

@@ -1,6 +1,6 @@
 """Encoded rows, and the two views of them that models use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,7 +49,11 @@ class Cohort:
         return len(self.values)
 
     def __repr__(self) -> str:
-        return f"Cohort({len(self):,} {self.task.words.row}s of {len(np.unique(self.patients)):,} patients)"
+        return f"Cohort({len(self):,} {self.task.words.row}s of {self.patient_count:,} patients)"
+
+    @property
+    def patient_count(self) -> int:
+        return len(np.unique(self.patients))
 
     @classmethod
     def joined(cls, cohorts: "list[Cohort]") -> "Cohort":
@@ -113,11 +117,11 @@ class Cohort:
         columns = zip(self.task.features, self.values.T, strict=True)
         return np.stack([feature.binned(values).astype(np.uint8) for feature, values in columns])
 
-    def groups(self, occurring: bool = True) -> dict[str, Array]:
-        """The rows of each of the task's groups; by default, of those that occur."""
+    def groups(self, occurring: bool = True, columns: Sequence[str] | None = None) -> dict[str, Array]:
+        """The rows of each of the task's groups; by default, of those that occur, and for all its `columns`."""
         found = {
             f"{feature.title}: {name}": rows
-            for feature, values in map(self._find, self.task.groups)
+            for feature, values in map(self._find, columns or self.task.groups)
             for name, rows in feature.groups(values).items()
         }
         return {name: rows for name, rows in found.items() if rows.any() or not occurring}

@@ -186,25 +186,33 @@ def task_content(task: Task) -> dict[str, Any]:
     return content
 
 
+def read_toml(path: Path, kind: str) -> dict[str, Any]:
+    """A TOML file as people save it. `kind` says what it should be. Errors leave its name to the caller."""
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"is over {MAX_BYTES >> 20} MB, which is the limit; give the {kind}, not the table")
+    matches = charset_normalizer.from_bytes(raw := path.read_bytes(), threshold=1, cp_isolation=_ENCODINGS)
+    # Letters beyond ASCII are almost never valid UTF-8 by chance, yet a garbled reading may rank higher.
+    text = next((one for one in matches if one.encoding == "utf_8" and "\0" not in str(one)), matches.best())
+    if text is None and raw:
+        raise InputError(f"is not text; save the {kind} as plain text")
+    # Text that was pasted from a document or a chat has no-break spaces, which TOML refuses.
+    lines = str(text or "").removeprefix("\ufeff").replace("\u00a0", " ").splitlines()
+    try:
+        # It may also still have its code fence. Those lines are emptied, so that errors give the right line.
+        return tomllib.loads("\n".join("" if line.startswith("```") else line for line in lines))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"is not valid TOML: {printable(error)}; "
+            'put text in straight double quotes ("..."), and write decimals with a point'
+        ) from None
+
+
 def read_task(path: Path) -> Task:
     """From a task file."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"is over {MAX_BYTES >> 20} MB, which is the limit; give the task file, not the table")
-        matches = charset_normalizer.from_bytes(path.read_bytes(), threshold=1, cp_isolation=_ENCODINGS)
-        # Letters beyond ASCII are almost never valid UTF-8 by chance, yet a garbled reading may rank higher.
-        text = next((one for one in matches if one.encoding == "utf_8" and "\0" not in str(one)), matches.best())
-        # Text that was pasted from a document or a chat has no-break spaces, which TOML refuses.
-        lines = str(text or "").removeprefix("\ufeff").replace("\u00a0", " ").splitlines()
-        # It may also still have its code fence. Those lines are emptied, so that errors give the right line.
-        return task_from(tomllib.loads("\n".join("" if line.startswith("```") else line for line in lines)))
+        return task_from(read_toml(path, "task file"))
     except OSError as error:
         cause = f"{error.strerror}; give a file that `us130 new-task` wrote, or module:TASK"
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        cause = (
-            f"is not valid TOML: {printable(error)}; "
-            'put text in straight double quotes ("..."), and write decimals with a point'
-        )
     except InputError as error:
         cause = str(error)
     raise InputError(f"{printable(path)}: {cause}")

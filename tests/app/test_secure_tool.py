@@ -27,7 +27,7 @@ from pyfedappwrap.engine.tests.federated.controller import FLNetInMemoryControll
 
 pytestmark = pytest.mark.timeout(200)
 SETTINGS = {"federated_rounds": 8, "aggregator_options": "client.steps=10", "secure": "true"}
-KNOWN_FILES = ("predictions.csv", "coefficients.csv", "explanation.html", "model.json", "adapted.json")
+KNOWN_FILES = ("predictions.csv", "coefficients.csv", "explanation.html", "model.json", "adapted.json", "record.csv")
 UPLOADS = (*KNOWN_FILES[:4], "report", "aggregator_aggregatorId", "aggregator_result", "clientId", "result")
 
 

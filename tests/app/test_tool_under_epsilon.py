@@ -28,9 +28,9 @@ def run(folder, files, monkeypatch, **settings):
 
 
 def uploaded(folder, clinic):
-    """The SDK writes the coordinator's last reply beside its outputs."""
+    """The SDK writes the coordinator's last reply beside its outputs. The record has each clinic's own hashes."""
     files = (file for file in (folder / clinic / "output").rglob("*") if file.is_file())
-    return {file.name: file.read_text() for file in files if file.name != "aggregated.csv"}
+    return {file.name: file.read_text() for file in files if file.name not in ("aggregated.csv", "record.csv")}
 
 
 @pytest.mark.parametrize(("model", "secure"), [("logistic", True), ("mlp", False)])

@@ -9,10 +9,13 @@ import tomli_w
 from scipy.optimize import LinearConstraint, milp
 
 from clients import Category, Number, Task
+from clients.privacy.settings import Privacy
 from clients.tasks.task_file import task_content
 from us130_app import load, partition
 from us130_app.evidence.suppression import hidden_cells
+from us130_app.simulation import describing
 from us130_app.simulation.describing import cohort_table
+from us130_app.simulation.private_cohort import clipped, private_table
 
 LEVELS = ["=a", "<b>", "rare", "never"]
 FEATURES = [Number("age", centre=60, unit=10), Number("cells"), Number("stays", log=True), Category("kind", LEVELS)]
@@ -58,6 +61,11 @@ def test_it_equals_pandas_on_the_pooled_rows(describe, rows, secure):
             decimals = 2 - int(np.floor(np.log10(train[column].std())))
             expected = [part[column].count(), *part[column].agg(["mean", "std"]).round(decimals)]
             assert own.loc[(column, "recorded"), ["count", "mean", "sd"]].tolist() == pytest.approx(expected, rel=1e-9)
+            quartiles = own.loc[(column, "recorded"), ["q1", "median", "q3"]].tolist()
+            # The cells lie 250,000 of their units from their centre, where the bins are wide.
+            assert quartiles == pytest.approx(
+                part[column].quantile([0.25, 0.5, 0.75]).tolist(), rel=0.02 * (column == "cells")
+            )
         assert own["count"]["age", "not recorded"] == part["age"].isna().sum()
         assert own["share"]["ill", "yes"] == pytest.approx(part["ill"].mean())
         shown, expected = own["count"]["kind"].dropna(), part["kind"].replace("=a", "'=a").value_counts()
@@ -72,7 +80,11 @@ def test_it_equals_pandas_on_the_pooled_rows(describe, rows, secure):
 
 @pytest.mark.parametrize(
     ("command", "flags"),
-    [("run --no-baselines", ""), ("run --no-baselines", "--secure"), ("compare --models logistic", "")],
+    [
+        ("run --no-baselines", ""),
+        ("run --no-baselines", "--secure --option min_cell=40"),
+        ("compare --models logistic", ""),
+    ],
 )
 def test_a_report_holds_the_same_table(describe, us130, command, flags, no_plots):
     describe(*flags.split())
@@ -165,6 +177,62 @@ def test_means_do_not_give_back_the_few_rows_that_differ_from_all_others(rows, o
             assert [value is not None for value in stays[figure]] == (shown[:1] if secure else shown)
 
 
+def test_min_cell_merges_levels_and_joins_thin_bins_before_they_are_summed(describe, rows, monkeypatch):
+    totals, tabulate = [], describing.tabulate
+    monkeypatch.setattr(describing, "tabulate", lambda *given: totals.append(given[1]) or tabulate(*given))
+    assert "kind: rare into =a" in describe("--secure", "--option", "min_cell=40")[1]
+    train, table = rows[rows["part"] == "train"], pd.read_csv("out/cohort.csv").set_index(["feature", "level"])
+    assert table["count"]["kind"].to_dict() == {
+        "'=a + rare": sum(train["kind"] != "<b>"),
+        "<b>": sum(train["kind"] == "<b>"),
+    }
+    assert table["median"]["age", "recorded"] == pytest.approx(train["age"].median(), abs=2)
+    assert [
+        three is None
+        for three in cohort_table(partition(load(rows, task=TASK)), min_cell=40)["variables"][1]["quartiles"]
+    ] == [False, False, False, True]
+    assert min(sums[sums > 0].min() for name, sums in totals[0].items() if name.startswith(("hist", "counts"))) >= 40
+
+
+def test_one_patient_moves_the_private_histogram_by_exactly_its_bound(rows):
+    cohort = load(pd.concat([rows, rows.iloc[:60].assign(patient=-1)]), task=TASK).cohort
+    whole, without = (clipped(part) for part in (cohort, cohort.take(slice(len(rows)))))
+    assert np.linalg.norm(whole.total - without.total) == pytest.approx(whole.bound)
+
+
+@pytest.mark.parametrize(("secure", "sources"), [(False, 3), (True, 3 / 2)])
+def test_the_private_table_has_the_noise_that_epsilon_asks_for(rows, secure, sources):
+    clinics, privacy = partition(load(rows, task=TASK)), Privacy(secure, epsilon=3)
+    first = rows[rows["part"] == "train"].groupby("patient").head(1)
+    truth = [
+        *np.bincount(first["ill"]),
+        sum(first["kind"] == "=a"),
+        sum(first["kind"] == "<b>"),
+        first["age"].isna().sum(),
+    ]
+    errors = []
+    for _ in range(12):
+        ill, age, _, _, kind = private_table(clinics, privacy)["variables"]
+        errors += list(
+            np.subtract([line["counts"][0] for line in (*ill["levels"], *kind["levels"][:2], age["levels"][1])], truth)
+        )
+    # Five histograms, and rho 0.18507. Sixty draws miss these bounds less than once in 100,000 runs.
+    assert 0.6 < np.sqrt(np.mean(np.square(errors)) / (5 * sources / (2 * 0.18507))) < 1.45
+
+
+def test_under_epsilon_the_files_hold_quartiles_and_no_exact_count(describe, rows):
+    code, said, _ = describe("--secure", "--epsilon", 8)
+    assert (code, "epsilon 8 and delta 1e-06 for each patient" in said) == (0, True)
+    content, train = json.loads(Path("out/cohort.json").read_text()), rows[rows["part"] == "train"]
+    assert not [name for name, value in content["data"].items() if type(value) is int and name != "clinics"]
+    assert f"{len(train):,}" not in Path("out/cohort.html").read_text(encoding="utf-8").partition("</style>")[2]
+    _, age, cells, _, kind = content["variables"]
+    expected = train.groupby("patient").head(1)["age"].quantile([0.25, 0.5, 0.75]).tolist()
+    assert age["quartiles"] == [pytest.approx(expected, abs=6)]
+    assert (cells["quartiles"], len(kind["levels"])) == ([None], 6)
+    assert pd.read_csv("out/cohort.csv")["mean"].isna().all()
+
+
 def test_a_site_named_overall_is_told_from_the_overall_column(describe, rows):
     assert describe(table=rows.replace({"site": {"south": "overall", "west": "overall (clinic)"}}))[0] == 0
     table, train = pd.read_csv("out/cohort.csv"), rows[rows["part"] == "train"]
@@ -180,8 +248,8 @@ def test_a_site_named_overall_is_told_from_the_overall_column(describe, rows):
 
 def test_what_cannot_be_done_is_refused_with_the_reason(describe, rows):
     assert "3 clinics" in describe("--secure", "--clinics", 2)[2]
-    code, _, errors = describe("--epsilon", 1)
-    assert (code, "adds no noise" in errors, Path("out").exists()) == (2, True, False)
+    code, _, errors = describe("--option", "min_cel=10")
+    assert (code, "only the option min_cell" in errors, Path("out").exists()) == (2, True, False)
     Path("out").mkdir()
     Path("out/cohort.csv").write_text("my own cohort")
     assert "is not from this command" in describe()[2]

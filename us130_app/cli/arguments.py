@@ -60,6 +60,14 @@ LeaveOneOut = Annotated[
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Replaces an earlier run there. [default: a new folder in runs/]")
 ]
+PolicyFile = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="A clinic's floor of privacy. Settings left out take its values.")
+]
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    """Only the flags that were used, since a policy fills in the others."""
+    return {name: value for name, value in flags.items() if value is not None and value is not False}
 
 
 def _module(name: str) -> Any:
@@ -84,8 +92,9 @@ _with_settings = partial(listing_settings, annotation=_flag)
 @_with_settings
 def run(
     model: Annotated[
-        str, Option(help="logistic, svm, mlp, logistic-exact, forest or boosting; or your own, as module:attribute.")
-    ] = "logistic",
+        str | None,
+        Option(help="logistic (the default), svm, mlp, logistic-exact, forest or boosting; or your module:attribute."),
+    ] = None,
     aggregator: Annotated[
         str | None,
         Option(metavar="NAME", help="A name from `us130 list`, or module:attribute. [default: the model's own]"),
@@ -102,10 +111,13 @@ def run(
     baselines: Annotated[bool, Option(help="Also train the pooled model and each clinic's own.")] = True,
     leave_one_out: LeaveOneOut = False,
     folds: Folds = None,
+    policy: PolicyFile = None,
     out: Out = None,
     **settings: Any,
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
+    settings = _given(**settings, policy=policy)
+    model = model or _module("code").default_model(policy)
     scenario = _scenario(data, test_data, clinics, partition, task, folds=folds)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
     _module("running").run(
@@ -247,16 +259,15 @@ def describe(
     partition: Partition = None,
     seed: Seed = 0,
     secure: Annotated[bool, Option("--secure", help=SETTINGS["secure"].about.help)] = False,
-    epsilon: Annotated[float | None, Option(hidden=True)] = None,
-    delta: Annotated[float | None, Option(hidden=True)] = None,
+    epsilon: Annotated[
+        float | None, Option(help="Differential privacy for each patient. Smaller is more private.")
+    ] = None,
+    delta: Annotated[float | None, Option(help=SETTINGS["delta"].about.help)] = None,
+    option: Annotated[list[str] | None, Option(metavar="min_cell=N", help="Merge levels of under N patients.")] = None,
 ) -> None:
     """Write the cohort table, clinic by clinic."""
-    if epsilon is not None or delta is not None:
-        raise typer.BadParameter(
-            "describe adds no noise, and nothing bounds one patient's part in its sums, so it cannot promise an "
-            "epsilon; leave that out. Small counts are hidden, and --secure hides each clinic's sums."
-        )
-    _module("describing").describe(_scenario(data, test_data, clinics, partition, task), seed, secure, out)
+    scenario = _scenario(data, test_data, clinics, partition, task)
+    _module("describing").describe(scenario, out, option or [], seed=seed, secure=secure, epsilon=epsilon, delta=delta)
 
 
 @app.command("new-task")
@@ -318,9 +329,16 @@ def new_tool(
         bool,
         Option("--cuda", help="Put torch's CUDA build into the image: gigabytes larger. The platform gives no GPU."),
     ] = False,
+    secure: Annotated[bool, Option("--secure", help="Write a policy.toml that allows only secure runs.")] = False,
+    epsilon: Annotated[
+        float | None, Option(help="Write one that allows no run with a larger epsilon, or none.")
+    ] = None,
+    delta: Annotated[float | None, Option(help=SETTINGS["delta"].about.help)] = None,
+    policy: Annotated[Path | None, Option(metavar="FILE.toml", help="Give the tool this policy.")] = None,
 ) -> None:
     """Write an FL-Net tool that the platform can build as it is, with copies of your own files."""
-    _module("commands").new_tool(folder, cuda, task, models or [], aggregators or [], option or [])
+    privacy = _given(secure=secure, epsilon=epsilon, delta=delta, policy=policy)
+    _module("commands").new_tool(folder, cuda, task, models or [], aggregators or [], option or [], **privacy)
 
 
 def _describe(error: OSError) -> str:
@@ -344,8 +362,8 @@ def main() -> None:
             message, code = hidden, 2
         elif hasattr(error, "format_message"):
             message, code = f"{error.format_message()} See --help.", 2
-        elif kind in ("InputError", "RunError"):
-            message, code = str(error), 2 if kind == "InputError" else 1
+        elif kind in ("InputError", "PolicyError", "RunError"):
+            message, code = str(error), 1 if kind == "RunError" else 2
         elif isinstance(error, OSError):
             message, code = _describe(error), 2
         elif kind in ("ValidationError", "SettingsError") and "aggregators" not in sys.modules:

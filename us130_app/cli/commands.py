@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import aggregators
 from aggregators.errors import printable
@@ -127,13 +128,19 @@ def show(name: str | None) -> None:
 
 
 def new_tool(
-    folder: Path, cuda: bool, task: str | None, models: list[str], chosen: list[str], options: list[str]
+    folder: Path, cuda: bool, task: str | None, models: list[str], chosen: list[str], options: list[str], **privacy: Any
 ) -> None:
     from us130_app.cli.shipping import wiring_for
     from us130_app.tool.scaffold import write_tool
 
-    wiring = wiring_for(task, listed(models), listed(chosen), options)
+    wiring = wiring_for(task, listed(models), listed(chosen), options, privacy)
     write_tool(folder, cuda=cuda, wiring=wiring)
     if copied := [file.as_posix() for file in wiring.sources.files]:
         say(f"Copied {', '.join(copied)}. If your code reads other files, copy those yourself, but no real rows.")
+    if wiring.policy:
+        say(
+            "No run can have less privacy than its policy.toml. Have each clinic read that before it approves the tool."
+        )
+        if wiring.policy.upload_rows:
+            say("A prediction still uploads each row's id and risk. To forbid that, set upload_rows = false there.")
     say(f"Wrote an FL-Net tool to {folder}. Try it there with: TEST_MODE=true python -m main")

@@ -1,6 +1,7 @@
 """From the arguments of `new-tool` to what the tool is made of. What would fail in the tool is refused here."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from aggregators.registry import is_factory
 from clients.errors import InputError
 from clients.learners.catalogue import LEARNERS
 from clients.learners.choice import choose, is_module, own_name
+from clients.privacy.policy import Policy
+from clients.privacy.settings import Privacy
 from clients.run.options import parse_options
 from clients.run.spec import RunSpec
 from us130_app.cli.code import (
@@ -68,7 +71,19 @@ def _wire_aggregators(wiring: Wiring, targets: list[str]) -> dict[str, Any]:
     return own
 
 
-def wiring_for(task: str | None, models: list[str], chosen: list[str], options: list[str]) -> Wiring:
+def _with_its_privacy(policy: Policy, privacy: Privacy) -> Policy:
+    """The policy, raised to all that the tool's default run has."""
+    clinics = privacy.colluders + 2 if privacy.secure else 0
+    asked = {"secure": privacy.secure, "max_epsilon": privacy.epsilon, "max_delta": privacy.delta}
+    return Policy.of(
+        dict(policy) | asked | {"min_clinics": max(policy.min_clinics, clinics), "min_cell": privacy.min_cell}
+    )
+
+
+def wiring_for(
+    task: str | None, models: list[str], chosen: list[str], options: list[str], privacy: Mapping[str, Any]
+) -> Wiring:
+    """`privacy` has those of `secure`, `epsilon`, `delta` and `policy` that were given. Any of them makes a policy."""
     wiring = Wiring()
     if task:
         _wire_task(wiring, task)
@@ -76,8 +91,13 @@ def wiring_for(task: str | None, models: list[str], chosen: list[str], options: 
     team = Team(_wire_aggregators(wiring, chosen), own_models, wiring.task)
     if joined := [option for option in options if "," in option or ";" in option]:
         raise InputError(f"option {printable(joined[0], 60)}: a tool splits options at commas; give each its --option")
-    if models or chosen or options:
-        model, aggregator = wiring.defaults.get("model", "logistic"), wiring.defaults.get("aggregator")
-        plan = team.plan(RunSpec(model=model, aggregator=aggregator, options=parse_options(options)))
-        wiring.defaults |= {"aggregator_options": ", ".join(options), "federated_rounds": plan.exchanges}
+    if models or chosen or options or privacy:
+        spec = RunSpec(**wiring.defaults, options=parse_options(options), **privacy)
+        plan = team.plan(spec)
+        wiring.defaults |= {"model": spec.model, "aggregator_options": ", ".join(options)}
+        wiring.defaults["federated_rounds"] = plan.exchanges
+        if privacy:
+            wiring.policy = _with_its_privacy(spec.policy, plan.privacy)
+            wiring.defaults |= wiring.policy.defaults(model=spec.model)
+            wiring.defaults |= {"delta": plan.privacy.delta} if plan.privacy.delta else {}
     return wiring

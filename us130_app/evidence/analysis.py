@@ -100,7 +100,7 @@ def drivers(model: Model, rows: Cohort) -> Drivers:
         "task": model.task.describe(),
         "leak": leak_warning(leaks) if leaks else None,
     }
-    if estimated := model.predictor.odds_ratios_and_caveat(model.task):
+    if estimated := model.odds_ratios_and_caveat():
         found["odds_ratios"], found["odds_ratio_caveat"] = records(estimated[0]), estimated[1]
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 from aggregators.kernels.devices import Array
 from clients.evaluation import MIN_GROUP_ROWS
 
-#: Counts from 1 to one less than this are small.
+#: Counts from 1 to one less than this are small, unless `min_cell` is larger.
 SMALL = MIN_GROUP_ROWS
 
 
@@ -32,7 +32,7 @@ def _rectangle(room: Array, cost: Array, level: int, column: int, change: int) -
     return far_level, far_column
 
 
-def hidden_cells(counts: Array) -> Array:
+def hidden_cells(counts: Array, small: int = SMALL) -> Array:
     """`counts` has one row a level. Its first column is the overall count, and the others are the clinics.
 
     Zeros are shown, except at a clinic that is small itself, where they would tell what its few rows are.
@@ -40,7 +40,7 @@ def hidden_cells(counts: Array) -> Array:
     >>> hidden_cells(np.array([[53, 3, 50], [70, 40, 30], [900, 400, 500]])).astype(int).tolist()
     [[0, 1, 1], [0, 1, 1], [0, 0, 0]]
     """
-    is_small, is_tiny_clinic = (counts > 0) & (counts < SMALL), counts.sum(axis=0) < SMALL
+    is_small, is_tiny_clinic = (counts > 0) & (counts < small), counts.sum(axis=0) < small
     hidden: Array = is_small | is_tiny_clinic
     room = np.where(is_tiny_clinic, counts, counts - 1)
     # As few further cells as possible, and of those the smallest. Readers need the overall counts most.
@@ -48,7 +48,7 @@ def hidden_cells(counts: Array) -> Array:
     cost = np.where(hidden, 0, price)
     for level, column in np.argwhere(is_small).tolist():
         # At best the count could as well be one that is not small. A table of few rows may allow only a step of 1.
-        changes = (SMALL - int(counts[level, column]), 1, -1)
+        changes = (small - int(counts[level, column]), 1, -1)
         corner = next(filter(None, (_rectangle(room, cost, level, column, change) for change in changes)), None)
         if corner is None:
             return np.ones_like(hidden)
@@ -57,7 +57,7 @@ def hidden_cells(counts: Array) -> Array:
     return hidden
 
 
-def hidden_means(recorded: Array, unusual: Array) -> Array:
+def hidden_means(recorded: Array, unusual: Array, small: int = SMALL) -> Array:
     """Which means to hide, with their standard deviations: first the overall one, and then the clinics'.
 
     `recorded` counts the values behind each mean. `unusual` counts those that differ from their own clinic's commonest
@@ -66,14 +66,14 @@ def hidden_means(recorded: Array, unusual: Array) -> Array:
     >>> hidden_means(np.array([93, 3, 50, 40]), np.array([52, 2, 30, 20])).tolist()
     [False, True, False, True]
     """
-    hidden: Array = (recorded < SMALL) | ((unusual > 0) & (unusual < SMALL))
+    hidden: Array = (recorded < small) | ((unusual > 0) & (unusual < small))
 
     def rest_is_exposed() -> bool:
         """The overall figures less the shown ones describe all other rows together, as if those were one clinic."""
         values, unusual_values = (counts[0] - counts[1:][~hidden[1:]].sum() for counts in (recorded, unusual))
-        return bool(values > 0 and unusual_values < SMALL)
+        return bool(values > 0 and unusual_values < small)
 
     for clinic in 1 + recorded[1:].argsort(kind="stable"):
-        hidden[clinic] |= unusual[clinic] >= SMALL and rest_is_exposed()
+        hidden[clinic] |= unusual[clinic] >= small and rest_is_exposed()
     hidden[0] |= rest_is_exposed()
     return hidden

@@ -8,8 +8,10 @@ import pandas as pd
 from scipy.special import ndtri
 
 from aggregators.kernels.devices import Array
+from clients.model.merges import Merges
 from clients.tasks.features import MISSING, Category, Number
 from clients.tasks.task import Task
+from us130_app.evidence.quartiles import grid, quartiles
 from us130_app.evidence.suppression import SMALL, hidden_cells, hidden_means
 
 OVERALL, RECORDED = "overall", "recorded"
@@ -19,20 +21,19 @@ _NAMED = 5
 Json = dict[str, Any]
 
 
-def _levels(names: list[str], counts: Array) -> list[Json]:
+def _levels(names: list[str], counts: Array, small: int) -> list[Json]:
     """One line for each level that may occur. `counts` has the overall column first; None stands for hidden."""
     # The overall column on its own is the table of a single clinic.
-    hidden = hidden_cells(counts) if counts.shape[1] > 1 else hidden_cells(counts[:, [0, 0]])[:, :1]
+    hidden = hidden_cells(counts, small) if counts.shape[1] > 1 else hidden_cells(counts[:, [0, 0]], small)[:, :1]
     shown = np.where(hidden, np.array(None), counts.astype(object)).tolist()
     return [{"level": name, "counts": line} for name, line in zip(names, shown, strict=True) if line[0] != 0]
 
 
-def _moments(feature: Number, recorded: Array, unusual: Array, moments: Array, hides_a_count: bool) -> Json:
+def _moments(feature: Number, recorded: Array, hidden: Array, moments: Array, hides_a_count: bool) -> Json:
     totals, squares = moments.T
     scaled = totals / np.maximum(recorded, 1)
     means = feature.centre + feature.unit * scaled
     deviations = feature.unit * np.sqrt((squares - totals * scaled).clip(0) / np.maximum(recorded - 1, 1))
-    hidden = hidden_means(recorded, unusual)
     spread = feature.unit if hidden[0] or deviations[0] < 1e-6 * feature.unit else deviations[0]
     # A mean is a total over a count, and its digits could give back both. So a hidden count costs one more digit.
     decimals = (1 if hides_a_count else 2) - int(np.floor(np.log10(spread)))
@@ -108,7 +109,14 @@ def _columns(clinics: Collection[str]) -> list[str]:
     return [OVERALL, *(renamed if name == OVERALL else name for name in clinics)]
 
 
-def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mapping[str, Array]]) -> Json:
+def _level_names(feature: Category, merges: Merges) -> list[str]:
+    moves = merges.levels.get(feature.column, {})
+    return [" + ".join([level, *(rare for rare in moves if moves[rare] == level)]) for level in feature.levels]
+
+
+def tabulate(
+    task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mapping[str, Array]], merges: Merges, min_cell: int
+) -> Json:
     """Each list in the result has one item for each of its `columns`: the overall one, and then the clinics.
 
     `total` and each of `clinics` hold these sums:
@@ -116,21 +124,35 @@ def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mappi
     - `counts`: of the outcome's no and yes, and then feature by feature of a category's levels, or of a number's
       recorded and missing values.
     - `moments`: for each feature, the sum of (x - centre) / unit, and of its square.
-    - `unusual`: for each feature, how many values differ from the clinic's commonest, counted up to `SMALL`.
+    - `unusual`: for each feature, how many values differ from the clinic's commonest, counted up to what is small.
+    - `clinics`: 1 for each.
+    - `histogram N`: of the number in place N of the features, on its `grid`.
     - `patients`: their number, and the sum of the squares of their numbers of rows.
     """
     sums, columns = [total, *clinics.values()], _columns(clinics)
+    small = max(SMALL, min_cell)
     counts = np.column_stack([one["counts"] for one in sums])
     rows, start = counts[:2].sum(axis=0).tolist(), 2
-    variables = [{"title": task.words.question, "column": task.outcome, "levels": _levels(["no", "yes"], counts[:2])}]
+    variables = [
+        {"title": task.words.question, "column": task.outcome, "levels": _levels(["no", "yes"], counts[:2], small)}
+    ]
     for place, feature in enumerate(task.features):
-        names = list(feature.levels) if isinstance(feature, Category) else [RECORDED, MISSING]
+        names = _level_names(feature, merges) if isinstance(feature, Category) else [RECORDED, MISSING]
         own, start = counts[start : start + len(names)], start + len(names)
-        variable: Json = {"title": feature.title, "column": feature.column, "levels": _levels(names, own)}
+        if feature.column in merges.numbers:
+            continue
+        variable: Json = {"title": feature.title, "column": feature.column, "levels": _levels(names, own, small)}
         if isinstance(feature, Number):
             hides_a_count = any(None in line["counts"] for line in variable["levels"])
             unusual, moments = (np.array([one[name][place] for one in sums]) for name in ("unusual", "moments"))
-            variable |= _moments(feature, own[0], unusual, moments, hides_a_count)
+            hidden = hidden_means(own[0], unusual, small)
+            variable |= _moments(feature, own[0], hidden, moments, hides_a_count)
+            # Joined bins hold `min_cell` patients each, so a clinic needs four of them to show its quarters.
+            hidden = hidden | (own[0] < [4 * min_cell * one["clinics"] for one in sums])
+            variable["quartiles"] = [
+                None if is_hidden else quartiles(one[f"histogram {place}"], grid(feature))
+                for one, is_hidden in zip(sums, hidden, strict=True)
+            ]
         variables.append(variable)
     patients, squares = np.column_stack([one["patients"] for one in sums])
     # If each patient's rows were all alike, the variance of a mean would grow by this factor.
@@ -141,7 +163,9 @@ def tabulate(task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mappi
         "rows": rows,
         "patients": patients.tolist(),
         "knows_patients": task.patient is not None,
-        "small": SMALL,
+        "small": small,
+        "min_cell": min_cell,
+        "merged": merges.in_words(task),
         "notable": NOTABLE,
         "variables": variables,
         "summary": _summary(variables),
@@ -158,8 +182,14 @@ def as_frame(cohort: Json) -> pd.DataFrame:
             ):
                 has_mean = "means" in variable and line["level"] == RECORDED
                 moments = [variable[name][place] if has_mean else None for name in ("means", "deviations")]
+                is_number = "quartiles" in variable and line["level"] == RECORDED
+                first, median, third = (is_number and variable["quartiles"][place]) or [None] * 3
                 share = None if count is None else count / rows
-                lines.append([variable["column"], line["level"], clinic, rows, count, share, *moments])
+                lines.append(
+                    [variable["column"], line["level"], clinic, rows, count, share, *moments, median, first, third]
+                )
     return pd.DataFrame(
-        lines, columns=["feature", "level", "clinic", "rows", "count", "share", "mean", "sd"], dtype=object
+        lines,
+        columns=["feature", "level", "clinic", "rows", "count", "share", "mean", "sd", "median", "q1", "q3"],
+        dtype=object,
     )

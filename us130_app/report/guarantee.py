@@ -41,7 +41,7 @@ def remarks(privacy: Facts, simulated: bool) -> list[str]:
     return [
         f"Differential privacy: {_budget(privacy)} for each {privacy['unit']} at one clinic. It covers {covered}"
         f"{outside}. Another run spends the budget again.",
-        *_weaker(privacy),
+        *weaker(privacy),
     ]
 
 
@@ -71,7 +71,7 @@ def _promise(privacy: Facts, row: str) -> str:
     )
     if any(line["patients"] == "held-out" for line in privacy["releases"]):
         text += " The held-out patients are others, and the AUROC across clinics spent a whole budget of theirs."
-    return " ".join([text, *_weaker(privacy)])
+    return " ".join([text, *weaker(privacy)])
 
 
 def _coordinator(privacy: Facts) -> str:
@@ -89,7 +89,7 @@ def _coordinator(privacy: Facts) -> str:
     )
 
 
-def _weaker(privacy: Facts) -> list[str]:
+def weaker(privacy: Facts) -> list[str]:
     """Why some patients have less than the run's epsilon suggests."""
     lines = []
     if privacy["epsilon"] > _MEANINGFUL_EPSILON:

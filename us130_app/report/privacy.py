@@ -1,5 +1,6 @@
 """The privacy of a run: as figures for metrics.json, and in plain words for the report."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +28,16 @@ _STATISTICS = {
 }
 _SCREENED = " Screening told them whom it named, and which columns rest on one or two clinics."
 _GROVES = " For screening it saw how each clinic's trees fit each other's rows, where a tree can single out one {row}."
+#: What still follows from them under `min_cell`.
+_UNDER_MIN_CELL = {
+    "hessian": "A pair of levels may still be one {row}'s, and give away its outcome.",
+    "histograms": "Clinics held back thin bins, but subtracting sums from one another can show what was held back.",
+}
 _GROUPS_LEAVE_WHOLE = "A group that loses a clinic is left out of every later total. "
+_TOTALS_ONLY = (
+    "min_cell merges the levels that are rare in the total. Without secure, the coordinator sees each clinic's own "
+    "payload, in which a level may still be one patient's."
+)
 _WHO_COORDINATES = "The coordinator is a clinic that the platform draws, or the platform itself."
 
 
@@ -40,6 +50,8 @@ def account(plan: Plan, record: Record) -> dict[str, Any]:
         "epsilon": None,
         "delta": None,
         "unit": None,
+        "min_cell": plan.privacy.smallest_cell,
+        "policy": plan.spec.policy.model_dump(exclude_defaults=True),
         "payloads": "dense" if is_dense else family if family in _STATISTICS else "other",
         "releases": [{"name": name, "exchanges": count, "share": None} for name, count in record.exchanges.items()],
         "secure_sum": record.secure_sum(),
@@ -47,8 +59,8 @@ def account(plan: Plan, record: Record) -> dict[str, Any]:
     } | guarantee.account(plan, record)
 
 
-def sentences(run: Facts, task: Mapping[str, Any]) -> dict[str, str]:
-    """By question, its answer for one run. `task` has the task's words."""
+def sentences(run: Facts, task: Mapping[str, Any], withholds: bool = False) -> dict[str, str]:
+    """By question, its answer. `task` has the task's words. `withholds` is for a tool that uploads no row."""
     privacy, row, simulated = run["privacy"], task["row"], "partition" in run["data"]
     if privacy["epsilon"]:
         answers = guarantee.sentences(privacy, row, simulated)
@@ -56,7 +68,7 @@ def sentences(run: Facts, task: Mapping[str, Any]) -> dict[str, str]:
         answers = {
             "What could the coordinator learn?": _coordinator(privacy, row, bool(task.get("groups"))),
             "What could the other clinics learn?": _other_clinics(privacy),
-            "What is not covered?": _not_covered(privacy["secure_sum"], row, simulated),
+            "What is not covered?": _not_covered(privacy["secure_sum"], row, simulated, withholds),
         }
     if run.get("screening"):
         answers["What could the other clinics learn?"] += _SCREENED
@@ -80,6 +92,11 @@ def remarks(privacy: Facts, simulated: bool = True) -> list[str]:
         lines += guarantee.remarks(privacy, simulated)
     elif summed and summed["left"]:
         lines.append(_leavers(summed))
+    if policy := privacy.get("policy"):
+        keys = ", ".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in policy.items())
+        lines.append(f"The policy in force: {keys}.")
+    if privacy.get("min_cell") and not summed:
+        lines.append(f"Warning: {_TOTALS_ONLY}")
     if privacy["cost"]:
         lines.append(_cost(privacy))
     return lines
@@ -92,16 +109,27 @@ def _evaluated(privacy: Facts) -> bool:
 
 def _coordinator(privacy: Facts, row: str, has_groups: bool) -> str:
     statistics, consequence = (text.format(row=row) for text in _STATISTICS[privacy["payloads"]])
-    summed = privacy["secure_sum"]
+    summed, fewest = privacy["secure_sum"], privacy.get("min_cell")
+    if fewest and summed:
+        consequence = f"Levels with under {fewest} patients at the other clinics were merged first, by their counts."
+        consequence += f" {_UNDER_MIN_CELL.get(privacy['payloads'], '').format(row=row)}".rstrip()
+    elif fewest:
+        consequence += f" The option {_TOTALS_ONLY}"
     if summed:
         lines = [_sums_only(summed, statistics), consequence]
     else:
         everything = f"its exact number of rows, {statistics}, and its outcomes by risk score"
         lines = [f"All that each clinic sent: {everything}.", consequence]
-    lines.append(f"Scores are counted so finely that whoever knows one {row}'s features can often read its outcome.")
+    lines.append(
+        f"Each clinic counted scores in bins of at least {fewest} patients."
+        if fewest
+        else f"Scores are counted so finely that whoever knows one {row}'s features can often read its outcome."
+    )
     if _evaluated(privacy):
         lines.append(f"For the evaluation, it saw the held-out {row}s' outcomes by risk score too.")
-        if has_groups and summed:
+        if has_groups and fewest:
+            lines.append("Of each group that was large enough, it saw four totals, by outcome and by flag.")
+        elif has_groups and summed:
             lines.append(
                 "Of each group it saw only four totals, by outcome and by flag. Those tie a risk to a group only "
                 f"where the {row}s with that outcome and flag are all in that group, as a single one is."
@@ -156,7 +184,7 @@ def _other_clinics(privacy: Facts) -> str:
     return " ".join(lines)
 
 
-def _not_covered(summed: Facts | None, row: str, simulated: bool) -> str:
+def _not_covered(summed: Facts | None, row: str, simulated: bool, withholds: bool) -> str:
     lines = ["Nothing here has noise, so no patient has a guarantee: the model itself can show whose rows it saw."]
     if summed:
         lines += [
@@ -171,7 +199,7 @@ def _not_covered(summed: Facts | None, row: str, simulated: bool) -> str:
             "This is a simulation. Its local and pooled models, its figures and the clinics' sizes on this page "
             "were worked out from the rows themselves, outside any protection."
         )
-    elif summed:
+    elif summed or withholds:
         lines.append(
             "The platform stores this clinic's metrics, log and outputs. They hold its own sizes and figures, rounded "
             f"and withheld for few rows, and name no {row}. It also gets the figures across all clinics."

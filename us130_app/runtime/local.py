@@ -11,6 +11,7 @@ from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, Send
+from clients.privacy.policy import Policy
 from clients.privacy.settings import Privacy
 from clients.run.session import Session
 from us130_app.runtime.progress import Progress, progress, set_aside_in
@@ -46,9 +47,10 @@ def run_local(
     aggregators: Mapping[str, Any] | None = None,
     *,
     exchanges: int | None = None,
-    secure: bool = False,
+    secure: bool | None = None,
     colluders: int = 1,
     device: str = "auto",
+    policy: Any = None,
     on_payloads: Callable[[list[Any]], None] = lambda payloads: None,
 ) -> dict[str, Any]:
     """Call `function(session, data)` once for each clinic, all at once, through the SDK's runner.
@@ -65,6 +67,7 @@ def run_local(
         secure: Mask every payload, so that the coordinator sees only their sum. See `clients.Session`.
         colluders: With `secure`, how many clinics may pool their secrets, the coordinator among them.
         device: Where networks are aggregated: "auto", "cpu" or "cuda". The function chooses where it trains.
+        policy: A policy file, or a dict of its keys, for every clinic. See `clients.Session`.
         on_payloads: Called with each exchange's payloads, the handshake's first, just as the coordinator gets them.
 
     >>> def mean_age(session, ages):
@@ -88,6 +91,8 @@ def run_local(
         registered = {name: aggregator.on_device(device) for name, aggregator in registered.items()}
     except AggregationError as error:
         raise InputError(str(error)) from None
+    policy = Policy.of(policy)
+    secure = policy.secure if secure is None else secure
     Privacy(secure, colluders).require_clinics(len(clinics))
     interrupted, shown = threading.Event(), dict[str, object]()
 
@@ -97,7 +102,12 @@ def run_local(
         return send(message)
 
     def work(data: Any, app: SimulatedApp) -> Any:
-        privacy: dict[str, Any] = {"secure": secure, "colluders": colluders, "aggregators": registered}
+        privacy: dict[str, Any] = {
+            "secure": secure,
+            "colluders": colluders,
+            "aggregators": registered,
+            "policy": policy,
+        }
         with _LocalSession(app, shown, mods=[unless_interrupted], **privacy) as session:
             return function(session, data)
 

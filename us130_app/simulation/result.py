@@ -257,7 +257,7 @@ class Result:
         return pd.DataFrame(self.findings["importance"])
 
     def odds_ratios(self) -> pd.DataFrame:
-        if not (estimated := self.model.predictor.odds_ratios_and_caveat(self.model.task)):
+        if not (estimated := self.model.odds_ratios_and_caveat()):
             raise InputError("only the model logistic-exact has standard errors; use it, or see importance()")
         return estimated[0]
 

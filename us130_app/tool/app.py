@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,13 @@ from us130_app.evidence.screening import screened
 from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
-from us130_app.runtime.sdk import MetricName, system_settings
+from us130_app.runtime.sdk import MetricName, ModeType, system_settings
 from us130_app.tool import outputs, private, secure, withholding
 from us130_app.tool.archive import rebuilt
-from us130_app.tool.config import ToolConfig, ToolInput, ToolOutput, read_config
+from us130_app.tool.config import ToolConfig, ToolInput, ToolOutput, floor_of, read_config
 from us130_app.tool.monitor import Monitor, SecureMonitor
+from us130_app.tool.outbox import RECORD_FILE, Outbox
+from us130_app.tool.policy_file import tools_policy
 from us130_app.tool.team import Team
 from us130_app.tool.workarounds import INPUT, PlatformApp
 
@@ -55,7 +58,8 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         models: Mapping[str, Any] | None = None,
     ) -> None:
         self.test_settings = dict(test_settings or {})
-        super().__init__(self.test_settings, read_config)
+        self._policy, self._outbox = tools_policy(), Outbox()
+        super().__init__(self.test_settings, read_config, partial(floor_of, self._policy))
         self._team = Team(extra or {}, models or {}, task)
         self.model: Model | None = None
         self._check_declarations()
@@ -86,15 +90,22 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         assert self.config is not None
         return self.config
 
+    @property
+    def _protection(self) -> str | None:
+        """What forbids uploading anything that might quote a row. The policy's word holds even for a refused run."""
+        policy = self._policy
+        floor = "secure" if policy.secure else "epsilon" if policy.max_epsilon or policy.max_delta else None
+        return self._settings().protection or floor or (None if policy.upload_rows else withholding.NO_ROWS)
+
     def _plan(self) -> Plan:
-        config, spec = self._settings(), self._settings().spec
+        config, spec = self._settings(), self._settings().under(self._policy)
         if not 0 < config.validation_share <= 0.9:
             raise InputError("validation_share: must be above 0 and at most 0.9")
         return self._team.plan(spec, config.federated_rounds)
 
     def _read(self, path: Path) -> Encoded:
         config, task = self._settings(), self._team.task
-        with withholding.file_errors(path, config.protection, "run"):
+        with withholding.file_errors(path, self._protection, "run"):
             return for_training(_table(path, task), task, private=bool(config.epsilon))
 
     def _prepare(self, path: Path) -> tuple[Encoded, Monitor]:
@@ -103,11 +114,40 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         kept = held_out(encoded.cohort.patients, self._settings().validation_share)
         if kept.all() or not kept.any():
             raise InputError(f"{printable(path.name)}: has too few patients to hold some out; give it more rows")
-        monitor = (SecureMonitor if self._settings().secure else Monitor)(
+        monitor = (SecureMonitor if self._protection else Monitor)(
             self.send_metric, self.federated_client_id, encoded.cohort.take(~kept), encoded.cohort.take(kept)
         )
-        monitor.start()
         return encoded, monitor
+
+    @property
+    def _output_folder(self) -> Path:
+        return self.resolve_local_output_path(RECORD_FILE).parent
+
+    def run(self, data: ToolInput, mode: ModeType = ModeType.TRAINING) -> ToolOutput:
+        """Each training and each prediction has a record of its own, also if it fails."""
+        self._outbox = Outbox()
+        try:
+            return super().run(data, mode)
+        except Exception as error:
+            self._outbox.note("message", "the error that ended the run", f"{type(error).__name__}: {error}")
+            with suppress(OSError):  # the first error is the one to report
+                self._outbox.write(self._output_folder)
+            raise
+
+    def send_output(self, output: ToolOutput, mode: ModeType = ModeType.TRAINING) -> None:
+        """The SDK uploads the outputs here, and after training the model. So the record is finished first."""
+        outbox = self._outbox
+        outbox.note_files(self._output_folder)
+        if mode == ModeType.TRAINING and self.model is not None:
+            outbox.note("model", MODEL_FILE, self.model.to_json())
+        output.report += "".join(f"{line}\n" for line in outbox.summary())
+        outbox.note("output", "report", output.report)
+        outbox.write(self._output_folder)
+        super().send_output(output, mode)
+
+    def send_metric(self, metric: str, value: float, x: int | None = None, x_label: str | None = None) -> None:
+        self._outbox.note("metric", f"{getattr(metric, 'value', metric)}, {x_label} {x}", str(value))
+        super().send_metric(metric, value, x, x_label)
 
     def run_train(self, data: ToolInput) -> ToolOutput:
         """The platform stops every clinic as soon as one reports an error, so only a run without a model raises."""
@@ -118,16 +158,17 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         coordinates = self.federated_client_id == self.federated_aggregator_id
         if coordinates:
             exchange.on_reply = replies.append
+        self._outbox.watch(exchange)
         self.model = None
         try:
             return (self._train_privately if self._settings().epsilon else self._train)(data.data, exchange)
         except BaseException as error:  # this is the SDK's thread, so not even a KeyboardInterrupt is the user's
             cause = str(error) if isinstance(error, InputError | RunError) else located(error)
-            protection = self._settings().protection
+            protection = self._protection
             withheld = protection and withholding.may_quote_rows(error, training=bool(exchange.record.exchanges))
             if withheld:
                 cause = withholding.without_text(error, protection)
-            self._log_error(cause)
+            self._log("error", cause)
             if system_settings.test_mode or not exchange.completed:
                 if withheld:
                     raise RunError(cause) from None
@@ -155,11 +196,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
         def records() -> tuple[Cohort, Cohort]:
             return private.split(self._read(path), self._plan(), self._settings().validation_share)
 
-        def warn(text: str) -> None:
-            if self.logger is not None:
-                self.logger.warning(text)
-
-        trained = Clinic(self._plan, records, on_warning=warn).run(exchange)
+        trained = Clinic(self._plan, records, on_warning=partial(self._log, "warning")).run(exchange)
         self.model = trained.model
         self._save()
         if trained.evaluation and (auroc := trained.evaluation.overall.auroc) is not None:
@@ -192,31 +229,35 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
             "privacy": account(plan, trained.record),
         }
         place = self.resolve_local_output_path
-        if plan.privacy.secure:
-            return secure.after_training(place, trained, local, monitor, log)
+        if self._protection:
+            return secure.after_training(place, trained, local, monitor, log, self._policy)
         return outputs.after_training(place, trained, local, monitor, log, monitor.history(plan, trained.record))
 
     def _local_baseline(self, plan: Plan, train: Cohort) -> Model | None:
         """After the federation, so that nobody waits for it; and its failure must not cost the global model."""
-        protection = self._settings().protection
+        protection = self._protection
         try:
             with withholding.unlogged_rounds(protection):
                 return federate({"this clinic": train}, plan.alone()).model
         except RunError as error:
             cause = withholding.without_text(error.__cause__ or error, protection) if protection else error
-            self._log_error(f"the local baseline failed: {cause}")
+            self._log("error", f"the local baseline failed: {cause}")
             return None
 
-    def _log_error(self, message: str) -> None:
+    def _log(self, level: str, message: str) -> None:
         if self.logger is not None:
-            self.logger.error(printable(message, 2000))
+            self._outbox.note("message", level, message := printable(message, 2000))
+            getattr(self.logger, level)(message)
 
     def run_prediction(self, data: ToolInput) -> ToolOutput:
-        config = self.config or ToolConfig()
-        _ = config.spec  # it raises if a setting is misspelt, before any row is read
+        config = self.config = self.config or read_config(self._policy.defaults())
+        config.under(self._policy)  # it raises if a setting is misspelt or below the policy, before any row is read
         self._load()
         assert self.model is not None
-        model, protection = self.model.shifted(config.intercept_shift), config.protection
+        self._policy.require_model(self.model.name)
+        if not self._policy.upload_rows:
+            return outputs.without_predictions(self.resolve_local_output_path, self.model)
+        model, protection = self.model.shifted(config.intercept_shift), self._protection
         with withholding.file_errors(data.data, protection, "predict"):
             encoded = for_prediction(_table(data.data, model.task), model.task)
             notes = [note.without_count() for note in encoded.notes]

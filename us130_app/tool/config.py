@@ -13,6 +13,7 @@ from pydantic.dataclasses import dataclass
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.catalogue import LEARNERS
+from clients.privacy.policy import NO_POLICY, Policy
 from clients.privacy.settings import DEFAULT_DELTA
 from clients.run.options import parse_options
 from clients.run.settings import SETTINGS
@@ -78,7 +79,11 @@ class ToolConfig(RunConfig):
 
     @property
     def spec(self) -> RunSpec:
+        return self.under(NO_POLICY)
+
+    def under(self, policy: Policy) -> RunSpec:
         """Raises if the hyperparameters leave a doubt, since a run must never have less privacy than was meant."""
+        policy.require_run(self.secure, self.epsilon, self.delta)
         if not self.epsilon and self.delta != DEFAULT_DELTA:
             raise InputError(
                 f"delta is {self.delta:g}, but epsilon is 0, which turns differential privacy off; "
@@ -91,6 +96,7 @@ class ToolConfig(RunConfig):
             model=self.model,
             aggregator=None if self.aggregator.strip() in ("", AUTO) else self.aggregator.strip(),
             options=parse_options(pairs),
+            policy=policy,
             **settings | {"delta": self.delta if self.epsilon else None},
         )
 
@@ -106,8 +112,7 @@ class _Refused(ToolConfig):
 
     cause: str = ""
 
-    @property
-    def spec(self) -> RunSpec:
+    def under(self, policy: Policy) -> RunSpec:
         raise InputError(self.cause)
 
 
@@ -138,6 +143,12 @@ def read_config(values: Mapping[str, Any]) -> ToolConfig:
     return _Refused(**usable, cause=next(iter(faults.values())))
 
 
+def floor_of(policy: Policy, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The policy's values, for those of app.yml's `defaults` that lie below it."""
+    usual = read_config(defaults)
+    return policy.defaults(usual.secure, usual.epsilon, usual.delta, usual.model)
+
+
 @dataclass
 class ToolInput(AppInputConfig):
     #: A path, because pandas' defaults would misread lab results and diagnosis codes.
@@ -164,6 +175,10 @@ def _form_type(name: str, field: Any) -> str:
     return "STRING" if name in _ENTERED_AS_TEXT else _TYPES[type(field.default)]
 
 
+def _as_text(default: Any) -> str:
+    return str(default).lower() if isinstance(default, bool) else str(default)
+
+
 def app_yml(name: str, question: str, defaults: Mapping[str, Any], own_models: Sequence[str]) -> str:
     """`question` is what the task predicts, and `defaults` take the place of those in `ToolConfig`."""
     hyperparameters = [
@@ -171,7 +186,7 @@ def app_yml(name: str, question: str, defaults: Mapping[str, Any], own_models: S
             "name": key,
             "type": _form_type(key, field),
             "description": field.description,
-            "default": "false" if field.default is False else str(defaults.get(key, field.default)),
+            "default": _as_text(defaults.get(key, field.default)),
             "options": [*own_models, *field.examples] if key == "model" else field.examples or [],
         }
         for key, field in _described(ToolConfig).items()

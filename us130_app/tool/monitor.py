@@ -72,6 +72,8 @@ class Monitor:
 
     def after_round(self, ended: EndedRound) -> None:
         """Until the federation calibrates, each round's model is calibrated on this clinic's training rows."""
+        if not self.course:  # a clinic that is refused, or that refuses, has sent no figure
+            self._start()
         predictor, options = ended.predictor(), ended.learner.calibration
         # With early stopping, the learner has only some of the training rows.
         rows, train = ended.learner.cohort, ended.learner.training_scores()
@@ -91,7 +93,7 @@ class Monitor:
         self.weights.append(ended.reply.weight)
         self.rejections.update(filter(None, [ended.reply.rejection]))
 
-    def start(self) -> None:
+    def _start(self) -> None:
         facts = {
             MetricName.N_SAMPLES_TRAIN: secure_count(len(self.train)),
             MetricName.N_SAMPLES_VAL: secure_count(len(self.held_out)),

@@ -18,7 +18,7 @@ from us130_app.evidence import analysis
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence
 from us130_app.evidence.findings import Drivers, History, Metrics, RunLog
-from us130_app.report import screening
+from us130_app.report import privacy, screening
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
 from us130_app.report.page import render, render_prediction
 from us130_app.report.who_gains import chance_warning
@@ -34,11 +34,12 @@ _PERSONAL = (
 
 
 def coefficients_of(model: Model, otherwise: pd.DataFrame) -> pd.DataFrame:
-    if estimated := model.predictor.odds_ratios_and_caveat(model.task):
+    if estimated := model.odds_ratios_and_caveat():
         return estimated[0]
     if (weights := model.predictor.column_weights()) is None:
         return otherwise
-    return pd.DataFrame({"feature": model.task.column_names, "coefficient": model.calibration.slope * weights})
+    table = pd.DataFrame({"feature": model.task.column_names, "coefficient": model.calibration.slope * weights})
+    return model.merges.noted(table, model.task) if model.merges else table
 
 
 def with_coefficients(
@@ -86,10 +87,13 @@ def without_results(place: Place, cause: str, trained: bool) -> ToolOutput:
         title = "NO RESULTS: this clinic trained to the end, but could not write its outputs."
         sequel = "The global model is unharmed. Mend the cause, and predict with that model or start a new run."
     lines = [title, f"Cause: {printable(cause, 1900)}", sequel]
-    paragraphs = "".join(f"<p>{html.escape(line)}</p>" for line in lines[1:])
-    page = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><h1>{title}</h1>{paragraphs}'
     notice = pd.DataFrame({"no_results": lines})
-    return written(place, notice, notice, page, lines)
+    return written(place, notice, notice, _notice_page(lines), lines)
+
+
+def _notice_page(lines: list[str]) -> str:
+    title, paragraphs = lines[0], "".join(f"<p>{html.escape(line)}</p>" for line in lines[1:])
+    return f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><h1>{title}</h1>{paragraphs}'
 
 
 def evidence_of(trained: Trained, local: Model | None, monitor: Monitor) -> Evidence:
@@ -137,10 +141,21 @@ def after_training(
     answers["More stable?"] = f"This clinic's payload was set aside in {rejected} of {run['cost']['rounds']} rounds."
     lines = [*opening(trained, run), *giveaway_warnings(run)]
     lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
+    lines += privacy.remarks(run["privacy"], simulated=False)
     advice, kept = adapted(trained, clinic, evidence.shifts[clinic])
     predictions = model.predict(held_out).assign(adapted_probability=evidence.adapted(clinic).probabilities(held_out))
     page = render([run], answers=answers, federation=trained.evaluation)
     return with_coefficients(place, model, predictions, run, page, [*lines, advice], kept)
+
+
+def without_predictions(place: Place, model: Model) -> ToolOutput:
+    """For a prediction under a policy that lets no row be uploaded. This function is given no row."""
+    lines = [
+        "NO PREDICTIONS: the policy has upload_rows = false, and the platform would store each row's id and risk.",
+        "The file was not read. To score it, run `us130 predict` with the model's file in the clinic.",
+    ]
+    notice = pd.DataFrame({"withheld": lines})
+    return written(place, notice, coefficients_of(model, notice).assign(**model.mark), _notice_page(lines), lines)
 
 
 def after_prediction(

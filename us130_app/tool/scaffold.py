@@ -12,10 +12,12 @@ from wheel.wheelfile import WheelFile
 
 from aggregators.errors import printable
 from clients.errors import InputError
+from clients.privacy.policy import POLICY_FILE
 from clients.storage import write_csv
 from us130_app.namesakes import PACKAGES
 from us130_app.tool.app import TEST_DATA
 from us130_app.tool.config import app_yml
+from us130_app.tool.policy_file import policy_text
 from us130_app.tool.sources import DISTRIBUTION
 from us130_app.tool.wiring import EXAMPLE, TASK_FILE, Wiring
 
@@ -59,6 +61,8 @@ def _fill(folder: Path, name: str, cuda: bool, wiring: Wiring) -> None:
         shutil.copyfile(file, folder / inside)
     if wiring.task_file:
         shutil.copyfile(wiring.task_file, folder / TASK_FILE)
+    if wiring.policy:
+        (folder / POLICY_FILE).write_text(policy_text(wiring.policy), encoding="utf-8")
     if cuda:  # the platform's pipeline passes no build arguments, so the Dockerfile's default must change
         dockerfile = folder / "Dockerfile"
         dockerfile.write_bytes(dockerfile.read_bytes().replace(b"ARG CUDA=false", b"ARG CUDA=true"))

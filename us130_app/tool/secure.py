@@ -1,4 +1,4 @@
-"""The tool's outputs under `secure`.
+"""The tool's outputs under `secure`, or under a policy that lets no row be uploaded.
 
 A plain run's report has curves and exact rates, which give back the clinic's counts and can single out a row. So
 this one is made anew, from the few figures that are named here.
@@ -7,6 +7,7 @@ this one is made anew, from the few figures that are named here.
 import pandas as pd
 
 from clients.model.model import Model
+from clients.privacy.policy import Policy
 from clients.run.clinic import Trained
 from us130_app.evidence import analysis
 from us130_app.evidence.findings import Metrics, RunLog
@@ -20,6 +21,7 @@ from us130_app.tool.withholding import DECIMALS
 
 #: The SDK refuses a missing or empty output.
 _NO_ROWS = "A secure run uploads nothing about single rows. To score rows, run a prediction with the model."
+_POLICY = "The policy has upload_rows = false, so nothing about single rows is uploaded."
 
 
 def _on_own_patients(run: Metrics, clinic: str) -> str:
@@ -38,10 +40,11 @@ def _on_own_patients(run: Metrics, clinic: str) -> str:
 
 
 def after_training(
-    place: outputs.Place, trained: Trained, local: Model | None, monitor: Monitor, log: RunLog
+    place: outputs.Place, trained: Trained, local: Model | None, monitor: Monitor, log: RunLog, policy: Policy
 ) -> ToolOutput:
     """`log` holds what the clinic saw of the run, and `monitor` has its rows."""
     model, clinic = trained.model, monitor.client_id
+    secure = log["privacy"]["secure"]
     evidence = outputs.evidence_of(trained, local, monitor)
     run = evidence.metrics(log)
     drivers = withholding.rounded(analysis.drivers(model, monitor.held_out), monitor.held_out)
@@ -54,19 +57,20 @@ def after_training(
         *filter(None, [drivers["leak"]]),
         *(f"This clinic was set aside in {one['rounds']} rounds: {one['reason']}" for one in run["set_aside"]),
         *run["notes"],
-        *withholding.notes(run["data"]["notes"], "secure", "run"),
+        *withholding.notes(run["data"]["notes"], "secure" if secure else withholding.NO_ROWS, "run"),
         advice,
     ]
     remarks = privacy.remarks(run["privacy"], simulated=False)
     page = render_sheet(
         "secure.html",
+        secure=secure,
         remarks=remarks,
         lines=lines,
         federation=trained.evaluation,
-        questions=privacy.sentences(run, drivers["task"]),
+        questions=privacy.sentences(run, drivers["task"], withholds=True),
         synthetic=model.synthetic,
         credit=drivers["task"]["credit"],
         notes=[],
     )
-    predictions = pd.DataFrame({"withheld": [_NO_ROWS]})
+    predictions = pd.DataFrame({"withheld": [_NO_ROWS if policy.upload_rows else _POLICY]})
     return outputs.with_coefficients(place, model, predictions, drivers, page, lines + remarks, kept)

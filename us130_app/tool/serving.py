@@ -8,6 +8,7 @@ from typing import Any
 from aggregators.coordinator.coordinator import Coordinator
 from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
+from aggregators.sums.levels import RareLevelsAggregator
 from aggregators.sums.rates import CodeRatesAggregator
 from clients.errors import InputError
 from clients.tasks.task import Task
@@ -28,6 +29,7 @@ def register_tool_aggregators(
 ) -> None:
     archive, aggregators = Archive(Team(extra, models or {}, task)), every_aggregator(extra)
     aggregators.setdefault(CodeRatesAggregator.name, CodeRatesAggregator())
+    aggregators[RareLevelsAggregator.name] = RareLevelsAggregator()
     for aggregator in aggregators.values():
         aggregator.random_ids = True
     Coordinator(aggregators, archive.record, archive.save_model).register(engine_or_runner)

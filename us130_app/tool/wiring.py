@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from clients.privacy.policy import Policy
 from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.tool.sources import Sources
@@ -30,6 +31,7 @@ class Wiring:
     seeds_torch: bool = False
     #: By hyperparameter, the default for app.yml.
     defaults: dict[str, Any] = field(default_factory=dict)
+    policy: Policy | None = None
 
     @property
     def has_example(self) -> bool:

@@ -1,6 +1,6 @@
 """What stays in the clinic under `secure` or `epsilon`: words that may quote a row, and figures that give counts back.
 
-`protection` is the name of the hyperparameter that asks for this, and None in a plain run.
+`protection` is the name of the hyperparameter or the policy's key that asks for this, and None in a plain run.
 """
 
 import logging
@@ -12,9 +12,12 @@ from aggregators.coordinator import coordinator
 from aggregators.errors import own_line, printable
 from aggregators.sdk import secure_count
 from clients.errors import InputError, RunError
+from clients.privacy.policy import PolicyError
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.findings import Drivers
 
+#: The protection that a policy alone can ask for.
+NO_ROWS = "upload_rows = false"
 #: Of a clinic's own figures.
 DECIMALS = 2
 #: Importances are changes in risk, mostly under 0.01.
@@ -28,7 +31,7 @@ def may_quote_rows(error: BaseException, training: bool) -> bool:
     Our own RunErrors speak of the exchanges. Our InputErrors speak of settings at first, but once training has
     begun they may repeat a number from a payload, or the text of a team's own error.
     """
-    if isinstance(error, RunError):
+    if isinstance(error, RunError | PolicyError):
         return bool(own_line(error))
     return training or not isinstance(error, InputError)
 

@@ -104,8 +104,16 @@ class PlatformRunner(LocalFederatedRunner):
 class PlatformApp(ClinicApp[Config, Input, Output], ABC):
     """An app that takes its hyperparameters and its file in the forms that the platform sends."""
 
-    def __init__(self, test_settings: Mapping[str, Any], read: Callable[[Mapping[str, Any]], Config]) -> None:
-        """`read` turns the hyperparameters into the config. It must not raise, or the other clinics would wait."""
+    def __init__(
+        self,
+        test_settings: Mapping[str, Any],
+        read: Callable[[Mapping[str, Any]], Config],
+        floor: Callable[[Mapping[str, Any]], Mapping[str, Any]],
+    ) -> None:
+        """`read` turns the hyperparameters into the config. It must not raise, or the other clinics would wait.
+
+        `floor` gets the defaults of app.yml, and returns any that must take their place.
+        """
         try:
             super().__init__()
         except ValueError:
@@ -127,6 +135,7 @@ class PlatformApp(ClinicApp[Config, Input, Output], ABC):
             }
 
         defaults = given({item.name: item.default for item in self.declared.hyperparams})
+        defaults |= floor(defaults)
         if system_settings.test_mode:  # it passes the coordinator hardly any of the hyperparameters
             defaults |= given(test_settings)
         # The SDK validates the hyperparameters as this type. On its own it refuses null, ignores app.yml,
