@@ -133,17 +133,21 @@ def honest(asked):
 
 
 def tables(asked):
-    for name, flags in TABLES.items():
+    for name in asked.tables:
         path = os.environ["HEART_DATA"] if name == "heart" else f"{os.environ['TABLES_DATA']}/{name}.csv"
         with tempfile.TemporaryDirectory() as folder:
             draft = [sys.executable, "-m", "us130_app", "new-task", "--data", path, "--out", f"{folder}/task.toml"]
-            subprocess.run([*draft, *flags.split()], check=True, capture_output=True)
+            subprocess.run([*draft, *TABLES[name].split()], check=True, capture_output=True)
             dataset = us130_app.load(path, task=f"{folder}/task.toml")
         federation = us130_app.partition(dataset)
         for model in asked.models:
             # The sites are given, so a seed changes only the trees.
             for seed in asked.seeds[: 1 if model == "logistic-exact" else None]:
                 without_a_liar(f"{name}, {len(federation.readable)} sites", federation, model, seed, asked.compare)
+            for site in federation.readable if len(federation.readable) == 4 else ():
+                flipped = faults(federation.clinics, [site], "label-flip", plan_for(federation, model, "warn", 0))
+                found = [one["clinic"] for one in train(federation, model, "warn", 0, flipped).suspects]
+                print(f"  with the outcome flipped at {site}: named {found}", flush=True)
 
 
 def attacks(asked):
@@ -163,9 +167,9 @@ def attacks(asked):
                     line += f"; liars named {[named[name] for name in liars if name in named]}"
                     line += f"; honest named {sorted(named.keys() - set(liars))}"
                     if asked.compare and named:
-                        line += (
-                            f"; unscreened {train(federation, model, 'off', seed, lying()).figures(federation.test)}"
-                        )
+                        warned = train(federation, model, "warn", seed, lying())
+                        line += f"; under warn {warned.figures(federation.test).round(4)}"
+                        line += f", named {[one['clinic'] for one in warned.suspects]}"
                     print(line, flush=True)
 
 
@@ -224,10 +228,11 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--models", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--clinics", nargs="+", type=int)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--lies", nargs="+", default=LIES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="for cost, one for each repeat")
     parser.add_argument("--partitions", nargs="+", choices=PARTITIONS, default=PARTITIONS)
-    parser.add_argument("--compare", action="store_true", help="train without screening too")
+    parser.add_argument("--compare", action="store_true", help="train without dropping anyone too")
     parser.add_argument("--quick-trees", action="store_true", help=grow_trees_quickly.__doc__)
     asked = parser.parse_args()
     if asked.quick_trees:

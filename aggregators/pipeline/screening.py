@@ -25,6 +25,8 @@ SCREEN, SCREENING = "screen", "screening"
 #: A few honest rows can look like anything, so a clinic with fewer is named but never dropped on a vote.
 SMALL_CLINIC_ROWS = 50
 DROPPED = "screening has set this clinic aside for the rest of the run"
+_SECURE = "no clinic was screened, because secure sums hide each clinic's own"
+_TOO_FEW = f"no clinic was screened in a round with under {FEWEST_CLINICS} clinics to vote"
 Mode = Literal["off", "warn", "drop"]
 
 
@@ -54,6 +56,8 @@ class Screening(Schema):
     suspects: Annotated[list[Suspect], Field(max_length=100_000)] = []
     #: The columns, or under boosting the bins of all features end to end, that rest on one or two clinics.
     unchecked: Annotated[list[Count], Field(max_length=1_000_000)] = []
+    #: If a training round could not be screened, why.
+    skipped: StrictStr | None = None
 
     @property
     def excluded(self) -> set[str]:
@@ -138,7 +142,7 @@ class Screens(Aggregator[P, S]):
         if (mode := mode_of(this.settings)) == "off":
             return this, self.combine(this)
         before = found if found and this.state is not None else Screening.model_construct(mode=mode)
-        found, notes = self._screened(this, before)
+        found = self._screened(this, before)
         if mode == "drop" and (dropped := found.excluded - before.excluded):
             _set_aside(admission.entries, dropped)
             this = admission.vote(screened=True, saw_the_start=self._saw_the_start)
@@ -146,7 +150,7 @@ class Screens(Aggregator[P, S]):
                 this = replace(this, state=self.state_after_drop(this.state, this.ids))
         outcome = self.combine(this)
         details = outcome.details | {SCREENING: found.model_dump()}
-        return this, replace(outcome, notes=[*outcome.notes, *notes], details=details)
+        return this, replace(outcome, notes=[*outcome.notes, *filter(None, [found.skipped])], details=details)
 
     def _agree_on_warnings(self, admission: Admission[P, S]) -> None:
         """Our clients ask for warnings unasked, and those of earlier versions cannot. That must set nobody aside."""
@@ -157,19 +161,19 @@ class Screens(Aggregator[P, S]):
                 settings = self.settings_for({**entry.payload.options, SCREEN: agreed})
                 admission.ballots[entry] = replace(admission.ballots[entry], settings=settings)
 
-    def _screened(self, this: Round[P, S], found: Screening) -> tuple[Screening, list[str]]:
-        """The findings after this round, and a note if it cannot be screened."""
+    def _screened(self, this: Round[P, S], found: Screening) -> Screening:
+        """The findings after this round."""
         excluded = found.excluded
         this = replace(this, entries=[entry for entry in this.entries if str(entry.client_id) not in excluded])
         clinics = found.clinics or len(this.entries)
         # The vote stands on an honest majority, so it never names half of the clinics.
         room = (clinics - 1) // 2 - len(excluded)
         if self.summed_clients:
-            return found, ["no clinic was screened, because secure sums hide each clinic's own"]
+            return found.model_copy(update={"skipped": _SECURE})
         if not (number := self.training_round(this)) or (excluded and room < 1):
-            return found, []
+            return found
         if len(this.entries) < FEWEST_CLINICS:
-            return found, [f"no clinic was screened in a round with under {FEWEST_CLINICS} clinics to vote"]
+            return found.model_copy(update={"skipped": _TOO_FEW})
         ids, (testimony, early, unchecked, false_losses) = this.ids, self.case(this)
         named = {suspect.clinic: suspect for suspect in found.suspects}
         for clinic, cause, votes, judges, _ in suspects(testimony, room, early, false_losses):
@@ -182,7 +186,7 @@ class Screens(Aggregator[P, S]):
                 )
         columns = sorted({*found.unchecked, *map(int, unchecked)})
         update = {"rounds": found.rounds + 1, "clinics": clinics, "suspects": [*named.values()], "unchecked": columns}
-        return found.model_copy(update=update), []
+        return found.model_copy(update=update)
 
     def _commit(self, this: Round[P, S], outcome: Outcome[S]) -> None:
         super()._commit(this, outcome)

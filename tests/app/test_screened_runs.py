@@ -12,6 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from clients import Category, InputError, Number, Rate, Task
 from us130_app import load, partition, simulate
+from us130_app.evidence.screening import skipped
 from us130_app.report.screening import findings
 from us130_app.tool import archive
 from us130_app.tool.app import ReadmissionTool
@@ -146,8 +147,12 @@ def test_what_cannot_be_screened(table, sites):
         with pytest.raises(InputError, match=f"{cause}.*screen=drop"):
             run(clinics, "logistic-exact", "drop", **more)
         for screen, lines in (("warn", 1), (None, 0)):
-            remarks = run(clinics, "logistic-exact", screen, **more).remarks()
-            assert [cause in line for line in remarks if "screened" in line] == [True] * lines
+            result = run(clinics, "logistic-exact", screen, rounds=2, **more)
+            said = [line for line in result.remarks() if "screened" in line]
+            assert ([cause in line for line in said], said) == (
+                [True] * lines,
+                skipped(result.run.last_training_report),
+            )
 
 
 @pytest.mark.timeout(200)

@@ -11,6 +11,12 @@ from clients.run.screening import place_names
 from us130_app.evidence.findings import Screened
 
 
+def skipped(report: Mapping[str, Any]) -> list[str]:
+    """The note on why a round was not screened, if screening was asked for."""
+    why = checked(Screening, report[SCREENING]).skipped if SCREENING in report else None
+    return [printable(why, 200)] if why else []
+
+
 def screened(report: Mapping[str, Any], plan: Plan, own_id: str | None = None) -> Screened:
     if SCREENING not in report or not (found := checked(Screening, report[SCREENING])).rounds:
         return {"suspects": [], "screening": None}

@@ -21,7 +21,7 @@ from clients.tasks.encoder import Encoded, advice, for_prediction, for_training
 from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.evidence.findings import RunLog
-from us130_app.evidence.screening import screened
+from us130_app.evidence.screening import screened, skipped
 from us130_app.report.privacy import account
 from us130_app.runtime.federate import federate
 from us130_app.runtime.runner import blank_app
@@ -181,7 +181,7 @@ class ReadmissionTool(PlatformApp[ToolConfig, ToolInput, ToolOutput]):
                 "rows_left_out": left_out,
                 "notes": [note.without_count() for note in encoded.notes],
             },
-            "notes": trained.notes,
+            "notes": [*trained.notes, *skipped(monitor.report)],
             "attack": None,
             "weighting": printable(monitor.report.get("weighting"), 500),
             "best_round": trained.record.best_round,
