@@ -33,6 +33,8 @@ class Testimony(ABC):
     diagonals: Array
     #: How many times the arrays count each row.
     repeats = 1
+    #: Each clinic's share of rows with the outcome, where that is known.
+    event_rates: Array | None = None
 
     @abstractmethod
     def fits(self, members: Array, judges: Array) -> Array:
@@ -75,7 +77,12 @@ class Testimony(ABC):
         steps = self.centred(members, fits)
         spread = np.vecdot(steps, self.curved(members, steps)) / self.repeats
         slopes = _share(np.vecdot(self.gradients[members], steps) / self.repeats, spread)
-        return np.where(slopes > 0, (slopes / 2 - slopes[:, None]) * np.sqrt(spread)[:, None] / errors, 0)
+        expected = slopes
+        if self.event_rates is not None:
+            # Where nearly all rows have one outcome, the outcomes can follow no fit steeply.
+            variances = (self.event_rates * (1 - self.event_rates))[members].clip(0)
+            expected = slopes * _share(variances[:, None], variances).clip(max=1)
+        return np.where(slopes > 0, (expected / 2 - slopes[:, None]) * np.sqrt(spread)[:, None] / errors, 0)
 
 
 class NewtonTestimony(Testimony):

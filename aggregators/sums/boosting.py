@@ -161,6 +161,8 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
         testimony = HistogramTestimony(this.sizes, histograms, bins, len(trees[0].features), len(trees), penalty)
         if trees[0].asked != [0]:
             return Case(testimony, early=False)
+        if growth.positives.keys() >= set(this.ids):
+            testimony.event_rates = np.array([growth.positives[name] / growth.rows[name] for name in this.ids])
         # At the roots, a cell is a whole bin. One that cannot fill a leaf does little, so it is not listed.
         places = np.split(np.arange(growth.bins.sum()), np.cumsum(growth.bins)[:-1])
         cells = np.concatenate([places[feature] for feature in features.tolist()])

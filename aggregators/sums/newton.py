@@ -174,6 +174,8 @@ class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[New
         false = [k for k, name in enumerate(this.ids) if name in earlier and now[name].contradicts(earlier[name])]
         if this.state:
             return Case(testimony, early=False, false_losses=false)
+        if options.intercept:  # at zero, every p is a half
+            testimony.event_rates = gradients[:, 0] / this.sizes + 0.5
         return Case(testimony, early=True, unchecked=np.flatnonzero(resting_on_two(testimony.diagonals, options.l2)))
 
     def state_after_drop(self, state: Search, remaining: Collection[str]) -> Search:

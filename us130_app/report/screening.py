@@ -43,7 +43,7 @@ def _consequence(suspect: dict[str, Any], screening: dict[str, Any], run: RunLog
         return f"It stays in the model, since a clinic with under {SMALL_CLINIC_ROWS} rows is never dropped on a vote."
     if screening["mode"] != "drop":
         return "It is still in the model; the option screen=drop would set it aside."
-    sentences = ["It was set aside from that round on."]
+    sentences = ["It was set aside from that round on, but its test rows still count in figures across all clinics."]
     if run["best_round"] and run["best_round"] < suspect["round"]:
         sentences.append(f"But early stopping kept the model of round {run['best_round']}, which it had a part in.")
     if screening["rates"]:

@@ -12,7 +12,7 @@ from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import csv_text, json_text
 from us130_app.evidence.findings import Findings
-from us130_app.report import best, privacy
+from us130_app.report import best, privacy, screening
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
 from us130_app.report.rows import NARROW, folds_of
 from us130_app.report.verdicts import judge, title
@@ -97,6 +97,7 @@ class Comparison:
         first = self.runs[0]
         return [
             *self.failures,
+            *(f"{title(run)}: {line}" for run in self.runs for line in screening.findings(run)),
             *(f"{title(run)}: {line}" for run in self.runs for line in privacy.remarks(run["privacy"])),
             *(
                 f"Warning for {title(run)}: {chance_warning(run['at_chance'])}."
