@@ -97,6 +97,9 @@ def train(federation, model, screen, seed=0, faulty=None, without=()):
 
 def without_a_liar(label, federation, model, seed, compare):
     """With `compare`, the unscreened model is trained too, and the two model files are compared byte by byte."""
+    if model == "forest" and not compare:
+        print(f"forest, {label}, seed {seed}: named {forest_suspects(federation, seed) or 'nobody'}", flush=True)
+        return
     ours = train(federation, model, "drop", seed)
     same = ours.model.to_json() == train(federation, model, "off", seed).model.to_json() if compare else "not run"
     print(f"{model}, {label}, seed {seed}: named {ours.suspects or 'nobody'}; same model: {same}", flush=True)
@@ -123,13 +126,7 @@ def honest(asked):
     for seed, clinics, scheme in product(asked.seeds, asked.clinics or (5, 10, 130), asked.partitions):
         federation = us130_app.partition(real(), clinics, scheme, seed=seed)
         for model in asked.models:
-            label = f"{clinics} clinics, {scheme}"
-            if model == "forest" and not asked.compare:
-                print(
-                    f"forest, {label}, seed {seed}: named {forest_suspects(federation, seed) or 'nobody'}", flush=True
-                )
-            else:
-                without_a_liar(label, federation, model, seed, asked.compare)
+            without_a_liar(f"{clinics} clinics, {scheme}", federation, model, seed, asked.compare)
 
 
 def tables(asked):

@@ -71,7 +71,7 @@ class _Court:
         unsolvable = np.isfinite(without).all(axis=1) & ~np.isfinite(including).all(axis=1)
         outsize = testimony.is_outsize(suspect)
         allowance = 0 if outsize else ALLOWANCE * testimony.information[judges]
-        ballots = harm / (allowance + STANDARD_ERRORS * np.sqrt(variance / len(judges)))
+        ballots = harm / (allowance + STANDARD_ERRORS * testimony.caution * np.sqrt(variance / len(judges)))
         return Verdict.of(suspect, "size" if outsize else "harm", np.where(unsolvable, np.inf, ballots))
 
     def on_harm(self) -> list[Verdict]:

@@ -33,6 +33,8 @@ class Testimony(ABC):
     diagonals: Array
     #: How many times the arrays count each row.
     repeats = 1
+    #: The standard error of a harm is widened by this factor.
+    caution = 1.0
     #: Each clinic's share of rows with the outcome, where that is known.
     event_rates: Array | None = None
 
@@ -132,6 +134,9 @@ class HistogramTestimony(Testimony):
 
     `histograms` has shape (clinics, cells, 3), and `bins` has the number of cells of each node and feature in turn.
     """
+
+    #: A tree's features share their rows, so their errors are correlated, and adding their variances gives too little.
+    caution = 1.5
 
     def __init__(self, sizes: Array, histograms: Array, bins: Array, features: int, trees: int, penalty: float) -> None:
         self.sizes, self.repeats, self._penalty = sizes, trees, penalty
