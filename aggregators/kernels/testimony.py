@@ -33,6 +33,10 @@ class Testimony(ABC):
     diagonals: Array
     #: How many times the arrays count each row.
     repeats = 1
+    #: The standard error of a harm is widened by this factor.
+    caution = 1.0
+    #: Each clinic's share of rows with the outcome, where that is known.
+    event_rates: Array | None = None
 
     @abstractmethod
     def fits(self, members: Array, judges: Array) -> Array:
@@ -75,7 +79,12 @@ class Testimony(ABC):
         steps = self.centred(members, fits)
         spread = np.vecdot(steps, self.curved(members, steps)) / self.repeats
         slopes = _share(np.vecdot(self.gradients[members], steps) / self.repeats, spread)
-        return np.where(slopes > 0, (slopes / 2 - slopes[:, None]) * np.sqrt(spread)[:, None] / errors, 0)
+        expected = slopes
+        if self.event_rates is not None:
+            # Where nearly all rows have one outcome, the outcomes can follow no fit steeply.
+            variances = (self.event_rates * (1 - self.event_rates))[members].clip(0)
+            expected = slopes * _share(variances[:, None], variances).clip(max=1)
+        return np.where(slopes > 0, (expected / 2 - slopes[:, None]) * np.sqrt(spread)[:, None] / errors, 0)
 
 
 class NewtonTestimony(Testimony):
@@ -125,6 +134,9 @@ class HistogramTestimony(Testimony):
 
     `histograms` has shape (clinics, cells, 3), and `bins` has the number of cells of each node and feature in turn.
     """
+
+    #: A tree's features share their rows, so their errors are correlated, and adding their variances gives too little.
+    caution = 1.5
 
     def __init__(self, sizes: Array, histograms: Array, bins: Array, features: int, trees: int, penalty: float) -> None:
         self.sizes, self.repeats, self._penalty = sizes, trees, penalty
