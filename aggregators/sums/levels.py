@@ -12,14 +12,14 @@ class LevelOptions(Options):
 
 
 class RareLevelsAggregator(SumAggregator[SumPayload, None]):
-    """For each feature: its rare levels, those that can take them in, and the commonest.
+    """For each feature: its rare levels, its ample ones, whether the rest is ample together, and the commonest.
 
     The coordinator can subtract its own rows from any total, so they hide nobody. Its clinic therefore sends its
     counts as `own`, and all others as `others`. Both have a line a feature, and a column a level.
 
     >>> others, own = np.array([[40, 3, 0, 0]]), np.array([[50, 30, 30, 2]])
     >>> payload = {"sums": {"others": others, "own": own}, "options": {"min_cell": 10}}
-    >>> RareLevelsAggregator().aggregate([payload])["rare"]
+    >>> RareLevelsAggregator().aggregate([payload])["rare"].tolist()
     [[0, 1, 0, 1]]
     """
 
@@ -37,8 +37,6 @@ class RareLevelsAggregator(SumAggregator[SumPayload, None]):
         others, fewest = total["others"], total.settings[LevelOptions].min_cell
         counted = np.where(others > 0, others, total["own"])  # a level that only the coordinator has is its own affair
         rare, ample = (counted > 0) & (counted < fewest), others >= fewest
-        return {
-            "rare": rare.astype(int).tolist(),
-            "ample": ample.astype(int).tolist(),
-            "commonest": others.argmax(axis=1).tolist(),
-        }
+        rest_is_ample = np.where(ample, 0, others).sum(axis=1) >= fewest
+        flags = {"rare": rare, "ample": ample, "rest_is_ample": rest_is_ample}
+        return {name: flag.astype(np.int8) for name, flag in flags.items()} | {"commonest": others.argmax(axis=1)}

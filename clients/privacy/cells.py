@@ -90,25 +90,3 @@ def ample_groups(rows: Cohort, flagged: Array, min_cell: int, fewest_rows: int) 
             kept.popitem()
         found |= kept
     return found
-
-
-def without_thin_codes(cells: Array, folds: Array, patients: Array, min_cell: int) -> tuple[Array, Array]:
-    """For the counts behind rates: `cells` has a column a rate, in which 0 stands for no code.
-
-    A code with too few patients in a fold counts as no code there. A fold that is too small itself has no codes, and
-    is counted with the largest. Returns the new cells and folds.
-    """
-    cells, folds, first_rows = cells.copy(), folds.copy(), np.unique(patients, return_index=True)[1]
-    sizes = np.bincount(folds[first_rows])
-    is_small = sizes[folds] < min_cell
-    cells[is_small], folds[is_small] = 0, sizes.argmax()
-    for fold in np.unique(folds):
-        for column in cells.T:
-            own, ids = column[folds == fold], patients[folds == fold]
-            counts = np.bincount(np.unique(np.column_stack([own, ids]), axis=0)[:, 0])
-            counts[0] = 0
-            own[counts[own] < min_cell] = 0
-            if 0 < len(np.unique(ids[own == 0])) < min_cell:
-                own[own == np.where(counts >= min_cell, counts, np.inf).argmin()] = 0
-            column[folds == fold] = own
-    return cells, folds

@@ -9,6 +9,7 @@ from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Schema, Wholes
 from aggregators.payloads.fields import Count
 from aggregators.sums.levels import RareLevelsAggregator
+from aggregators.sums.rates import CELLS, FOLDS
 from clients.errors import RunError
 from clients.messages import Message, Reply, checked
 from clients.model.merges import Merges
@@ -31,6 +32,7 @@ class _Options(Schema):
 class _Reply(Schema):
     rare: Wholes
     ample: Wholes
+    rest_is_ample: Wholes
     commonest: Wholes
 
 
@@ -44,6 +46,12 @@ def require_one_cell(train: Cohort, held_out: Cohort, min_cell: int) -> None:
 
 def _shape(task: Task) -> tuple[int, int]:
     return len(task.features), max([2, *(len(one.levels) for one in task.features if isinstance(one, Category))])
+
+
+def _payload(counts: Array, min_cell: int, coordinates: bool) -> Message:
+    counts = counts.astype(np.min_scalar_type(-counts.max() - 1))  # most codes have no patient, so few bytes will do
+    sums = {"others": counts * (not coordinates), "own": counts * coordinates}
+    return {"sums": sums, "options": {"min_cell": min_cell}}
 
 
 def levels_payload(rows: Cohort, min_cell: int, coordinates: bool) -> Message:
@@ -60,10 +68,23 @@ def levels_payload(rows: Cohort, min_cell: int, coordinates: bool) -> Message:
         elif isinstance(feature, Number):
             distinct, often = np.unique(scaled := feature.scaled(values), return_counts=True)
             line[:2] = [len(np.unique(patients[scaled != usual])) for usual in (0, distinct[often.argmax()])]
-    return {
-        "sums": {"others": counts * (not coordinates), "own": counts * coordinates},
-        "options": {"min_cell": min_cell},
-    }
+    return _payload(counts, min_cell, coordinates)
+
+
+def _verdict(reply: Reply, shape: tuple[int, int], min_cell: int) -> _Reply:
+    found = checked(_Reply, reply)
+    if not (
+        found.rare.shape == found.ample.shape == shape
+        and found.commonest.shape == found.rest_is_ample.shape == shape[:1]
+    ):
+        raise PayloadError(f"rare, ample and commonest: must describe {shape[0]} features of {shape[1]} levels")
+    if found.commonest.min() < 0 or found.commonest.max() >= shape[1]:
+        raise PayloadError("must be levels", "commonest")
+    if checked(_Options, reply.options).min_cell < min_cell:
+        raise RunError(f"the coordinator has used a min_cell under {min_cell}, so this clinic sends nothing more")
+    if reply.rejection:  # the merges would not allow for this clinic's own rare levels
+        raise RunError(f"this clinic's levels were not counted for min_cell, so it sends no more: {reply.rejection}")
+    return found
 
 
 def _moves(feature: Category, rare: Array, ample: Array, commonest: int) -> dict[str, str]:
@@ -88,15 +109,11 @@ def _moves(feature: Category, rare: Array, ample: Array, commonest: int) -> dict
 
 
 def merges_from(reply: Reply, task: Task, min_cell: int) -> Merges:
-    found, (features, width) = checked(_Reply, reply), _shape(task)
-    if not found.rare.shape == found.ample.shape == (features, width) or found.commonest.shape != (features,):
-        raise PayloadError(f"rare, ample and commonest: must describe {features} features of {width} levels")
-    if checked(_Options, reply.options).min_cell < min_cell:
-        raise RunError(f"the coordinator has used a min_cell under {min_cell}, so this clinic sends nothing more")
+    found = _verdict(reply, _shape(task), min_cell)
     levels, numbers = {}, []
     for feature, rare, ample, commonest in zip(task.features, found.rare, found.ample, found.commonest, strict=True):
         if isinstance(feature, Category):
-            if not 0 <= commonest < len(feature.levels):
+            if commonest >= len(feature.levels):
                 raise PayloadError("must be levels", "commonest")
             levels[feature.column] = _moves(feature, rare, ample, int(commonest))
         elif isinstance(feature, Number) and rare.any():
@@ -124,9 +141,27 @@ def merge_levels(site: Site, channel: Channel, privacy: Privacy) -> tuple[Site, 
     reply = channel.exchange(
         SET_UP, RARE_LEVELS, lambda send: send(levels_payload(rows, min_cell, channel.coordinates))
     )
-    if reply.rejection:  # the merges would not allow for this clinic's own rare levels
-        raise RunError(f"this clinic's levels were not counted for min_cell, so it sends no more: {reply.rejection}")
     merges = merges_from(reply, rows.task, min_cell)
     validation = None if site.validation is None else merges.applied(site.validation)
     site = replace(site, train=merges.applied(rows), validation=validation, merges=merges or None, min_cell=min_cell)
     return site, _notes(merges, rows.task, min_cell)
+
+
+def without_rare_codes(
+    cells: Array, folds: Array, patients: Array, channel: Channel, min_cell: int
+) -> tuple[Array, Array]:
+    """For the counts behind rates: each row's new cells and fold. `cells` has a column a rate, as from `cells_of`.
+
+    Those counts are by fold, so a code must be ample in its fold. Rare ones count together as no code, or as the
+    commonest if they are rare even together. Each patient is counted by their first row, so that counts add up.
+    """
+    first_rows, rates = np.unique(patients, return_index=True)[1], cells.shape[1]
+    sizes = np.bincount(folds[first_rows], minlength=FOLDS)
+    is_small = sizes[folds] < min_cell  # such a fold would be a thin cell itself, so it joins the largest
+    folds, codes = np.where(is_small, sizes.argmax(), folds), np.where(is_small[:, None], 0, cells % CELLS)
+    lines, shape = folds[:, None] * rates + np.arange(rates), (FOLDS * rates, CELLS)
+    counts = np.bincount((lines * CELLS + codes)[first_rows].ravel(), minlength=FOLDS * rates * CELLS).reshape(shape)
+    reply = channel.exchange(SET_UP, RARE_LEVELS, lambda send: send(_payload(counts, min_cell, channel.coordinates)))
+    found = _verdict(reply, shape, min_cell)
+    hosts = np.where(found.rest_is_ample | found.ample[:, 0], 0, found.commonest)
+    return cells - cells % CELLS + np.where(found.ample[lines, codes], codes, hosts[lines]), folds

@@ -161,7 +161,7 @@ class Plan:
         """Each aggregator in turn, with its number of exchanges."""
         turns = groupby(self.stages, lambda stage: stage.aggregator)
         rates = [(CODE_RATES, 1)] if self.task.rates else []
-        levels = [(RARE_LEVELS, 1)] if self.privacy.smallest_cell else []
+        levels = [(RARE_LEVELS, 1 + len(rates))] if self.privacy.smallest_cell else []
         return levels + rates + [(name, sum(stage.exchanges for stage in stages)) for name, stages in turns]
 
     @property

@@ -11,7 +11,7 @@ from aggregators.sums.rates import CELLS, FOLDS, MIN_PATIENTS, CodeRatesAggregat
 from clients.errors import InputError
 from clients.messages import Message, checked
 from clients.model.rates import Rates, cells_of, with_rates
-from clients.privacy.cells import without_thin_codes
+from clients.privacy.levels import without_rare_codes
 from clients.stage import SET_UP, Channel, Site
 from clients.tasks.cohort import Cohort, lots
 from clients.tasks.task import Task
@@ -38,11 +38,9 @@ def folds_of(patients: Array) -> Array:
     return (lots(patients ^ 0x2545F4914F6CDD1D) * FOLDS).astype(np.intp)
 
 
-def counts_payload(rows: Cohort, min_cell: int = 0) -> Message:
-    cells, folds = cells_of(rows), folds_of(rows.patients)
-    if min_cell:
-        codes, folds = without_thin_codes(cells % CELLS, folds, rows.patients, min_cell)
-        cells += codes - cells % CELLS
+def counts_payload(rows: Cohort, merged: tuple[Array, Array] | None = None) -> Message:
+    """Under `min_cell`, the rows are counted in the `merged` cells and folds."""
+    cells, folds = merged or (cells_of(rows), folds_of(rows.patients))
     shape = (FOLDS, cells.shape[1], CELLS)
     in_folds = folds[:, None] * shape[1] * CELLS + cells
     patients = np.unique(rows.patients, return_inverse=True)[1]
@@ -62,8 +60,10 @@ def counts_payload(rows: Cohort, min_cell: int = 0) -> Message:
 
 def learn_rates(site: Site, channel: Channel) -> tuple[Site, list[str]]:
     """The site with its `rates`, and with its training and validation rows as a learner sees them; and any notes."""
-    rows = site.train
-    reply = channel.exchange(SET_UP, CODE_RATES, lambda send: send(counts_payload(rows, site.min_cell)))
+    rows, merged = site.train, None
+    if site.min_cell:
+        merged = without_rare_codes(cells_of(rows), folds_of(rows.patients), rows.patients, channel, site.min_cell)
+    reply = channel.exchange(SET_UP, CODE_RATES, lambda send: send(counts_payload(rows, merged)))
     learned = checked(_Reply, reply)
     learned.require_fit(rows.task)
     if learned.out_of_fold.size != FOLDS * len(learned.cells):

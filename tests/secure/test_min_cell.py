@@ -17,11 +17,10 @@ from aggregators.kernels.scores import CENTRES
 from aggregators.sums.levels import RareLevelsAggregator
 from aggregators.sums.rates import CodeRatesAggregator
 from clients import Category, Cohort, InputError, Model, Number, Rate, RunError, Task
-from clients.privacy.cells import ample_groups, pooled_risks, without_thin_codes
+from clients.privacy.cells import ample_groups, pooled_risks
 from clients.run.clinic import replay
 from clients.run.exchange import Exchange
 from clients.run.plan import Plan
-from clients.run.rates import counts_payload
 from clients.run.spec import RunSpec
 from clients.run.stages import Evaluate
 from clients.stage import Results, Site
@@ -176,27 +175,26 @@ def test_every_cell_of_a_clinic_is_empty_or_has_min_cell_patients(dataset, seed,
     for feature in {name.partition(":")[0] for name in groups}:
         own = [inside for name, inside in groups.items() if name.startswith(feature)]
         cells += [inside & side for inside in [*own, ~np.any(own, axis=0)] for side in (flagged, ~flagged)]
-    codes, folds = without_thin_codes(random.geometric(0.4, (size, 2)) - 1, rows.patients % 5, rows.patients, min_cell)
-    cells += [(column == code) & (folds == fold) for column in codes.T for code in set(column) for fold in range(5)]
     assert not [count for cell in cells if 0 < (count := patients_in(rows, cell)) < min_cell]
 
 
-def test_rates_are_learned_from_no_thin_count(others):
+@pytest.mark.parametrize(("rare", "secure"), [(0.004, True), (0.0002, False)])
+def test_rates_are_learned_from_no_thin_count(others, rare, secure):
     task, random = Task([Number("age"), Rate("code")], "died"), np.random.default_rng(0)
-    codes = random.choice(["risky", "safe", *(f"rare{n}" for n in range(50))], 900, p=[0.4, 0.4, *[0.004] * 50])
+    codes = random.choice(
+        ["risky", "safe", *(f"rare{n}" for n in range(50))], 900, p=[*[0.5 - 25 * rare] * 2, *[rare] * 50]
+    )
     table = pd.DataFrame({"age": random.normal(size=900), "code": codes})
     cohort = us130_app.load(
         table.assign(died=random.random(900) < np.where(codes == "risky", 0.7, 0.2)), task=task
     ).cohort
-    clinics = {name: cohort.take(slice(start, None, 3)) for start, name in enumerate("abc")}
-    risky, safe = federate(clinics, plan(task=task)).model.probabilities(
+    clinics = {"a": cohort.take(slice(500)), "b": cohort.take(slice(500, 875)), "c": cohort.take(slice(875, None))}
+    risky, safe = federate(clinics, plan(task=task, secure=secure)).model.probabilities(
         pd.DataFrame({"age": 0, "code": ["risky", "safe"]})
     )
     assert risky - safe > 0.35
     rows = sum(payload["sums"]["rows"].astype(int) for payload in next(iter(others[CodeRatesAggregator.name].values())))
     assert rows[rows > 0].min() >= 10
-    tiny = counts_payload(cohort.take(slice(25)), min_cell=10)  # its folds are thin themselves
-    assert CodeRatesAggregator().aggregate([tiny])["report"]["clients"][0]["reason"] is None
 
 
 def test_what_could_not_keep_to_min_cell_is_refused(wards, monkeypatch):
