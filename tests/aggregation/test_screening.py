@@ -141,9 +141,9 @@ def test_shuffled_labels_are_found_though_they_do_little_harm():
 
 
 def test_a_clinic_where_nearly_all_have_the_outcome_is_not_taken_for_mislabelled():
-    features = rows_of(4, 2000)[0]
-    sick = features, (np.random.default_rng(0).random(2000) < expit(features @ TRUTH + 4.5)).astype(int)
-    assert named(newton(honest() | {"c4": sick}, screen="drop"), "cause") != [("c4", "labels")]
+    features = rows_of(4, 700)[0]
+    sick = features, (np.random.default_rng(0).random(700) < expit(features @ TRUTH + 4.5)).astype(int)
+    assert named(newton(honest() | {"c4": sick}, screen="drop")) == []
 
 
 def test_two_that_inflate_their_size_do_not_hide_each_other():

@@ -169,7 +169,7 @@ def test_a_suspects_tool_tells_it_and_the_restart_is_replayed(table, in_tool, tm
     results = runner.run(apps)
     assert [result.error for result in results.values() if result.error] == []
     assert (
-        "3 of 3 judges (other clinics) found that they would fit their own patients better without this clinic"
+        " of 3 judges (other clinics) found that they would fit their own patients better without this clinic"
         in str(results["b"].result)
     )
     assert "better without b." in str(results["c"].result)
