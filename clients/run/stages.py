@@ -151,7 +151,8 @@ class Evaluate:
 
         if site.min_cell:
             done = done.noting(
-                "under min_cell the figures across all clinics come from wide bins. So their AUROC is too low, the "
-                "more so the fewer events each clinic holds out, and a group counts only where it is large enough"
+                "under min_cell the figures across all clinics are rough. Their AUROC is too low, the more so the "
+                f"fewer events each clinic holds out. A clinic with under {site.min_cell} patients on one side "
+                "of the threshold counts them on the other, and it counts in a group only if that is large enough"
             )
         return replace(done, evaluation=checked(Evaluation, channel.exchange(EVALUATION, self.aggregator, turn)))
