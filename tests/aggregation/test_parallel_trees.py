@@ -9,7 +9,7 @@ from scipy.special import expit
 import aggregators
 from aggregators.errors import PayloadError
 from aggregators.kernels.boosting import ROWS
-from aggregators.kernels.histograms import RowsInTrees
+from aggregators.kernels.histograms import Cells, Cuts, RowsInTrees
 from clients.learners.trees.boosting import HistogramClient
 
 RANDOM = np.random.default_rng(1)
@@ -187,18 +187,20 @@ def test_a_clinic_refuses_a_reply_that_does_not_fit_its_trees(spoil):
 def test_histograms_of_unlike_trees_on_more_rows_than_are_summed_at_once():
     rows, bins = RANDOM.integers(0, 3, size=(70_000, 3)).astype(np.uint8), np.array([3, 5, 4])
     gradients, hessians = RANDOM.integers(-(2**24), 2**24, size=(2, len(rows)))
-    trees = RowsInTrees(rows, bins, gradients * 1.0, hessians * 1.0, trees=3)
+    trees = RowsInTrees(rows, gradients * 1.0, hessians * 1.0, trees=3)
 
     def summed(*nodes):
         cells = [chosen & (rows[:, f] == b) for chosen, features in nodes for f in features for b in range(bins[f])]
         return [[gradients[cell].sum(), hessians[cell].sum(), cell.sum()] for cell in cells]
 
-    assert trees.histograms([([0], [2, 0]), ([], [1]), ([0], [2])]).tolist() == summed((True, [2, 0]), (True, [2]))
-    trees.split([[(0, 1, [0, 2])], [], [(0, 0, [])]])
-    trees.split([[(1, 2, [1])], [], []])
+    assert trees.histograms(Cells([([], [1]), ([0], [2, 0]), ([0], [2])], bins)).tolist() == summed(
+        (True, [2, 0]), (True, [2])
+    )
+    trees.split(Cuts([[(0, 1, [0, 2])], [], [(0, 0, [])]]))
+    trees.split(Cuts([[(1, 2, [1])], [], []]))
     left, second = rows[:, 1] != 1, rows[:, 2] == 1
     expected = summed((left & ~second, [0, 2]), (~left, [0, 2]), (True, [1]), (False, [2]), (True, [2]))
-    assert trees.histograms([([4, 2], [0, 2]), ([0], [1]), ([1, 2], [2])]).tolist() == expected
+    assert trees.histograms(Cells([([4, 2], [0, 2]), ([0], [1]), ([1, 2], [2])], bins)).tolist() == expected
     scores = np.zeros(len(rows))
     trees.add_leaves([{2: 1, 3: 2, 4: 4}, {0: 8}, {1: 16, 2: 32}], scores)
     assert (scores == np.select([~left, second], [1, 2], 4) + 8 + 32).all()

@@ -1,29 +1,25 @@
 """Gradient-boosted trees, grown level by level from the clinics' histograms."""
 
-import json
 import math
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field, StrictBool
 from scipy.special import expit
 
 from aggregators.errors import PayloadError
-from aggregators.kernels.boosting import MAX_PARALLEL_TREES, ROWS, SCALE
+from aggregators.kernels.boosting import ROWS, SCALE
 from aggregators.kernels.devices import Array
 from aggregators.kernels.histograms import RowsInTrees
 from aggregators.kernels.threads import fork_safe_lock
-from aggregators.payloads.envelope import Bounded, Schema
+from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count
-from aggregators.payloads.replies import plain
 from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
-from clients.learners.trees.boosting_predictor import Boosted, BoostedTree, Leaf, Level, Node, Split
+from clients.learners.trees.boosting_predictor import Boosted, BoostedTree
+from clients.learners.trees.boosting_steps import Step, step_after
 from clients.messages import Message, Reply, checked
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
@@ -41,68 +37,8 @@ _OWN_SCHEDULE = ("rounds", "exchanges", "n_trees", "learning_rate")
 _FEW_ROWS, _TURN = 3000, fork_safe_lock()
 
 
-class _Request(Schema):
-    """The histograms that the coordinator wants next for one tree."""
-
-    nodes: list[Node]
-    features: list[Count]
-
-
-class _Progress(Schema):
-    base_score: Bounded | None = None
-    tree_done: StrictBool
-
-
-class _OneTreeReply(_Progress, Level):
-    request: _Request
-
-
-class _Reply(_Progress):
-    """For each tree of the stage, its new level. The requests are the next stage's if this one is done."""
-
-    levels: Annotated[list[Level], Field(max_length=MAX_PARALLEL_TREES)]
-    requests: Annotated[list[_Request], Field(max_length=MAX_PARALLEL_TREES)]
-
-
-_REPLY_FIELDS = sorted({*_Reply.model_fields, *_OneTreeReply.model_fields})
-
-
 class _Privacy(Schema):
     min_bin_rows: Count = 0
-
-
-@lru_cache(4)
-def _parsed(text: str) -> _Reply:
-    """All clinics of a simulation get the same reply. So it is checked once, and they share its splits and leaves."""
-    raw = json.loads(text)
-    if "requests" in raw:
-        return checked(_Reply, raw)
-    reply = checked(_OneTreeReply, raw)
-    return _Reply.model_construct(
-        base_score=reply.base_score, tree_done=reply.tree_done, levels=[reply], requests=[reply.request]
-    )
-
-
-@dataclass
-class _GrowingTree:
-    #: The nodes that are not split.
-    ends: set[int] = field(default_factory=lambda: {0})
-    splits: list[Split] = field(default_factory=list)
-    leaves: list[Leaf] = field(default_factory=list)
-
-    def grow(self, level: Level, features: int) -> None:
-        level.require_features(features)
-        nodes = {split.node for split in level.splits}
-        if len(nodes & self.ends) < len(level.splits):
-            raise PayloadError("splits: must be of open nodes, once each")
-        self.ends = self.ends - nodes | {2 * node + side for node in nodes for side in (1, 2)}
-        self.splits += level.splits
-        self.leaves += level.leaves
-
-    def can_answer(self, request: _Request, features: int) -> bool:
-        nodes, asked = set(request.nodes), set(request.features)
-        once_each = len(nodes) == len(request.nodes) and len(asked) == len(request.features)
-        return once_each and nodes <= self.ends and max(asked, default=0) < features
 
 
 class HistogramClient:
@@ -111,68 +47,47 @@ class HistogramClient:
     def __init__(self, binned: Array, labels: Array, bins: Array, categorical: Array) -> None:
         self.labels, self.bins, self.categorical = labels, bins, categorical
         self._binned = np.ascontiguousarray(binned.T)
-        self.requests: list[_Request] | None = None
-        self.stage: list[_GrowingTree] = []
-        self.base_score = 0.0
+        self._step: Step | None = None
         self.trees: list[BoostedTree] = []
-        #: Whether the coordinator speaks the protocol of one tree at a time.
-        self._one_tree = True
+
+    def payload(self, min_bin_rows: int = 0) -> dict[str, Any]:
+        """First the set-up, and then the requested histograms. A bin under `min_bin_rows` rows is sent as empty."""
+        if self._step is None:
+            kinds = self.categorical.astype(int).tolist()
+            return {"bins": self.bins.tolist(), "categorical": kinds, "positives": int(self.labels.sum())}
+        if self._step.cells is None:
+            raise PayloadError("request: asks for no histograms, although the model is not done")
+        histograms = self._rows.histograms(self._step.cells)
+        if min_bin_rows > 1:
+            histograms[histograms[:, ROWS] < min_bin_rows] = 0
+        return {"histograms": histograms.reshape(self._step.shape)}
+
+    def receive(self, raw: dict[str, Any]) -> None:
+        """Grow each tree by its level in the reply. Once all are done, add them to the scores and start the next."""
+        last = self._step
+        if raw.get("restart") is True:  # screening has dropped a clinic that had a part in the base score
+            last, self.trees = None, []
+        step = self._step = step_after(last, raw, self.bins)
+        if last is None:
+            self.scores = np.full(len(self.labels), step.base_score)
+        if step.cuts:
+            self._rows.split(step.cuts)
+        if step.finished:
+            leaves = [{leaf.node: leaf.value for leaf in tree.leaves} for tree in step.finished]
+            self._rows.add_leaves(leaves, self.scores)
+            self.trees += step.finished
+        if step.starts_stage:
+            self._start_stage(len(step.stage))
 
     def _start_stage(self, width: int) -> None:
         """Each row's gradient and Hessian, as whole multiples of 1/SCALE, which add up alike on any partition."""
         probabilities = expit(self.scores)
         gradients = np.rint((probabilities - self.labels) * SCALE)
         hessians = np.rint(probabilities * (1 - probabilities) * SCALE)
-        self.stage = [_GrowingTree() for _ in range(width)]
-        self._rows = RowsInTrees(self._binned, self.bins, gradients, hessians, width)
-
-    def payload(self, min_bin_rows: int = 0) -> dict[str, Any]:
-        """First the set-up, and then the requested histograms. A bin under `min_bin_rows` rows is sent as empty."""
-        if self.requests is None:
-            kinds = self.categorical.astype(int).tolist()
-            return {"bins": self.bins.tolist(), "categorical": kinds, "positives": int(self.labels.sum())}
-        if not any(request.nodes for request in self.requests):
-            raise PayloadError("request: asks for no histograms, although the model is not done")
-        histograms = self._rows.histograms([(request.nodes, request.features) for request in self.requests])
-        if min_bin_rows > 1:
-            histograms[histograms[:, ROWS] < min_bin_rows] = 0
-        return {"histograms": histograms.reshape(len(self.requests[0].nodes), -1, 3) if self._one_tree else histograms}
-
-    def receive(self, raw: dict[str, Any]) -> None:
-        """Grow each tree by its level in the reply. Once all are done, add them to the scores and start the next."""
-        if raw.get("restart") is True:  # screening has dropped a clinic that had a part in the base score
-            self.requests, self.stage, self.trees = None, [], []
-        self._one_tree = "requests" not in raw
-        reply = _parsed(json.dumps({name: raw[name] for name in _REPLY_FIELDS if name in raw}, default=plain))
-        levels = [] if self._one_tree and not self.stage else reply.levels
-        if self.requests is None:
-            if reply.base_score is None:
-                raise PayloadError("base_score: is missing")
-            self.base_score, self.scores = reply.base_score, np.full(len(self.labels), reply.base_score)
-        if len(levels) != len(self.stage):
-            raise PayloadError(f"levels: must have one entry for each of the {len(self.stage)} growing trees")
-        if self.stage:
-            self._grow(levels, reply.tree_done)
-        if reply.tree_done or not self.stage:
-            self._start_stage(len(reply.requests))
-        if len(reply.requests) != len(self.stage) or not all(
-            tree.can_answer(request, len(self.bins)) and (request.features or not request.nodes)
-            for tree, request in zip(self.stage, reply.requests, strict=True)
-        ):
-            raise PayloadError("request: must name open nodes and known features, once each, for every growing tree")
-        self.requests = reply.requests
-
-    def _grow(self, levels: list[Level], done: bool) -> None:
-        for tree, level in zip(self.stage, levels, strict=True):
-            tree.grow(level, len(self.bins))
-        self._rows.split([[(one.node, one.feature, one.left_bins) for one in level.splits] for level in levels])
-        if done:
-            whole = [checked(BoostedTree, {"splits": tree.splits, "leaves": tree.leaves}) for tree in self.stage]
-            self._rows.add_leaves([{leaf.node: leaf.value for leaf in tree.leaves} for tree in whole], self.scores)
-            self.trees += whole
+        self._rows: RowsInTrees = RowsInTrees(self._binned, gradients, hessians, width)
 
     def model(self) -> Boosted:
-        return Boosted.model_construct(base_score=self.base_score, trees=list(self.trees))
+        return Boosted.model_construct(base_score=self._step.base_score if self._step else 0.0, trees=list(self.trees))
 
 
 def _width(contract: Contract) -> int:
