@@ -70,7 +70,8 @@ class Coordinator:
             if run.listed:
                 broadcast = brief.shortened(broadcast, run.listed)
             elif name == HANDSHAKE and exchange.run is None and _read_brief_replies(data):
-                self.runs[reply["run"]].listed = brief.listed(reply["report"]["clients"])
+                ids = self.runs[reply["run"]].listed = brief.listed(reply["report"]["clients"])
+                broadcast = brief.shortened(broadcast, ids, with_ids=True)
         except BaseException as error:  # raising here would leave every clinic waiting for its timeout
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise  # the user's Ctrl-C

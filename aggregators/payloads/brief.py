@@ -27,7 +27,7 @@ def listed(lines: list[dict[str, Any]]) -> list[str]:
     return sorted({str(line.get("client_id")) for line in lines})
 
 
-def shortened(reply: dict[str, Any], ids: Sequence[str]) -> dict[str, Any]:
+def shortened(reply: dict[str, Any], ids: Sequence[str], with_ids: bool = False) -> dict[str, Any]:
     """The brief form. A reply without weights, or about an unlisted clinic, or about one twice, stays as it is."""
     report, receipt = dict(reply["report"]), dict(reply.get("receipt", {}))
     sent = report.pop("clients")
@@ -45,7 +45,7 @@ def shortened(reply: dict[str, Any], ids: Sequence[str]) -> dict[str, Any]:
         places.append(kinds.setdefault(json.dumps(account), len(kinds)))
     fields = reply | {"report": report, "receipt": receipt}
     apart = {name: fields.pop(name) for name in reply if name in _ENVELOPE or _holds_a_tensor(fields[name])}
-    parts = [fields, [json.loads(kind) for kind in kinds], places]
+    parts = [fields, [json.loads(kind) for kind in kinds], places, *([list(ids)] if with_ids else [])]
     return apart | {BRIEF: json.dumps(parts, separators=(",", ":"))}
 
 
@@ -60,7 +60,8 @@ def restored(reply: Any, ids: Sequence[str]) -> Any:
     if not isinstance(reply, dict) or BRIEF not in reply:
         return reply
     try:
-        fields, kinds, places = json.loads(reply[BRIEF])
+        fields, kinds, places, *sent_ids = json.loads(reply[BRIEF])
+        ids = sent_ids[0] if sent_ids else ids
         fields |= {name: value for name, value in reply.items() if name != BRIEF}
         accounts = [(name, kinds[place]) for name, place in zip(ids, places, strict=True)]
         lines = [account["line"] | {"client_id": name} for name, account in accounts if "line" in account]

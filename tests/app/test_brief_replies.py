@@ -40,7 +40,7 @@ def broadcasts(monkeypatch):
 
 def test_clinics_read_the_same_replies_as_beside_one_that_knows_no_brief_form(broadcasts, monkeypatch):
     shortened = run_local(work, CLINICS)
-    assert [brief.BRIEF in reply for reply in broadcasts[:3]] == [False, True, True]
+    assert [brief.BRIEF in reply for reply in broadcasts[:3]] == [True, True, True]
     assert broadcasts[1]["communication_id"].endswith("routed")
     assert "clinic_00" not in json.dumps(broadcasts[1])
     broadcasts.clear()
@@ -69,7 +69,7 @@ def test_a_secure_sum_goes_on_in_brief_replies_after_a_clinic_has_left(broadcast
 
     with pytest.warns(UserWarning, match="clinic_04 dropped out"):
         assert set(run_local(total, CLINICS, secure=True).values()) == {(116 + 15, 15)}
-    assert [brief.BRIEF in reply for reply in broadcasts[:4]] == [False, False, True, True]
+    assert [brief.BRIEF in reply for reply in broadcasts[:4]] == [True, False, True, True]
 
 
 def reply_to(names, **fields):
