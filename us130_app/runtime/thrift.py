@@ -9,28 +9,27 @@ from typing import Any
 
 from aggregators.sdk import AppAggregator
 
-#: From so many clinics on, their threads may each run for so many seconds while others wait.
-_CROWD, _LONG_TURN = 32, 0.1
+_CROWD = 32
 
 
 @contextmanager
 def sparing_a_crowd(clinics: int) -> Iterator[None]:
     """Spares many clinics two chores of Python's, which would take a quarter of their run.
 
-    Every thread that waits for Python's lock wakes 200 times a second. And the replies of each round set the garbage
-    collector searching all objects, though most are the libraries', and older than the run.
+    Every thread that waits for Python's lock wakes 200 times a second. And the replies of each round are enough
+    new objects to set the garbage collector searching all the old ones.
     """
     if clinics < _CROWD:
         yield
         return
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(_LONG_TURN)
-    gc.freeze()
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    sys.setswitchinterval(min(clinics / 1000, 0.5))
+    gc.set_threshold(500 * clinics)
     try:
         yield
     finally:
-        gc.unfreeze()
-        sys.setswitchinterval(before)
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
 
 
 class SendingInTurn:
