@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -109,24 +110,25 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
         if state is None or payload.histograms is None:
             return {"positives": np.array(payload.positives)}
         # Many clients' sums could overflow int64. float64 is exact up to 500 million rows.
-        levels = state.levels_of(str(payload.client_id), payload.histograms)
-        return {place: level.astype(np.float64) for place, level in levels.items()}
+        return {"level": state.level_of(str(payload.client_id), payload.histograms).astype(np.float64)}
 
     def check(self, sums: Sums, state: Growth | None) -> None:
         if state is None:
             return
-        whole, roots = sums.settings[BoostingOptions].min_bin_rows <= 1, set()
-        for place, tree in state.growing.items():
-            level, bins = sums[place], state.bins[tree.features]
-            if level[..., ROWS].max() > sums.n_samples or not boosting.is_possible(level):
-                raise PayloadError(_IMPOSSIBLE)
-            totals = np.add.reduceat(level, np.cumsum(bins) - bins, axis=1)
-            if totals[..., ROWS].sum(axis=0).max() > sums.n_samples or (whole and (totals != totals[:, :1]).any()):
-                raise PayloadError(_UNEVEN)
-            if tree.asked == [0]:
-                roots.add(tuple(totals[0, 0]))
+        level, trees = sums["level"], state.growing.values()
+        if level[:, ROWS].max() > sums.n_samples or not boosting.is_possible(level):
+            raise PayloadError(_IMPOSSIBLE)
+        totals = np.add.reduceat(level, state.starts.ravel()).reshape(*state.starts.shape, 3)
+        first_nodes = [0, *accumulate(len(tree.open) for tree in trees)][:-1]
+        if np.add.reduceat(totals[..., ROWS], first_nodes).max() > sums.n_samples:
+            raise PayloadError(_UNEVEN)
+        if sums.settings[BoostingOptions].min_bin_rows > 1:
+            return
         # Every root holds all rows, with the same gradients.
-        if whole and (len(roots) > 1 or any(root[ROWS] != sums.n_samples for root in roots)):
+        roots = all(tree.asked == [0] for tree in trees)
+        if (totals != (totals[0, 0] if roots else totals[:, :1])).any() or (
+            roots and totals[0, 0, ROWS] != sums.n_samples
+        ):
             raise PayloadError(_UNEVEN)
 
     def summands(self, payload: BoostingPayload, settings: Settings, first: bool) -> Summands:
@@ -212,9 +214,9 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
                     f"lower learning_rate to {MAX_STAGE_SHRINKAGE / width:.2g}, or lower parallel_trees"
                 )
         else:
-            stage = list(state.stage)
+            stage, summed = list(state.stage), state.by_tree(total["level"])
             for place, tree in state.growing.items():
-                stage[place], levels[place] = state.grown(tree, total[place], options, out_of_exchanges)
+                stage[place], levels[place] = state.grown(tree, summed[place], options, out_of_exchanges)
             growth = replace(state, stage=tuple(stage))
         fields["tree_done"] = bool(growth.stage) and not growth.growing
         enough = growth.finished + len(growth.stage) == options.n_trees

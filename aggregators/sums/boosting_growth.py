@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
@@ -71,14 +72,6 @@ class GrowingTree:
     def subtracts(self) -> bool:
         return len(self.asked) < len(self.open)
 
-    def level(self, sent: Array, last_level: Array) -> Array:
-        """One client's histograms of all open nodes, from those of one sibling of each pair."""
-        # Siblings stand side by side, and the left one has the odd number.
-        unsent = [2 * pair + node % 2 for pair, node in enumerate(self.asked)]
-        level = np.repeat(sent, 2, axis=0)
-        level[unsent] = last_level[self.parent_places] - sent
-        return level
-
 
 @dataclass(frozen=True)
 class Growth:
@@ -110,10 +103,22 @@ class Growth:
     def subtracts(self) -> bool:
         return any(tree.subtracts for tree in self.stage)
 
+    @cached_property
+    def bins_a_node(self) -> list[int]:
+        """For each unfinished tree, the bins of its features."""
+        return [int(self.bins[tree.features].sum()) for tree in self.growing.values()]
+
     @property
     def cells(self) -> list[int]:
         """For each unfinished tree, the bins that a client sends: those of its features, for each node asked for."""
-        return [len(tree.asked) * int(self.bins[tree.features].sum()) for tree in self.growing.values()]
+        return [len(tree.asked) * bins for tree, bins in zip(self.growing.values(), self.bins_a_node, strict=True)]
+
+    @cached_property
+    def starts(self) -> Array:
+        """Where in a level each open node's features begin: shape (nodes, features)."""
+        bins = self.bins[[tree.features for tree in self.growing.values() for _ in tree.open]]
+        first: Array = bins.cumsum().reshape(bins.shape) - bins
+        return first
 
     def at_next_stage(self, options: BoostingOptions) -> "Growth":
         features, finished = len(self.bins), self.finished + len(self.stage)
@@ -128,14 +133,29 @@ class Growth:
         roots = tuple(GrowingTree(chosen, {0: 0.0}, [0]) for chosen in sets.values())
         return replace(self, finished=finished, stage=roots, parents={}, interrupted=False)
 
+    def level_of(self, client: str, histograms: Array) -> Array:
+        """One client's histograms of all open nodes of all unfinished trees, end to end: shape (cells, 3)."""
+        sent = histograms.reshape(-1, 3)
+        if not self.subtracts:
+            return sent.copy()
+        nodes, start = [], 0
+        for (place, tree), bins in zip(self.growing.items(), self.bins_a_node, strict=True):
+            for node, parent in zip(tree.asked, tree.parent_places, strict=True):
+                own, start = sent[start : start + bins], start + bins
+                sibling = self.parents[client][place][parent] - own
+                nodes += [own, sibling] if node % 2 else [sibling, own]  # the left one has the odd number
+        return np.concatenate(nodes)
+
+    def by_tree(self, level: Array) -> dict[int, Array]:
+        """For each unfinished tree, its part of a level: shape (nodes, bins, 3)."""
+        parts, start = {}, 0
+        for (place, tree), bins in zip(self.growing.items(), self.bins_a_node, strict=True):
+            end = start + len(tree.open) * bins
+            parts[place], start = level[start:end].reshape(-1, bins, 3), end
+        return parts
+
     def levels_of(self, client: str, histograms: Array) -> dict[int, Array]:
-        """For each unfinished tree, one client's histograms of all open nodes: shape (nodes, bins, 3)."""
-        levels, start, cells = {}, 0, histograms.reshape(-1, 3)
-        for (place, tree), count in zip(self.growing.items(), self.cells, strict=True):
-            sent = cells[start : start + count].reshape(len(tree.asked), -1, 3)
-            levels[place] = tree.level(sent, self.parents[client][place]) if tree.subtracts else sent.copy()
-            start += count
-        return levels
+        return self.by_tree(self.level_of(client, histograms))
 
     def grown(
         self, tree: GrowingTree, level: Array, options: BoostingOptions, out_of_exchanges: bool
