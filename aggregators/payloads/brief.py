@@ -40,9 +40,10 @@ def shortened(reply: dict[str, Any], ids: Sequence[str], with_ids: bool = False)
     for name in ids:
         account = {"line": lines[name] | {"client_id": None}} if name in lines else {}
         account |= {"weight": weights[name]} if name in weights else {}
-        if _holds_a_tensor(account):
+        try:
+            places.append(kinds.setdefault(json.dumps(account), len(kinds)))
+        except TypeError:  # a team's aggregator has put an array into a line
             return reply
-        places.append(kinds.setdefault(json.dumps(account), len(kinds)))
     fields = reply | {"report": report, "receipt": receipt}
     apart = {name: fields.pop(name) for name in reply if name in _ENVELOPE or _holds_a_tensor(fields[name])}
     parts = [fields, [json.loads(kind) for kind in kinds], places, *([list(ids)] if with_ids else [])]

@@ -35,17 +35,19 @@ class Ballot:
 
 def validate_all(aggregator: Definition[P, S], payloads: Sequence[Any]) -> list[Entry[P]]:
     """Check each payload by itself. In a large packed round that is mostly decoding, which threads can share."""
-    arenas = arenas_for(payloads, aggregator.limits)
+    arenas, allowed = arenas_for(payloads, aggregator.limits), list[object]()
     if arenas is None:
-        return [validate(aggregator, raw) for raw in payloads]
+        return [validate(aggregator, allowed, raw) for raw in payloads]
     threads = (
         cores() if aggregator.reads_in_threads and not broken_by(type(aggregator), "reads_in_threads", _READING) else 1
     )
-    return in_threads(lambda job: validate(aggregator, *job), list(zip(payloads, arenas, strict=True)), threads)
+    return in_threads(
+        lambda job: validate(aggregator, allowed, *job), list(zip(payloads, arenas, strict=True)), threads
+    )
 
 
-def validate(aggregator: Definition[P, S], raw: Any, arena: Arena | None = None) -> Entry[P]:
-    """Check one payload by itself."""
+def validate(aggregator: Definition[P, S], allowed: list[object], raw: Any, arena: Arena | None = None) -> Entry[P]:
+    """Check one payload by itself. Most ask for the same options, so `allowed` holds the last that passed."""
     entry: Entry[P] = Entry()
     if not isinstance(raw, Mapping):
         entry.fault = "payload: must be a dict of field names to values"
@@ -63,8 +65,10 @@ def validate(aggregator: Definition[P, S], raw: Any, arena: Arena | None = None)
         return entry
     try:
         entry.payload, known = aggregator.read(raw, decoder)
-        if entry.payload.options:
+        wishes = [(name, type(value), value) for name, value in entry.payload.options.items()]  # True equals 1
+        if wishes and wishes not in allowed:
             aggregator.check_options(entry.payload.options)
+            allowed[:] = [wishes]
     except PayloadError as error:
         entry.fault = str(error)
         return entry

@@ -124,6 +124,11 @@ class _Runner(LocalFederatedRunner):
         app.communicator.bind_notice_subject(self._inboxes.by_recipient[participant.participant_id])
         app.communicator = SendingInTurn(app.communicator, self._turn)
 
+    def _build_aggregator_communicator(self) -> Any:
+        communicator = super()._build_aggregator_communicator()
+        communicator.bind_notice_subject(self._inboxes.by_recipient[self.config.aggregator_id])
+        return communicator
+
     def register_aggregator(self, aggregator: AppAggregator, key: str = "default") -> None:
         super().register_aggregator(TakingOver(aggregator), key)
 
