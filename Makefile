@@ -30,10 +30,11 @@ lint: .venv/.has-dev
 notebooks: .venv/.has-notebooks
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
-# With ARGS, only those parts of the first benchmark run.
+# All three run even if one misses a floor. With ARGS, only those parts of the first run.
 bench: .venv/.has-fast
-	$(BIN)/python benchmarks/speed.py $(ARGS); missed=$$?; \
-	$(if $(ARGS),,$(BIN)/python benchmarks/against_release.py &&) exit $$missed
+	missed=0; for benchmark in speed $(if $(ARGS),,against_release rounds); do \
+	  $(BIN)/python benchmarks/$$benchmark.py $(ARGS) || missed=1; \
+	done; exit $$missed
 
 gpu: .venv/.has-dev
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

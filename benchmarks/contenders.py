@@ -66,6 +66,7 @@ def our_secure_sum(models, sizes, at_a_clinic):
     """One clinic's checking and masking of its payload; or the coordinator's round on all masked payloads."""
     import aggregators
     from aggregators.coordinator.masking import SecureSum
+    from aggregators.coordinator.stopping import EarlyStopping
     from clients.privacy.masking import Masking
 
     clinics = {name: Masking(name, 1, {}) for name in (f"clinic {place}" for place in range(len(models)))}
@@ -83,7 +84,7 @@ def our_secure_sum(models, sizes, at_a_clinic):
         return lambda: masked(0, next(exchanges))
     sent = [masked(place, 1) for place in range(len(models))]
     coordinator, aggregator = SecureSum(clinics["clinic 0"].roster), aggregators.create("mean", device="cpu")
-    return lambda: coordinator.aggregate(coordinator.receive(sent, 1), aggregator, None)
+    return lambda: coordinator.aggregate(coordinator.receive(sent, 1), aggregator, None, EarlyStopping())
 
 
 def ours(models, sizes):

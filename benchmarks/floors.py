@@ -8,6 +8,13 @@ _missed = []
 _at_the_start = psutil.cpu_times()._asdict()
 
 
+def chosen(known):
+    """The parts that the command line names; by default, all."""
+    if unknown := [name for name in sys.argv[1:] if name not in known]:
+        sys.exit(f"There is no part {unknown[0]}; choose from {', '.join(known)}.")
+    return sys.argv[1:] or known
+
+
 def verdict(what, holds):
     if not holds:
         _missed.append(what)

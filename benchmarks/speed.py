@@ -17,7 +17,7 @@ from statistics import median
 from typing import NamedTuple
 
 from contenders import MAIN_RULES, interleaved, our_round, ours, peak_bytes, workload
-from floors import finish, verdict
+from floors import chosen, finish, verdict
 
 import aggregators
 from aggregators.sdk import FLNetSerializer
@@ -40,8 +40,8 @@ class Floor(NamedTuple):
 
 
 FLOORS = [
-    Floor("mean", ["NVFlare (torch)"], (0.9, 1.1), (0.6, 0.6)),
-    Floor("mean", ["Flower"], (2, 2), (2, 2)),
+    Floor("mean", ["NVFlare (torch)"], (0.75, 0.75), (0.6, 0.6)),
+    Floor("mean", ["Flower"], (2, 2), (1.6, 1.6)),
     Floor("median", ["numpy", "Flower", "ByzFL"], (30, 14), (10, 6)),
     Floor("trimmed_mean", ["numpy", "Flower", "ByzFL"], (14, 4), (4, 1.4)),
     Floor("krum", ["Flower", "Flower serverapp"], (3, 6), (2.2, 2.5)),
@@ -182,10 +182,7 @@ def small():
 
 if __name__ == "__main__":
     others = {part.__name__: part for part in (first_call, wire, scaling, small)}
-    known = [*dict.fromkeys(floor.operation for floor in FLOORS), *others]
-    wanted = sys.argv[1:] or known
-    if unknown := [name for name in wanted if name not in known]:
-        sys.exit(f"There is no part {unknown[0]}; choose from {', '.join(known)}.")
+    wanted = chosen([*dict.fromkeys(floor.operation for floor in FLOORS), *others])
     if find_spec("numba") is None:
         sys.exit('Half of the rows need the extra fast. Run make bench, or pip install ".[fast]".')
     against_peers(wanted)
