@@ -32,7 +32,7 @@ def sent(monkeypatch):
     payloads, round_trip = defaultdict(list), Exchange._round_trip
 
     def listening(exchange, payload, *address):
-        payloads[exchange.client_id].append(payload)
+        payloads[exchange.client_id].append(dict(payload))
         return round_trip(exchange, payload, *address)
 
     monkeypatch.setattr(Exchange, "_round_trip", listening)

@@ -218,7 +218,7 @@ def test_what_cannot_work_is_refused_before_training(wards, model, method, more,
 @pytest.mark.parametrize(("aggregator", "secure"), [("fedavg", False), ("fedadam", False), ("scaffold", True)])
 def test_personal_layers_never_leave_the_clinic(wards, monkeypatch, aggregator, secure):
     sent, round_trip = [], Exchange._round_trip
-    monkeypatch.setattr(Exchange, "_round_trip", lambda *given: (sent.append(given[1]), round_trip(*given))[1])
+    monkeypatch.setattr(Exchange, "_round_trip", lambda *given: (sent.append(dict(given[1])), round_trip(*given))[1])
     result = run(wards, Method(aggregator, keep_local=["*.norm.*"]), Normed, secure=secure)
     training = str([payload for payload in sent if "plan" not in payload])
     assert ("hidden.weight" in training, "norm." in training) == (True, False)

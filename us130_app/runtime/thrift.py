@@ -46,8 +46,7 @@ class SendingInTurn:
 
     def aggregate(self, payload: dict[str, Any], name: str, communication_id: str) -> Any:
         with self._turn:
-            self.send_data_to_aggregator(payload, name, communication_id=communication_id)
-            payload.clear()
+            self.send_data_to_aggregator(_taken(payload), name, communication_id=communication_id)
         return self.await_data_from_aggregator(name, communication_id)
 
 
@@ -58,7 +57,13 @@ class TakingOver(AppAggregator):
         self._aggregator = aggregator
 
     def aggregate(self, data: list[Any], n_clients: int | None = None, meta: Any = None) -> Any:
-        taken = [dict(payload) for payload in data]
-        for payload in data:
-            payload.clear()
-        return self._aggregator.aggregate(taken, len(taken), meta)
+        return self._aggregator.aggregate([_taken(payload) for payload in data], n_clients or len(data), meta)
+
+
+def _taken(payload: Any) -> Any:
+    """The payload's fields in a dict of their own. Whatever is no dict is left for the round to refuse."""
+    if not isinstance(payload, dict):
+        return payload
+    fields = dict(payload)
+    payload.clear()
+    return fields
