@@ -19,7 +19,7 @@ class Wire:
     def pass_on(self, round_trip, exchange, payload, *address):
         place = exchange.client_id, exchange.used
         self.sent[place] = payload
-        reply = round_trip(exchange, self.on_payload(*place, dict(payload)), *address)
+        reply = round_trip(exchange, copy.copy(self.on_payload(*place, dict(payload))), *address)
         return self.on_reply(*place, copy.deepcopy(reply))
 
 
