@@ -11,7 +11,7 @@ from us130_app import run_local
 
 def test_options_that_only_equal_the_last_payloads_are_still_checked():
     payloads = [{"n_samples": 1, "vector": [1], "options": {"min_clients": value}} for value in (1, True, 1, 0, 1)]
-    assert column(aggregate("mean", payloads), "accepted") == [True, False, True, False, True]
+    assert column(aggregate("mean", payloads, min_clients=1), "accepted") == [True, False, True, False, True]
 
 
 @pytest.mark.timeout(30)  # a lost notice would cost a minute

@@ -54,6 +54,7 @@ def test_only_noisy_totals_leave_and_one_seed_gives_other_noise_each_time(clinic
     assert first.metrics["cost"]["rounds"] == 4
     for name, payloads in sent.items():
         greeting, *releases = payloads[:8]
+        assert greeting.pop("reads_brief") == 1
         assert greeting.keys() == {"client_id", "round", "plan", "exchanges", "nonce", "coordinator", "synthetic"}
         assert greeting["plan"] == sent["clinic_001"][0]["plan"]
         assert all(payload.keys() == {"client_id", "round", "options", "sums"} for payload in releases)
