@@ -5,7 +5,7 @@ import time
 import real_data
 import xgboost
 
-from clients.evaluation import evaluate
+from clients.targets.ranking import evaluate
 from us130_app import partition, simulate
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import real_data
 
 from aggregators.registry import every_aggregator
-from clients.evaluation import Ranking
 from clients.run.clinic import Clinic
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
+from clients.targets.ranking import Ranking
 from us130_app import partition, simulate
 from us130_app.runtime.runner import run_clinics
 

@@ -9,7 +9,7 @@ import argparse
 import numpy as np
 from scipy.special import expit, ndtr
 
-from clients.evaluation import Ranking
+from clients.targets.ranking import Ranking
 from us130_app.evidence.bootstrap import interval, interval_over_seeds, patient_draws
 
 ROWS, LEAD, SHARED = 300, 1.3, 0.98

@@ -6,9 +6,9 @@ Logistic regression at 11 clinics split by age, of which the 2 youngest attack. 
 import numpy as np
 import real_data
 
-from clients.evaluation import Ranking
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
+from clients.targets.ranking import Ranking
 from us130_app import partition
 from us130_app.choices import ATTACKS
 from us130_app.runtime.federate import federate

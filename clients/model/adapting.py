@@ -18,7 +18,7 @@ from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from aggregators.sums.metrics import is_publishable
 from clients.errors import InputError
-from clients.evaluation import Ranking
+from clients.targets.ranking import Ranking
 
 ADAPTED_FILE = "adapted.json"
 #: The standard deviation of the prior on a shift. It weighs as much as about four events that need no shift.

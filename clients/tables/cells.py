@@ -75,3 +75,11 @@ def patient_key(cell: str) -> int:
     if text.isascii() and text.isdigit() and len(text) <= 18:
         return int(text)
     return int.from_bytes(hashlib.sha256(text.casefold().encode()).digest()[:7])
+
+
+def with_synonyms(meanings: dict[str, int]) -> dict[str, int]:
+    """A spreadsheet turns yes and no into TRUE and FALSE, or 1 and 0. Where those are all, every form is read."""
+    yes, no = ({meanings[word] for word in words if word in meanings} for words in (YES, NO))
+    if len(yes) != 1 or len(no) != 1 or not meanings.keys() <= YES | NO:
+        return meanings
+    return dict.fromkeys(YES, yes.pop()) | dict.fromkeys(NO, no.pop())

@@ -11,19 +11,10 @@ from aggregators.errors import printable
 from aggregators.kernels.boosting import MAX_BINS
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.tables.cells import plain_value
+from clients.tables.cells import plain_value, with_synonyms
 from clients.tables.numbers import spelling
 from clients.tables.table import Column, Table
-from clients.tasks.feature_parts import (
-    MISSING,
-    OTHER,
-    Reading,
-    as_texts,
-    checked_column,
-    checked_name,
-    set_fields,
-    with_synonyms,
-)
+from clients.tasks.feature_parts import MISSING, OTHER, Reading, as_texts, checked_column, checked_name, set_fields
 
 #: Trees have a bin for each level, and for the two above.
 MAX_LEVELS = MAX_BINS - 2

@@ -10,7 +10,6 @@ import numpy as np
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
-from clients.tables.cells import NO, YES
 from clients.tables.header import letters
 
 MISSING, OTHER = "not recorded", "other"
@@ -55,14 +54,6 @@ def as_texts(values: Any, what: str) -> tuple[str, ...]:
         raise InputError(f"{what}: give a list, so that every clinic has the same order")
     several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     return tuple(checked_name(str(one) if isinstance(one, Real | np.bool_) else one, what) for one in several)
-
-
-def with_synonyms(meanings: dict[str, int]) -> dict[str, int]:
-    """A spreadsheet turns yes and no into TRUE and FALSE, or 1 and 0. Where those are all, every form is read."""
-    yes, no = ({meanings[word] for word in words if word in meanings} for words in (YES, NO))
-    if len(yes) != 1 or len(no) != 1 or not meanings.keys() <= YES | NO:
-        return meanings
-    return dict.fromkeys(YES, yes.pop()) | dict.fromkeys(NO, no.pop())
 
 
 def set_fields(frozen: object, **values: Any) -> None:

@@ -12,9 +12,9 @@ from clients.tables.header import Header, exact_name, plain_name
 from clients.tables.notes import Note
 from clients.tables.numbers import spelling
 from clients.tables.table import Column, Table
+from clients.targets.binary import read_outcome
 from clients.tasks.derivation import Derivation
 from clients.tasks.features import Feature, Rate, columns_of
-from clients.tasks.outcome import read_outcome
 
 
 @dataclass(frozen=True, eq=False, repr=False)

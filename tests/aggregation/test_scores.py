@@ -7,7 +7,8 @@ from scipy.special import expit
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from clients.evaluation import evaluate, metrics_payload, score_histograms
+from clients.evaluation import metrics_payload, score_histograms
+from clients.targets.ranking import evaluate
 
 
 def rows(seed, count=4000, slope=2.0):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from aggregators.kernels.devices import Array
-from clients.evaluation import Ranking
+from clients.targets.ranking import Ranking
 from us130_app.evidence.bootstrap import interval, patient_draws
 
 RESAMPLES = 1000

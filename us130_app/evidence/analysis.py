@@ -10,8 +10,8 @@ import pandas as pd
 from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from aggregators.sums.metrics import is_publishable
-from clients.evaluation import Ranking, evaluate
 from clients.model.model import Model
+from clients.targets.ranking import Ranking, evaluate
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
 from us130_app.evidence import curves

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from clients.evaluation import Ranking, in_parts
+from clients.targets.ranking import Ranking, in_parts
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.analysis import can_judge, listed
 from us130_app.evidence.bootstrap import interval, normal_interval, patient_draws

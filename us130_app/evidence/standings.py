@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from clients.evaluation import Ranking
+from clients.targets.ranking import Ranking
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.analysis import can_judge
 from us130_app.evidence.bootstrap import interval_over_seeds, patient_draws

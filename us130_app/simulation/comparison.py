@@ -11,12 +11,12 @@ from aggregators.errors import AggregationError, printable
 from aggregators.kernels.devices import Array
 from aggregators.pipeline.definition import COORDINATORS_OPTIONS
 from clients.errors import InputError, RunError
-from clients.evaluation import Ranking
 from clients.learners.base import TORCH
 from clients.learners.choice import Choice, Named, choose
 from clients.run.aggregating import fits
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
+from clients.targets.ranking import Ranking
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 from us130_app.data.partitions import Federation

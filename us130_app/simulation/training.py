@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from clients.evaluation import Ranking
 from clients.learners.base import Predictor
 from clients.run.plan import Plan
 from clients.stage import EndedRound
+from clients.targets.ranking import Ranking
 from us130_app.data.folds import Split
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence

@@ -10,10 +10,10 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.errors import InputError, RunError
-from clients.evaluation import Ranking
 from clients.run.plan import Plan
 from clients.run.settings import listing_settings
 from clients.run.spec import RunSpec
+from clients.targets.ranking import Ranking
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
 from us130_app.data.folds import Split, fold_splits

@@ -9,11 +9,11 @@ from scipy.special import expit
 from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
-from clients.evaluation import evaluate
 from clients.model.model import Model
 from clients.run.plan import Plan
 from clients.run.record import Record
 from clients.stage import EndedRound
+from clients.targets.ranking import evaluate
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.analysis import can_judge
 from us130_app.evidence.findings import History, Point, SetAside

@@ -7,9 +7,9 @@ import numpy as np
 
 from aggregators.kernels.devices import Array
 from clients.tables import cells
+from clients.tables.cells import with_synonyms
 from clients.tables.numbers import spelling
 from clients.tables.table import Column, Table
-from clients.tasks.feature_parts import with_synonyms
 
 
 def read_outcome(table: Table, column: Column, positive: Sequence[Any], negative: Sequence[Any]) -> Array:

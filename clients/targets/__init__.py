@@ -1,0 +1,1 @@
+"""The kinds of outcome. Each is one file, and all else asks its `Target`."""
