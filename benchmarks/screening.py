@@ -20,7 +20,6 @@ import numpy as np
 
 import aggregators
 import us130_app
-from clients.evaluation import Ranking
 from clients.learners.trees.forest import Forest, ForestLearner, grove_fit
 from clients.learners.trees.leaves import Leaves
 from clients.messages import checked
@@ -29,6 +28,7 @@ from clients.run.clinic import digest
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
 from clients.stage import Mods
+from clients.targets.ranking import Ranking
 from clients.tasks.cohort import Cohort
 from us130_app.choices import PARTITIONS
 from us130_app.evidence.screening import screened

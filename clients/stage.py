@@ -8,7 +8,7 @@ from pydantic import StrictBool
 
 from aggregators.kernels.devices import Array
 from aggregators.payloads.envelope import Schema
-from aggregators.payloads.fields import Count, Fraction
+from aggregators.payloads.fields import Count, Fraction, Real
 from aggregators.payloads.masked import Roster
 from clients.errors import RunError
 from clients.learners.base import Learner, Predictor
@@ -118,6 +118,11 @@ class Figures(Schema):
     mean_probability: Fraction | None = None
     confusion: dict[str, Count] = {}
     calibration: list[dict[str, Fraction]] = []
+    #: For an outcome that is not yes or no, its own figures by name, in place of those above.
+    others: dict[str, Real] = {}
+
+    def value(self, name: str) -> float | None:
+        return self.others.get(name, getattr(self, name, None))
 
 
 class Evaluation(Schema):

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import us130_app
 from aggregators.kernels.devices import TorchDevice, cuda_available
 from clients.us130.synthetic import synthetic_table
+from tests.outcomes.rows import four_hospitals
 
 _SEEDED = {
     "derandomize": True,
@@ -129,6 +130,11 @@ def real(real_path):
 @pytest.fixture(scope="session")
 def frame():
     return synthetic_table(4000)
+
+
+@pytest.fixture(scope="session")
+def hospitals():
+    return four_hospitals()
 
 
 @pytest.fixture(scope="session")

@@ -37,9 +37,9 @@ def leaf_value(sums: Array, penalty: float) -> float:
     return float(np.clip(-sums[GRADIENT] / max(sums[HESSIAN] + penalty, 1e-6), -10, 10))
 
 
-def is_possible(histograms: Array) -> bool:
-    """Whether logistic loss could give these sums: |g| <= 1 and 0 <= h <= 1/4 for each row."""
-    rows, hessian = histograms[..., ROWS] * float(SCALE), histograms[..., HESSIAN]
+def is_possible(histograms: Array, bound: int = 1) -> bool:
+    """Whether |g| <= bound and 0 <= h <= bound/4 for each row could give these sums. The log-loss has a bound of 1."""
+    rows, hessian = histograms[..., ROWS] * float(SCALE * bound), histograms[..., HESSIAN]
     return bool(np.all((np.abs(histograms[..., GRADIENT]) <= rows) & (hessian >= 0) & (hessian <= rows / 4)))
 
 

@@ -18,7 +18,7 @@ def histograms(scores: Array, labels: Array) -> tuple[Array, Array]:
     return np.bincount(bins[labels == 1], minlength=BINS), np.bincount(bins[labels == 0], minlength=BINS)
 
 
-def platt(positives: Array, negatives: Array, max_slope: float) -> tuple[float, float]:
+def platt(positives: Array, negatives: Array, max_slope: float, min_slope: float = MIN_SLOPE) -> tuple[float, float]:
     """The slope and intercept of Platt scaling. The slope stays positive, so the ranking stays as it is."""
     from scipy.optimize import brentq  # slow to import, and rarely needed
 
@@ -34,10 +34,10 @@ def platt(positives: Array, negatives: Array, max_slope: float) -> tuple[float, 
         """How fast the loss falls as the slope grows, with the best intercept for each. It is 0 at the fit."""
         return float((events - rows * expit(slope * CENTRES + intercept(slope))) @ CENTRES)
 
-    if descent(MIN_SLOPE) <= 1e-9:
-        slope = MIN_SLOPE
+    if descent(min_slope) <= 1e-9:
+        slope = min_slope
     else:
-        slope = max_slope if descent(max_slope) >= 0 else float(brentq(descent, MIN_SLOPE, max_slope))
+        slope = max_slope if descent(max_slope) >= 0 else float(brentq(descent, min_slope, max_slope))
     return slope, intercept(slope)
 
 
@@ -52,6 +52,17 @@ def best_cut(positives: Array, negatives: Array) -> float:
     # Cuts with equal F1 may differ in the last digits, by the order of a sum. Rounding makes them tie again,
     # and of those the highest cut wins, since it flags the fewest rows.
     return float(EDGES[BINS - 1 - f1.round(10)[::-1].argmax()])
+
+
+def calibrate(
+    positives: Array, negatives: Array, fit: bool = True, max_slope: float = 10.0, shift: bool = False
+) -> tuple[float, float, float]:
+    """The slope, the intercept and the threshold, under the options of the aggregator `calibration`."""
+    slope, intercept = 1.0, 0.0
+    if fit or shift:
+        slope, intercept = platt(positives, negatives, max_slope) if fit else platt(positives, negatives, 1.0, 1.0)
+    threshold = float(expit(slope * best_cut(positives, negatives) + intercept)) if positives.any() else 0.5
+    return slope, intercept, threshold
 
 
 def auroc(positives: Array, negatives: Array) -> float:

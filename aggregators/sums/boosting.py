@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, StrictInt, model_validator
 
 from aggregators.errors import PayloadError
 from aggregators.kernels import boosting
@@ -31,13 +31,19 @@ _EARLY_TREES = 8
 
 
 class BoostingPayload(Payload):
-    """Round 1 holds `bins`, `categorical` and `positives`; every later round holds `histograms`."""
+    """Round 1 holds `bins`, `categorical` and `positives`; every later round holds `histograms`.
+
+    Under another loss than the log-loss, `observed` and `expected` take the place of `positives`. The reply then has
+    the ratio of their totals, of which the clients make the first score.
+    """
 
     client_id: ClientId
     n_samples: Samples
     bins: Wholes | None = None
     categorical: AnyValues | None = None
     positives: Count | None = None
+    observed: Annotated[StrictInt, Field(gt=-(2**62), lt=2**62)] | None = None
+    expected: Annotated[StrictInt, Field(gt=0, lt=2**62)] | None = None
     histograms: Wholes | None = None
 
     @model_validator(mode="after")
@@ -45,15 +51,20 @@ class BoostingPayload(Payload):
         if self.histograms is not None:
             return self
         bins, categorical = self.bins, self.categorical
-        if bins is None or categorical is None or self.positives is None:
+        if bins is None or categorical is None or (self.positives is None and None in (self.observed, self.expected)):
             raise ValueError("bins, categorical and positives: send all three in round 1, and histograms after it")
         if bins.ndim != 1 or not len(bins) or bins.min() < 2 or bins.max() > boosting.MAX_BINS:
             raise ValueError(f"bins: must give each feature's number of bins, from 2 to {boosting.MAX_BINS}")
         if categorical.shape != bins.shape or not np.isin(categorical, (0, 1)).all():
             raise ValueError("categorical: must hold 0 or 1 for each feature")
-        if self.positives > self.n_samples:
+        if (self.positives or 0) > self.n_samples:
             raise ValueError("positives: must not exceed n_samples")
         return self
+
+    @property
+    def start_sums(self) -> dict[str, Array]:
+        names = ("observed", "expected") if self.positives is None else ("positives",)
+        return {name: np.array(getattr(self, name)) for name in names}
 
 
 class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregator[BoostingPayload, Growth]):
@@ -97,6 +108,8 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
     def _admit_set_up(self, payload: BoostingPayload, options: BoostingOptions) -> None:
         if payload.histograms is not None:
             raise PayloadError("histograms: round 1 takes bins, categorical and positives instead")
+        if (payload.positives is None) != (options.gradient_bound > 1):
+            raise PayloadError("positives: send it if gradient_bound is 1, and else observed and expected")
         assert payload.bins is not None
         features, most_numbers = len(payload.bins), self.limits.max_elements
         numbers = 3 * options.width(features) * options.features_a_tree(features) * payload.bins.mean()
@@ -108,21 +121,21 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
 
     def sums(self, payload: BoostingPayload, state: Growth | None) -> dict[Any, Array]:
         if state is None or payload.histograms is None:
-            return {"positives": np.array(payload.positives)}
+            return {name: value.astype(np.float64) for name, value in payload.start_sums.items()}
         # Many clients' sums could overflow int64. float64 is exact up to 500 million rows.
         return {"level": state.level_of(str(payload.client_id), payload.histograms).astype(np.float64)}
 
     def check(self, sums: Sums, state: Growth | None) -> None:
         if state is None:
             return
-        level, trees = sums["level"], state.growing.values()
-        if level[:, ROWS].max() > sums.n_samples or not boosting.is_possible(level):
+        level, trees, options = sums["level"], state.growing.values(), sums.settings[BoostingOptions]
+        if level[:, ROWS].max() > sums.n_samples or not boosting.is_possible(level, options.gradient_bound):
             raise PayloadError(_IMPOSSIBLE)
         totals = np.add.reduceat(level, state.starts.ravel()).reshape(*state.starts.shape, 3)
         first_nodes = [0, *accumulate(len(tree.open) for tree in trees)][:-1]
         if np.add.reduceat(totals[..., ROWS], first_nodes).max() > sums.n_samples:
             raise PayloadError(_UNEVEN)
-        if sums.settings[BoostingOptions].min_bin_rows > 1:
+        if options.min_bin_rows > 1:
             return
         # Every root holds all rows, with the same gradients.
         roots = all(tree.asked == [0] for tree in trees)
@@ -133,14 +146,14 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
 
     def summands(self, payload: BoostingPayload, settings: Settings, first: bool) -> Summands:
         if payload.histograms is not None:
-            if not boosting.is_possible(payload.histograms):
+            if not boosting.is_possible(payload.histograms, settings[BoostingOptions].gradient_bound):
                 raise PayloadError(_IMPOSSIBLE)
             return Summands({"histograms": payload.histograms})
         public = {name: getattr(payload, name).tolist() for name in ("bins", "categorical")}
-        return Summands({"positives": np.array(payload.positives)}, public)
+        return Summands(payload.start_sums, public)
 
     def from_total(self, total: Summands) -> dict[str, Any]:
-        return {**total.public, **total.arrays}
+        return {**total.public, **{name: array if array.ndim else int(array) for name, array in total.arrays.items()}}
 
     def state_after_departure(self, state: Growth) -> Growth:
         return replace(state, interrupted=state.subtracts)
@@ -183,7 +196,7 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
         first, growth = this.payloads[0], this.state
         if growth is None:
             assert first.bins is not None
-            positives = {str(payload.client_id): payload.positives or 0 for payload in this.payloads}
+            positives = {str(one.client_id): one.positives for one in this.payloads if one.positives is not None}
             growth = Growth(first.bins.copy(), np.asarray(first.categorical) == 1, positives=positives)
         growth = replace(growth, rows=dict(zip(this.ids, this.sizes.tolist(), strict=True)) | growth.rows)
         outcome = super().combine(replace(this, state=growth))
@@ -201,10 +214,13 @@ class BoostingHistogramAggregator(Screens[BoostingPayload, Growth], SumAggregato
         out_of_exchanges = total.round >= options.exchanges
         fields: dict[str, Any] = {}
         levels: list[dict[str, Any]] = [{"splits": [], "leaves": []} for _ in state.stage]
-        if state.restart or "positives" in total:
-            positives, rows = state.restart or (int(total["positives"]), total.n_samples)
-            width = options.width(len(state.bins))
-            fields["base_score"] = np.log(max(positives, 0.5) / max(rows - positives, 0.5))
+        if state.restart or "positives" in total or "observed" in total:
+            rows, width = total.n_samples, options.width(len(state.bins))
+            if "observed" in total:
+                fields["start_ratio"] = total["observed"] / total["expected"]
+            else:
+                positives, rows = state.restart or (int(total["positives"]), rows)
+                fields["base_score"] = np.log(max(positives, 0.5) / max(rows - positives, 0.5))
             if state.restart:
                 fields["restart"] = True
             growth = replace(state, shrinkage=options.shrinkage(rows, width), restart=None)

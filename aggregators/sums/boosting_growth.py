@@ -34,6 +34,9 @@ class BoostingOptions(Options):
     )
     colsample: Share = Field(0.4, description="the share of features that each tree may use")
     min_bin_rows: Count = Field(0, description="clients hold back bins with fewer rows")
+    gradient_bound: Annotated[PositiveCount, Field(le=1024)] = Field(
+        1, description="the most that a row's gradient may be, and 4 times its Hessian; 1 suits the log-loss"
+    )
     seed: Count = Field(0, description="of the column sampling")
 
     def features_a_tree(self, features: int) -> int:

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, StrictBool, model_validator
-from scipy.special import expit
 
 from aggregators.errors import AggregationError
 from aggregators.kernels import scores
@@ -52,6 +51,7 @@ class CalibrationOptions(Options):
     max_slope: Annotated[Real, Field(ge=scores.MIN_SLOPE, le=100)] = Field(
         10.0, description="how far calibration may sharpen the scores"
     )
+    shift: StrictBool = Field(False, description="fit the intercept even if fit is false, for a model that has none")
 
 
 class CalibrationAggregator(SumAggregator[CalibrationPayload, None]):
@@ -94,8 +94,9 @@ class CalibrationAggregator(SumAggregator[CalibrationPayload, None]):
 
     def finalize(self, total: Total, state: None) -> Outcome[None]:
         options, positives, negatives = total.settings[CalibrationOptions], total["positives"], total["negatives"]
-        slope, intercept = scores.platt(positives, negatives, options.max_slope) if options.fit else (1.0, 0.0)
-        threshold = expit(slope * scores.best_cut(positives, negatives) + intercept) if positives.any() else 0.5
+        slope, intercept, threshold = scores.calibrate(
+            positives, negatives, options.fit, options.max_slope, options.shift
+        )
         outcome: Outcome[None] = Outcome({"slope": slope, "intercept": intercept, "threshold": threshold})
         if slope == scores.MIN_SLOPE:
             outcome.notes.append("warning: higher scores do not mean higher risk on the training rows")

@@ -1,4 +1,4 @@
-"""Exact logistic regression: Newton's method on the clients' summed statistics."""
+"""Exact regression: Newton's method on the clients' summed statistics."""
 
 import math
 from collections.abc import Collection
@@ -13,7 +13,7 @@ from aggregators.kernels.newton import clustered_errors, invert, is_possible_hes
 from aggregators.kernels.screening import resting_on_two
 from aggregators.kernels.testimony import NewtonTestimony
 from aggregators.payloads.envelope import Bounded, Layout, Payload, Samples, decoder_of
-from aggregators.payloads.fields import NonNegative, Options
+from aggregators.payloads.fields import Count, NonNegative, Options
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.screening import Case, Screens, mode_of
 from aggregators.pipeline.settings import Settings
@@ -29,6 +29,8 @@ _NOISE = 1e-6
 _MATRICES = ("hessian", "patient_products")
 #: Under separation a column's products are as small as a secure sum's rounding. Below this, their sign is not judged.
 _NEGLIGIBLE = 1e-12
+#: The residual variance is taken as at least this, since an error of zero stands for a column that was left out.
+_PERFECT_FIT = 1e-24
 #: A loss may be off by this share of itself. It is under `_NOISE`, so that no lie within it can halve a step.
 _LOSS_ROUNDING = 2e-7
 
@@ -58,6 +60,8 @@ class NewtonPayload(Payload):
     loss: Annotated[Bounded, Field(ge=0)]
     #: The sum over patients of u u', where u is the gradient of one patient's rows.
     patient_products: Annotated[Array, PlainValidator(_doubles)] | None = None
+    #: Under `site_effects`, how many intercepts the client has fitted and taken out.
+    own_intercepts: Count | None = None
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
@@ -66,6 +70,8 @@ class NewtonPayload(Payload):
             raise ValueError("gradient and hessian: must be a vector X'(y - p), and a square matrix of its size")
         if self.patient_products is not None and self.patient_products.shape != (size, size):
             raise ValueError("patient_products: must have the shape of the hessian")
+        if (self.own_intercepts or 0) > self.n_samples:
+            raise ValueError("own_intercepts: must not exceed n_samples")
         return self
 
     def layout(self) -> Layout:
@@ -75,6 +81,16 @@ class NewtonPayload(Payload):
 class NewtonOptions(Options):
     l2: NonNegative = Field(0.0, description="the penalty l2/2 |b|^2 on the summed loss; scikit-learn's 1/C")
     intercept: StrictBool = Field(True, description="column 0 is the intercept, and is not penalized")
+    site_effects: StrictBool = Field(
+        False, description="each client keeps an intercept of its own, so no column is one"
+    )
+    least_squares: StrictBool = Field(
+        False, description="the loss is half the squared residuals, whose variance the errors need"
+    )
+
+    @property
+    def has_intercept(self) -> bool:
+        return self.intercept and not self.site_effects
 
 
 class Tangent(NamedTuple):
@@ -109,6 +125,8 @@ class Search:
     cohort: list[tuple[str, float]]
     #: The errors clustered by patient, if every client sent its `patient_products`.
     clustered: Array | None = None
+    #: Under least squares, that of the residuals.
+    variance: float = 1.0
     #: For screening: by client, what it sent in the last round.
     tangents: dict[str, Tangent] = field(default_factory=dict)
 
@@ -124,7 +142,7 @@ def _tangents(this: Round[NewtonPayload, Search]) -> dict[str, Tangent]:
 
 
 class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[NewtonPayload, Search]):
-    """The pooled logistic regression, with standard errors, for any features."""
+    """The pooled regression, logistic or other, with standard errors, for any features."""
 
     name = summed_as = "logistic_newton"
     reads_in_threads = True
@@ -141,6 +159,8 @@ class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[New
         sums = {"gradient": payload.gradient, "hessian": payload.hessian, "loss": np.array(payload.loss)}
         if payload.patient_products is not None:
             sums |= {"patient_products": payload.patient_products, "clustered_rows": np.array(payload.n_samples)}
+        if payload.own_intercepts is not None:
+            sums["own_intercepts"] = np.array(payload.own_intercepts)
         return sums
 
     def check(self, sums: Sums, state: Search | None) -> None:
@@ -160,16 +180,17 @@ class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[New
         matrices = {name: np.zeros(upper.shape) for name in _MATRICES if name in total.arrays}
         for name, matrix in matrices.items():
             matrix[upper] = matrix.T[upper] = total.arrays[name]
-        return {"gradient": gradient, **matrices, "loss": float(total.arrays["loss"])}
+        own = {"own_intercepts": int(total.arrays["own_intercepts"])} if "own_intercepts" in total.arrays else {}
+        return {"gradient": gradient, **matrices, "loss": float(total.arrays["loss"]), **own}
 
     def case(self, this: Round[NewtonPayload, Search]) -> Case:
         options, gradients = this.settings[NewtonOptions], np.array([payload.gradient for payload in this.payloads])
         # Without a penalty, a column that is rare at some clinics would make their fits wild.
         penalty = np.full(gradients.shape[1], max(options.l2, 1))
-        if options.intercept:
+        if options.has_intercept:
             penalty[0] = _NOISE
         hessians, point = [payload.hessian for payload in this.payloads], _point(this.state, len(penalty))
-        testimony = NewtonTestimony(this.sizes, gradients, hessians, point, penalty, options.intercept)
+        testimony = NewtonTestimony(this.sizes, gradients, hessians, point, penalty, options.has_intercept)
         earlier, now = this.state.tangents if this.state else {}, _tangents(this)
         false = [k for k, name in enumerate(this.ids) if name in earlier and now[name].contradicts(earlier[name])]
         if this.state:
@@ -192,7 +213,7 @@ class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[New
         options, last, cohort = total.settings[NewtonOptions], state, total.clients
         point = _point(last, len(total["gradient"]))
         penalty = np.full(len(point), options.l2)
-        if options.intercept:
+        if options.has_intercept:
             penalty[0] = 0
         objective = float(total["loss"] + penalty @ point**2 / 2)
         notes = []
@@ -204,14 +225,15 @@ class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[New
             gradient = total["gradient"] - penalty * point
             inverse = invert(total["hessian"] + np.diag(penalty))
             step, errors = newton_step(gradient, inverse)
-            decrement = float(gradient @ step)
+            variance = _residual_variance(total, errors) if options.least_squares else 1.0
+            errors, decrement = errors * math.sqrt(variance), float(gradient @ step) / variance
             stalled = comparable is not None and comparable.decrement / 2 < decrement < _NOISE
             first_errors = np.where(last.first_errors > 0, last.first_errors, errors) if last else errors
-            search = Search(
-                point, objective, step, errors, first_errors, decrement, stalled or decrement < _CONVERGED, cohort
-            )
+            converged = stalled or decrement < _CONVERGED
+            search = Search(point, objective, step, errors, first_errors, decrement, converged, cohort, None, variance)
             if total.get("clustered_rows") == total.n_samples:
-                search = replace(search, clustered=clustered_errors(inverse, total["patient_products"], penalty))
+                clustered = clustered_errors(inverse, total["patient_products"], variance * penalty)
+                search = replace(search, clustered=clustered)
             if comparable and np.any(comparable.errors[errors == 0]):
                 # A column had a standard error and has lost it: under separation, its rows' weights p(1 - p) have
                 # fallen to 0. Stop at the last point, whose step still shows which coefficients keep growing.
@@ -232,4 +254,12 @@ class LogisticNewtonAggregator(Screens[NewtonPayload, Search], SumAggregator[New
         }
         if search.clustered is not None:
             fields["clustered_errors"] = [error or None for error in search.clustered.tolist()]
+        if options.least_squares:
+            fields["variance"] = search.variance
         return Outcome(fields, state=search, notes=notes)
+
+
+def _residual_variance(total: Total, errors: Array) -> float:
+    """Each coefficient that was estimated, and each client's own intercept, takes one degree of freedom."""
+    freedom = total.n_samples - np.count_nonzero(errors) - total.get("own_intercepts", 0)
+    return max(float(2 * total["loss"] / max(freedom, 1)), _PERFECT_FIT)

@@ -14,6 +14,7 @@ from aggregators.payloads.fields import Options
 from aggregators.pipeline.contract import Contract
 from clients.errors import InputError
 from clients.messages import Message, Mod, Reply
+from clients.targets.base import Target
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 
@@ -28,12 +29,7 @@ def _count(value: Any) -> int:
         return sum(_count(item) for name, item in value if name in value.model_fields)
     if isinstance(value, dict | list | tuple):
         return sum(map(_count, value.values() if isinstance(value, dict) else value))
-    return int(np.size(getattr(value, "values", value)))
-
-
-def _log_losses(scores: Array, labels: Array) -> Array:
-    losses: Array = np.logaddexp(0, np.where(labels, -scores, scores))
-    return losses
+    return 0 if value is None else int(np.size(getattr(value, "values", value)))
 
 
 class Predictor(Schema):
@@ -53,6 +49,8 @@ class Predictor(Schema):
 
     #: Tells a model file's reader which class to fill. A team's classes all have this one, since a file names no code.
     kind: ClassVar[str] = "own-predictor"
+    #: Fields that earlier releases do not know. A file has them only if they are set, so that it opens there too.
+    left_out_if_none: ClassVar[tuple[str, ...]] = ()
 
     @property
     def size(self) -> int:
@@ -66,13 +64,16 @@ class Predictor(Schema):
         """The weight of each of the task's columns, if the score is their weighted sum and a constant."""
         return None
 
-    def odds_ratios_and_caveat(self, task: Task) -> tuple[pd.DataFrame, str] | None:
-        """If it has standard errors: the table of odds_ratios.csv, and what its reader must know."""
+    def effects_and_caveat(self, task: Task) -> tuple[pd.DataFrame, str] | None:
+        """If it has standard errors: the table of its effects, such as odds ratios, and what its reader must know."""
         return None
 
     @abstractmethod
     def log_odds(self, cohort: Cohort) -> Array:
-        """One score a row, on about the scale of log-odds. Calibration turns them into probabilities."""
+        """One score a row, on about the scale of log-odds. Calibration turns them into probabilities.
+
+        For another kind of outcome, the scores are on the scale of `cohort.task.target`.
+        """
 
     def scores(self, cohort: Cohort) -> Array:
         """`log_odds` of any number of rows, worked out a part at a time."""
@@ -169,11 +170,14 @@ class Learner(ABC):
     signals: ClassVar[tuple[str, ...]] = ("loss",)
     #: Which of the abilities above it has.
     abilities: ClassVar[tuple[str, ...]] = ()
+    #: Whether it works only for a yes-or-no outcome, and whether it needs a loss that is a sum over single rows.
+    needs_classes: ClassVar[bool] = False
+    needs_row_losses: ClassVar[bool] = True
     #: The model whose tuned aggregator options suit it too, if it has none under its own name.
     tuned_as: ClassVar[str | None] = None
     #: The options of the `calibration` aggregator. Training rows flatter a model, so by default
     #: calibration may soften its scores but never sharpen them.
-    calibration: ClassVar[dict[str, Any]] = {"max_slope": 1.0}
+    calibration: Mapping[str, Any] = {"max_slope": 1.0}
     default_rounds: ClassVar[int] = 20
     #: With fewer rounds than this, the deployed tool refuses to start.
     min_rounds: ClassVar[int] = 1
@@ -189,6 +193,10 @@ class Learner(ABC):
     def __init__(self, cohort: Cohort, job: Job) -> None:
         self.cohort, self.job = cohort, job
         self.notes: list[str] = []
+
+    @classmethod
+    def can_predict(cls, target: Target) -> bool:
+        return (target.has_classes or not cls.needs_classes) and (target.by_row or not cls.needs_row_losses)
 
     @classmethod
     def family_for(cls, contract: Contract) -> str | None:
@@ -244,6 +252,11 @@ class Learner(ABC):
         """Raise `InputError` if it cannot train under these options of the aggregator."""
         return
 
+    @classmethod
+    def check_target(cls, options: Mapping[str, Any], target: Target) -> None:
+        """The same, for options that depend on the kind of outcome."""
+        return
+
     @abstractmethod
     def payload(self) -> Message:
         """This round's fields, with plain arrays."""
@@ -269,12 +282,13 @@ class Learner(ABC):
         return []
 
     def loss(self) -> float:
-        """The global model's mean log-loss on this clinic's training rows, with its scores taken as log-odds."""
-        return float(_log_losses(self.predictor().scores(self.cohort), self.cohort.labels).mean())
+        """The global model's mean loss on this clinic's training rows. For yes or no, that is the log-loss."""
+        return float(Learner.row_losses(self, self.predictor().scores(self.cohort), self.cohort).mean())
 
-    def row_losses(self, scores: Array, labels: Array) -> Array:
+    def row_losses(self, scores: Array, rows: Cohort) -> Array:
         """What training tries to lower, for each row. Early stopping watches it."""
-        return _log_losses(scores, labels)
+        target = rows.task.target
+        return target.step_scale * target.losses(scores, rows.outcomes)
 
     def training_scores(self) -> Array:
         """The scores of this clinic's rows that calibration is fitted on."""

@@ -13,6 +13,7 @@ from clients.learners.networks.network import Network, NetworkLearner
 from clients.learners.trees.boosting import BoostingLearner
 from clients.learners.trees.boosting_predictor import Boosted
 from clients.learners.trees.forest import Forest, ForestLearner
+from clients.targets.base import Target
 
 L = TypeVar("L", bound=type[Learner])
 
@@ -28,6 +29,8 @@ _LEARNERS: list[type[Learner]] = [
 _PREDICTORS: list[type[Predictor]] = [Linear, Network, ExactLinear, Forest, Boosted]
 LEARNERS = {learner.name: learner for learner in _LEARNERS}
 PREDICTORS = {predictor.kind: predictor for predictor in _PREDICTORS}
+#: Two models were named for a yes-or-no outcome. These names suit every kind, and either name serves any.
+GENERAL_NAMES = {"logistic": "linear", "logistic-exact": "exact"}
 #: The teams' own.
 REGISTERED: dict[str, type[Learner]] = {}
 
@@ -73,9 +76,19 @@ def register_learner(learner: L) -> L:
 
 
 def learner_named(name: str) -> type[Learner]:
-    known = LEARNERS | REGISTERED
+    known = LEARNERS | {general: LEARNERS[own] for own, general in GENERAL_NAMES.items()} | REGISTERED
     if name not in known:
         raise InputError(
             f"there is no model '{printable(name, 60)}'; choose from {', '.join(known)}, or give one of your own"
         )
     return known[name]
+
+
+def name_for(name: str, target: Target) -> str:
+    """What a model is called when it predicts this kind of outcome."""
+    return name if target.has_classes else GENERAL_NAMES.get(name, name)
+
+
+def models_for(target: Target) -> list[str]:
+    """Those of ours that can predict it."""
+    return [name_for(name, target) for name, learner in LEARNERS.items() if learner.can_predict(target)]

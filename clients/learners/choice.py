@@ -8,7 +8,7 @@ from typing import Any
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.learners.base import Learner
-from clients.learners.catalogue import LEARNERS, is_subclass, learner_named, validate_learner
+from clients.learners.catalogue import LEARNERS, is_subclass, learner_named, models_for, name_for, validate_learner
 from clients.learners.linear.own import OwnLinearLearner
 from clients.learners.networks.modules import made_by
 from clients.learners.networks.own import OwnNetworkLearner
@@ -49,13 +49,28 @@ class Choice:
 
 
 def choose(model: Any, task: Task, seed: int) -> Choice:
-    """Refuses a model that cannot be trained on the task. A factory is called here, once, under the seed."""
+    """Refuses a model that cannot be trained on the task. A factory is called here, once, under the seed.
+
+    None stands for the first of our models that can predict the task's outcome.
+    """
+    choice = _chosen(model, task, seed)
+    if not choice.learner.can_predict(target := task.target):
+        raise InputError(
+            f"the model {choice.name} cannot predict {target.terms.outcome}; "
+            f"choose from {', '.join(models_for(target))}"
+        )
+    return choice
+
+
+def _chosen(model: Any, task: Task, seed: int) -> Choice:
     if isinstance(model, Choice):
         return model
+    if model is None:
+        model = models_for(task.target)[0]
     if isinstance(model, str):
-        return Choice(model, learner_named(model))
+        return Choice(name_for(model, task.target), learner_named(model))
     if isinstance(model, Named):
-        return replace(choose(model.own, task, seed), name=own_name(model.name))
+        return replace(_chosen(model.own, task, seed), name=own_name(model.name))
     if is_subclass(model, Learner):
         validate_learner(model)
         return Choice(own_name(model.name), model)

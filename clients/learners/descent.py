@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar
 
@@ -40,6 +41,8 @@ class DescentLearner(Learner):
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
+        self.target, self.outcomes = cohort.task.target, replace(cohort.outcomes, homes=None)
+        self.target.require_scale(self.outcomes)
         self.features, self.random = self.matrix(), job.random()
         #: The global model. Tensors that the clinics keep to themselves stay as they began.
         self.model = self.initial()
@@ -114,8 +117,8 @@ class DescentLearner(Learner):
 
     def decay(self, factors: Array | float = 1.0) -> Any:
         """The penalty on the mean loss. It is capped at 1 / lr, or a step could carry a weight past zero."""
-        settings = self.job.settings
-        return np.minimum(settings.l2 * factors / max(self.job.total_rows, 1), 1 / settings.lr)
+        settings, scale = self.job.settings, self.target.step_scale
+        return np.minimum(scale * settings.l2 * factors / max(self.job.total_rows, 1), 1 / settings.lr)
 
     @property
     def slowdown(self) -> float:

@@ -61,7 +61,7 @@ def setup_payload(features: Array, cohort: Cohort, centres: Array | None, seed: 
         summary(rows)
         | {
             "cluster": cluster,
-            "rate": float(cohort.labels[rows].mean()),
+            "rate": float(cohort.task.target.is_high(cohort.outcomes.take(rows)).mean()),
             "variance": float(features[rows].var(axis=0, dtype=np.float64).sum()),
         }
         for cluster, rows in _large_enough(features, cohort.patients, centres).items()

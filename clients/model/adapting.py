@@ -1,6 +1,6 @@
-"""What a clinic does with the global model on its own: it checks it, and shifts it to its own event rate.
+"""adapted.json: what each clinic adds to the global model's scores, to fit them to its own patients.
 
-Neither takes an exchange, and the shift is no part of the published model.
+That takes no exchange, and the shift is no part of the published model.
 """
 
 import hashlib
@@ -9,55 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
-from scipy.optimize import brentq
-from scipy.special import expit, logit
 
 from aggregators.errors import printable
-from aggregators.kernels.devices import Array
-from aggregators.sums.metrics import is_publishable
 from clients.errors import InputError
-from clients.targets.ranking import Ranking
 
 ADAPTED_FILE = "adapted.json"
-#: The standard deviation of the prior on a shift. It weighs as much as about four events that need no shift.
-_PRIOR_SD = 0.5
-MAX_SHIFT = 50.0
-#: With few rows, even a useful model cannot be told from chance. So only a model under this AUROC is warned of.
-_NEAR_CHANCE = 0.55
-
-
-def log_odds(probabilities: Array) -> Array:
-    finite: Array = logit(np.clip(probabilities.astype(float), 1e-15, 1 - 1e-15))
-    return finite
-
-
-def intercept_shift(probabilities: Array, labels: Array) -> float:
-    """What to add to the log-odds so that the expected events are the observed ones; less, where events are few.
-
-    It solves sum(y - expit(logit(p) + a)) = a / 0.5**2. Twice the expected events call for about log(2.25) = 0.81:
-
-    >>> round(intercept_shift(np.full(10_000, 0.1), np.arange(10_000) % 5 == 0), 2)
-    0.81
-    >>> round(intercept_shift(np.full(10, 0.1), np.arange(10) % 5 == 0), 2)
-    0.2
-    """
-    scores, events = log_odds(probabilities), int(labels.sum())
-
-    def excess(shift: float) -> float:
-        return float(events - expit(scores + shift).sum() - shift / _PRIOR_SD**2)
-
-    return float(brentq(excess, -MAX_SHIFT, MAX_SHIFT))
-
-
-def is_at_chance(probabilities: Array, labels: Array) -> bool:
-    """Whether there are rows enough to judge by, and their AUROC is neither clearly nor usefully above 0.5."""
-    rows, events = len(labels), int(labels.sum())
-    if not is_publishable(rows, events):
-        return False
-    error_by_chance = np.sqrt((rows + 1) / (12 * events * (rows - events)))  # Mann and Whitney's
-    return bool(Ranking(probabilities, labels).figures()[0] < min(0.5 + 1.96 * error_by_chance, _NEAR_CHANCE))
 
 
 class _File(BaseModel):

@@ -11,6 +11,7 @@ import pandas as pd
 
 from aggregators.kernels.devices import Array
 from clients.learners.base import Predictor
+from clients.learners.trial import trial_rows
 from clients.tasks.cohort import Cohort
 from clients.tasks.features import MISSING, Category, Feature, Rate
 from clients.tasks.rate import LearnedRate
@@ -31,6 +32,10 @@ def reference_values(task: Task) -> Array:
     return np.array(values, np.float32)
 
 
+def reference_patient(task: Task) -> Cohort:
+    return trial_rows(task).take(slice(1)).with_values(reference_values(task)[None])
+
+
 def in_words(feature: Feature, value: float) -> str:
     """A feature with one of its values, as in `sex = male`."""
     if isinstance(feature, Category):
@@ -47,7 +52,8 @@ def _blocks(count: int, values_each: int) -> Iterator[slice]:
 
 
 def _scores(predictor: Predictor, rows: Cohort) -> Array:
-    scores: Array = predictor.scores(rows).clip(-_SURE, _SURE)
+    bound = max(_SURE, rows.task.target.max_shift)
+    scores: Array = predictor.scores(rows).clip(-bound, bound)
     return scores
 
 
@@ -95,23 +101,28 @@ def shapley_values(predictor: Predictor, rows: Cohort) -> tuple[Array, Array]:
 
 
 def _largest(rows: Cohort, effects: Array, sign: int) -> list[str]:
-    features, texts = rows.task.features, []
+    features, target, texts = rows.task.features, rows.task.target, []
+    factor, style = target.reported_scale[1], target.terms.scale.style
     for values, own, places in zip(rows.values, effects, (-sign * effects).argsort(kind="stable"), strict=True):
         named = [place for place in places[:_NAMED] if sign * own[place] >= _NOTABLE]
-        texts.append("; ".join(f"{in_words(features[at], values[at])} ({own[at]:+.2f})" for at in named))
+        texts.append("; ".join(f"{in_words(features[at], values[at])} ({factor * own[at]:+{style}})" for at in named))
     return texts
 
 
 def explanation(predictor: Predictor, rows: Cohort, slope: float, intercept: float) -> pd.DataFrame:
-    """The columns that `Model.explain` adds, in log-odds after calibration."""
+    """The columns that `Model.explain` adds, after calibration and on the target's scale, such as log-odds."""
+    terms, (offset, factor) = rows.task.target.terms, rows.task.target.reported_scale
     start, effects = shapley_values(predictor, rows)
     effects = slope * effects + 0.0  # adding 0.0 turns -0.0 into 0.0
     return pd.DataFrame(
         {
-            "raises_risk": _largest(rows, effects, 1),
-            "lowers_risk": _largest(rows, effects, -1),
-            "log_odds": slope * _scores(predictor, rows) + intercept,
-            "reference_log_odds": slope * start + intercept,
-            **{f"effect: {one.title}": column for one, column in zip(rows.task.features, effects.T, strict=True)},
+            f"raises_{terms.prediction}": _largest(rows, effects, 1),
+            f"lowers_{terms.prediction}": _largest(rows, effects, -1),
+            terms.scale.name: offset + factor * (slope * _scores(predictor, rows) + intercept),
+            f"reference_{terms.scale.name}": offset + factor * (slope * start + intercept),
+            **{
+                f"effect: {one.title}": factor * column
+                for one, column in zip(rows.task.features, effects.T, strict=True)
+            },
         }
     )

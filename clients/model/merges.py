@@ -64,7 +64,7 @@ class Merges(Schema):
         notes: list[str] = []
         for feature in task.features:
             if not isinstance(feature, Category):
-                notes.append("left out under min_cell" if feature.column in self.numbers else "")
+                notes += ["left out under min_cell" if feature.column in self.numbers else ""] * len(feature.names)
                 continue
             moves, reference = self.levels.get(feature.column, {}), feature.levels[feature.reference]
             for level in (level for level in feature.levels if level != reference):

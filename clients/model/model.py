@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import numpy as np
 import pandas as pd
 from pydantic import Field, StrictBool, StrictStr
-from scipy.special import expit
 
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
@@ -21,8 +20,8 @@ from clients.learners.base import Predictor
 from clients.learners.catalogue import PREDICTORS
 from clients.messages import checked
 from clients.methods.fedcrf import require_centres_fit
-from clients.model.adapting import MAX_SHIFT, read_adaptation
-from clients.model.explanation import explanation
+from clients.model.adapting import read_adaptation
+from clients.model.explanation import explanation, reference_patient
 from clients.model.merges import Merges, merging
 from clients.model.numbers import KINDS, opened_predictor, saved_predictor, stored
 from clients.model.rates import Rates
@@ -47,7 +46,7 @@ _IMPORTANCE_ROWS = 1000
 
 
 class Calibration(Schema):
-    """probability = 1 / (1 + exp(-(slope * score + intercept))); a row is flagged from `threshold` on."""
+    """The target predicts from slope * score + intercept. For yes or no, a row is flagged from `threshold` on."""
 
     slope: Positive
     intercept: Bounded
@@ -131,23 +130,43 @@ class Model:
         """As the predictor takes them."""
         return self.rates.applied(rows) if self.rates else rows
 
+    def _calibrated(self, scores: Array) -> Array:
+        return self.calibration.slope * scores + self.calibration.intercept
+
+    def from_scores(self, scores: Array, rows: Cohort) -> Array:
+        """What it predicts for rows that a predictor has given these scores."""
+        return self.task.target.predicted(self._calibrated(scores), rows.outcomes)
+
+    def predictions(self, cohort: Cohort | pd.DataFrame) -> Array:
+        """Each row's probability, value, count or risk, by the kind of outcome. It takes what `predict` takes."""
+        rows = self._encoded(cohort)
+        return self.from_scores(merging(self.predictor, self.merges).scores(self._rated(rows)), rows)
+
     def probabilities(self, cohort: Cohort | pd.DataFrame) -> Array:
-        """Each row's probability of the outcome. It takes what `predict` takes."""
-        scores = merging(self.predictor, self.merges).scores(self._rated(self._encoded(cohort)))
-        calibrated: Array = expit(self.calibration.slope * scores + self.calibration.intercept)
-        return calibrated
+        """Each row's probability of a yes-or-no outcome. It takes what `predict` takes."""
+        if not self.task.target.has_classes:
+            raise InputError(f"the model predicts {self.task.target.terms.outcome}, and no probability; use predict")
+        return self.predictions(self._encoded(cohort))
 
     def predict(self, cohort: Cohort | pd.DataFrame) -> pd.DataFrame:
         """For each row, in order: its id, its `probability`, and whether it is flagged (`predicted`).
+
+        A continuous outcome or a count has `prediction` in their place. A time to an event has `hazard_ratio`, against
+        the reference patient of `explain`, and the `risk` by the task's horizon.
 
         Args:
             cohort: A DataFrame with the task's columns, which needs no outcome; or encoded rows. What the reader has
                 to say of a DataFrame, such as unknown values, comes as warnings. The result has its index.
         """
         rows = self._encoded(cohort)
-        probabilities = self.probabilities(rows)
-        flagged = (probabilities >= self.calibration.threshold).astype(int)
-        table = pd.DataFrame({self.task.row_id: rows.encounters, "probability": probabilities, "predicted": flagged})
+        rated, predictor = self._rated(rows), merging(self.predictor, self.merges)
+
+        def reference() -> float:
+            return float(self._calibrated(predictor.scores(reference_patient(rated.task)))[0])
+
+        scores = self._calibrated(predictor.scores(rated))
+        columns = self.task.target.columns(scores, rows.outcomes, self.calibration.threshold, reference)
+        table = pd.DataFrame({self.task.row_id: rows.encounters, **columns})
         if self.centres is not None and self.centres.size:
             seen = self._rated(self.merges.applied(rows) if self.merges else rows)
             table["centre_distance"] = np.sqrt(nearest(seen.design(), self.centres)[1])
@@ -160,7 +179,8 @@ class Model:
 
         A row's `log_odds` are `reference_log_odds` plus its columns `effect: TITLE`, one a feature. The reference
         patient has each number at its centre, each category at its reference level, and the overall rate for each
-        `Rate`. `raises_risk` and `lowers_risk` name the three largest effects on each side.
+        `Rate`. `raises_risk` and `lowers_risk` name the three largest effects on each side. Other kinds of outcome
+        have `value`, `log_rate` or `log_hazard` in place of `log_odds`.
 
         Args:
             cohort: As for `predict`.
@@ -180,18 +200,18 @@ class Model:
             table.index = cohort.index
         return table
 
-    def odds_ratios_and_caveat(self) -> tuple[pd.DataFrame, str] | None:
-        """If it has standard errors: the table of odds_ratios.csv, and what its reader must know."""
-        estimated = self.predictor.odds_ratios_and_caveat(self.task)
+    def effects_and_caveat(self) -> tuple[pd.DataFrame, str] | None:
+        """If it has standard errors: the table of its effects, such as odds ratios, and what its reader must know."""
+        estimated = self.predictor.effects_and_caveat(self.task)
         if not estimated or not self.merges:
             return estimated
         merged = "Under min_cell some levels were merged, so a level or its reference may include rare ones."
         return self.merges.noted(estimated[0], self.task), f"{estimated[1]} {merged}"
 
     def shifted(self, shift: float) -> "Model":
-        """This model with `shift` added to every row's log-odds, which is how a clinic adapts it."""
-        if not abs(shift) <= MAX_SHIFT:
-            raise InputError(f"an intercept shift must be from -{MAX_SHIFT:g} to {MAX_SHIFT:g}; copy it again")
+        """This model with `shift` added to every row's score, such as its log-odds. So a clinic adapts it."""
+        if not abs(shift) <= (most := self.task.target.max_shift):
+            raise InputError(f"an intercept shift must be from -{most:g} to {most:g}; copy it again")
         intercept = self.calibration.intercept + shift
         return replace(self, calibration=self.calibration.model_copy(update={"intercept": intercept}))
 
@@ -204,7 +224,7 @@ class Model:
         return marks
 
     def importance(self, cohort: Cohort) -> pd.DataFrame:
-        """By feature: how far the probability moves, on average, when its values are shuffled among rows."""
+        """By feature: how far the prediction moves, on average, when its values are shuffled among rows."""
         random, features = np.random.default_rng(0), self.task.features
         sample = cohort.take(random.permutation(len(cohort))[:_IMPORTANCE_ROWS])
         copies = []
@@ -212,8 +232,8 @@ class Model:
             values = sample.values.copy()
             values[:, place] = random.permutation(values[:, place])
             copies.append(sample.with_values(values))
-        shuffled = self.probabilities(Cohort.joined(copies)).reshape(len(features), -1)
-        change = np.abs(shuffled - self.probabilities(sample)).mean(axis=1)
+        shuffled = self.predictions(Cohort.joined(copies)).reshape(len(features), -1)
+        change = np.abs(shuffled - self.predictions(sample)).mean(axis=1)
         table = pd.DataFrame({"feature": [feature.title for feature in features], "importance": change})
         return table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
 

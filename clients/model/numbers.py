@@ -77,7 +77,8 @@ def _trial_scores(predictor: Predictor, task: Task) -> Array:
 def saved_predictor(predictor: Predictor, task: Task) -> tuple[str, dict[str, Any]]:
     """Its kind, and its numbers."""
     if type(predictor) in PREDICTORS.values():
-        return predictor.kind, stored(predictor)
+        unset = [name for name in predictor.left_out_if_none if getattr(predictor, name) is None]
+        return predictor.kind, {name: value for name, value in stored(predictor).items() if name not in unset}
     trial = {"trial_scores": _trial_scores(predictor, task).tolist()}
     if isinstance(predictor, OwnNetwork):
         return OwnNetwork.kind, trial | {"seed": predictor.seed, "state": stored(averageable(predictor.module))}

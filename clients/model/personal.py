@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from aggregators.kernels import scores
 from clients.learners.base import Predictor
 from clients.model.model import Model
 from clients.tasks.cohort import Cohort
@@ -13,6 +12,7 @@ def personal_model(shared: Model, own: Predictor, rows: Cohort, max_slope: float
 
     The federation has calibrated other scores than these. So they are calibrated here, on the clinic's training rows.
     """
-    slope, intercept = scores.platt(*scores.histograms(own.scores(rows), rows.labels), max_slope)
+    options = {"max_slope": max_slope, "shift": True}
+    slope, intercept, _ = rows.task.target.fitted_locally(own.scores(rows), rows.outcomes, options)
     calibration = shared.calibration.model_copy(update={"slope": float(slope), "intercept": float(intercept)})
     return replace(shared, predictor=own, calibration=calibration)

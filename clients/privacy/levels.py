@@ -45,7 +45,9 @@ def require_one_cell(train: Cohort, held_out: Cohort, min_cell: int) -> None:
 
 
 def _shape(task: Task) -> tuple[int, int]:
-    return len(task.features), max([2, *(len(one.levels) for one in task.features if isinstance(one, Category))])
+    levels = [len(one.levels) for one in task.features if isinstance(one, Category)]
+    has_indicators = any(isinstance(one, Number) and one.indicator for one in task.features)
+    return len(task.features), max([4 if has_indicators else 2, *levels])
 
 
 def _payload(counts: Array, min_cell: int, coordinates: bool) -> Message:
@@ -58,7 +60,8 @@ def levels_payload(rows: Cohort, min_cell: int, coordinates: bool) -> Message:
     """Each level's patients, without outcomes.
 
     A number that is 0 for all but one patient gives that patient away just as a rare level does. So a number has two
-    counts: the patients who are not at its centre, and those who differ from the clinic's commonest value.
+    counts: the patients who are not at its centre, and those who differ from the clinic's commonest value. An
+    indicator adds two more: the patients without a value, and those with one.
     """
     counts, patients = np.zeros(_shape(rows.task), int), np.unique(rows.patients, return_inverse=True)[1]
     width = counts.shape[1]
@@ -68,6 +71,8 @@ def levels_payload(rows: Cohort, min_cell: int, coordinates: bool) -> Message:
         elif isinstance(feature, Number):
             distinct, often = np.unique(scaled := feature.scaled(values), return_counts=True)
             line[:2] = [len(np.unique(patients[scaled != usual])) for usual in (0, distinct[often.argmax()])]
+            if feature.indicator:
+                line[2:4] = [len(np.unique(patients[side])) for side in (np.isnan(values), ~np.isnan(values))]
     return _payload(counts, min_cell, coordinates)
 
 

@@ -13,6 +13,7 @@ from clients.learners.base import Learner
 from clients.learners.choice import Choice
 from clients.privacy.accountant import TRAINING_SHARE, rho_for
 from clients.privacy.learners import PRIVATE_LEARNERS
+from clients.targets.base import Target
 
 #: The option that sets `colluders`.
 COLLUDERS_OPTION = "secure.colluders"
@@ -92,6 +93,14 @@ class Privacy:
         if self.epsilon is None:
             return model
         return replace(model, learner=PRIVATE_LEARNERS.get(model.learner, model.learner))
+
+    def require_fit(self, target: Target) -> None:
+        """The noise and the joining of bins are worked out for rows in two classes."""
+        if (asked := "epsilon" if self.epsilon else self.smallest_cell and MIN_CELL) and not target.has_classes:
+            raise InputError(
+                f"{asked}: works only for a yes-or-no outcome, and this task has {target.terms.outcome}; leave it "
+                "out. With secure alone, each clinic's numbers are hidden, but their exact totals are not"
+            )
 
     def require_rows_apart(self, leaks: Sequence[str]) -> None:
         """`leaks` are the derived features that were found to depend on other rows."""

@@ -13,7 +13,16 @@ from clients.methods.base import Method
 from clients.methods.catalogue import ClientHalf
 
 #: The stages around training have these aggregators, so a team's cannot go by their names.
-_TAKEN_NAMES = ("handshake", "row count", "rare_levels", "calibration", "metrics")
+_TAKEN_NAMES = (
+    "handshake",
+    "row count",
+    "rare_levels",
+    "code_rates",
+    "calibration",
+    "metrics",
+    "intercept",
+    "figures",
+)
 
 
 class Aggregating(NamedTuple):

@@ -11,15 +11,14 @@ from aggregators.errors import PayloadError, printable
 from aggregators.payloads.envelope import Schema
 from aggregators.payloads.fields import Count
 from aggregators.payloads.masked import COLLUDERS
-from aggregators.sums.levels import RareLevelsAggregator
 from clients.errors import InputError, RunError
 from clients.messages import checked
 from clients.model.model import Model
-from clients.privacy.levels import RARE_LEVELS, merge_levels, require_one_cell
+from clients.privacy.levels import merge_levels, require_one_cell
 from clients.privacy.masking import Masking
 from clients.run.channel import Live, Recorded
 from clients.run.exchange import Exchange
-from clients.run.plan import Plan
+from clients.run.plan import Plan, stage_aggregators
 from clients.run.rates import learn_rates
 from clients.run.record import Record
 from clients.run.stopping import validation_rows
@@ -99,8 +98,10 @@ class Clinic:
         plan = replace(plan, task=train.task)  # the others must hear how the rows were really read
         privacy, masking = plan.privacy, None
         if privacy.secure:
-            known = {plan.aggregator_name: plan.aggregator, ROW_COUNT: RowCountAggregator()}
-            known[RARE_LEVELS] = RareLevelsAggregator()
+            known = stage_aggregators(plan.task) | {
+                plan.aggregator_name: plan.aggregator,
+                ROW_COUNT: RowCountAggregator(),
+            }
             masking = Masking(
                 exchange.client_id, privacy.colluders, known, plan.sums_by_group, noisy=privacy.epsilon is not None
             )

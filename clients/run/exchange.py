@@ -20,6 +20,7 @@ from aggregators.payloads.masked import Digest, Roster
 from aggregators.payloads.packing import as_if_packed, pack
 from aggregators.payloads.replies import sendable
 from aggregators.pipeline.meta import CommunicationId
+from aggregators.sums.intercept import InterceptAggregator
 from clients.errors import InputError, RunError
 from clients.messages import Message, Reply, checked
 from clients.privacy.masking import Masking
@@ -49,7 +50,9 @@ def refuse_privacy_switches() -> None:
 def calibrates(reply: Mapping[str, Any]) -> bool:
     """Whether a reply completes a model. Under `epsilon`, calibration is one of the sums."""
     sums = reply["sums"] if isinstance(reply.get("sums"), dict) else {}
-    return reply["status"] == "ok" and CALIBRATION in (reply["aggregator"], *sums)
+    return reply["status"] == "ok" and (
+        CALIBRATION in sums or reply["aggregator"] in (CALIBRATION, InterceptAggregator.name)
+    )
 
 
 class _Weight(Schema):

@@ -12,6 +12,9 @@ from aggregators.kernels.screening import FEWEST_CLINICS
 from aggregators.payloads.fields import Options
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
+from aggregators.sums.intercept import InterceptAggregator
+from aggregators.sums.levels import RareLevelsAggregator
+from aggregators.sums.rates import CodeRatesAggregator
 from clients.errors import InputError
 from clients.learners.base import Job, Learner
 from clients.learners.choice import Choice, Named, choose
@@ -23,9 +26,10 @@ from clients.privacy.policy import NO_POLICY
 from clients.privacy.settings import COLLUDERS_OPTION, MIN_CELL, Privacy
 from clients.privacy.stages import private_stages, require_the_sum
 from clients.run.aggregating import Aggregating, fitting_aggregators
+from clients.run.closing import EvaluateBySums, FiguresAggregator, Intercept
 from clients.run.options import CLIENT, aggregators_part, learner_settings
 from clients.run.rates import CODE_RATES, require_no_epsilon
-from clients.run.screening import with_warnings
+from clients.run.screening import obstacle_to_screening, require_screenable, with_warnings
 from clients.run.spec import RunSpec
 from clients.run.stages import Calibrate, Evaluate, SetUp, Train
 from clients.stage import Stage
@@ -82,6 +86,7 @@ class Plan:
             simulated: Whether the user is the coordinator too, and so may set its device and its limits.
         """
         require_no_epsilon(task, spec.epsilon)
+        spec.privacy.require_fit(task.target)
         spec = spec.changed(model=choose(spec.model, task, spec.seed))
         spec.policy.require_model(spec.model.name)
         model, given = spec.privacy.trained_as(spec.model), aggregators_part(spec.options)
@@ -104,6 +109,8 @@ class Plan:
         except AggregationError as error:
             raise InputError(str(error)) from None
         plan.learner.check_options(plan.contract.options, plan.rounds)
+        plan.learner.check_target(plan.contract.options, task.target)
+        require_screenable(task, plan.contract)
         if method.keep_local:  # only a learner knows its tensors' names, so one is made to check the patterns
             plan.learner(Cohort.empty(task.for_models), plan.job())
         return plan
@@ -152,7 +159,10 @@ class Plan:
             return private_stages(self.privacy, self.wishes, self.rounds, self.evaluates)
         name, setup = self.aggregator_name, self.contract.setup
         before: list[Stage] = [SetUp(name, len(setup), self.wishes, self.half)] if setup else []
-        after: list[Stage] = [Calibrate(), Evaluate(self.spec.secure)] if self.evaluates else [Calibrate()]
+        endings: list[Stage] = [Calibrate(), Intercept(), Evaluate(self.spec.secure), EvaluateBySums()]
+        target = self.task.target
+        wanted = [target.last_stage, target.evaluated_by] if self.evaluates else [target.last_stage]
+        after = [stage for stage in endings if stage.aggregator in wanted]
         reserved = sum(stage.exchanges for stage in after)
         return [*before, Train(name, self.rounds, self.wishes, self.half, reserved, self.spec.patience), *after]
 
@@ -218,7 +228,7 @@ class Plan:
 
     def among(self, clinics: int) -> "Plan":
         """Once the handshake has counted the clinics: with `screen=warn` by default, if they can be screened."""
-        if clinics < FEWEST_CLINICS or self.spec.secure:
+        if clinics < FEWEST_CLINICS or self.spec.secure or obstacle_to_screening(self.task, self.contract):
             return self
         return replace(self, wishes=with_warnings(self.wishes, self.aggregator, self.contract))
 
@@ -269,6 +279,12 @@ class Plan:
                 f"{self.aggregator_name} needs at least {quorum.clients} clinics, but has {usable}; "
                 f"add clinics or {quorum.fix}"
             )
+
+
+def stage_aggregators(task: Task) -> dict[str, Aggregator[Any, Any]]:
+    """Those that only our stages use, and that `aggregators.names()` therefore does not list."""
+    ours = (RareLevelsAggregator(), CodeRatesAggregator(), InterceptAggregator(), FiguresAggregator(task.target))
+    return {one.name: one for one in ours}
 
 
 def _first_contract(

@@ -7,8 +7,21 @@ import numpy as np
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.pipeline.contract import Contract
 from aggregators.pipeline.screening import SCREEN
+from clients.errors import InputError
 from clients.tasks.features import Category
 from clients.tasks.task import Task
+
+
+def obstacle_to_screening(task: Task, contract: Contract) -> str | None:
+    """The vote's thresholds are in log-odds, and its false alarms were measured with one intercept for all."""
+    if not task.target.has_classes:
+        return f"its vote is made for a yes-or-no outcome, and this task has {task.target.terms.outcome}"
+    return "its vote is not made for site_effects" if contract.options.get("site_effects") else None
+
+
+def require_screenable(task: Task, contract: Contract) -> None:
+    if contract.options.get(SCREEN, "off") != "off" and (cause := obstacle_to_screening(task, contract)):
+        raise InputError(f"option screen: {cause}; leave it out, or train the model linear with a rule such as median")
 
 
 def with_warnings(wishes: dict[str, Any], aggregator: Aggregator[Any, Any], contract: Contract) -> dict[str, Any]:

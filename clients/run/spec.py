@@ -29,8 +29,8 @@ class RunSpec(BaseModel, RunSettings):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    #: Our name for one, or a team's own. Either may be `Named`.
-    model: Any = "logistic"
+    #: Our name for one, or a team's own. Either may be `Named`. None for the first of ours that fits the task.
+    model: Any = None
     #: The same; None for the model's own.
     aggregator: Any = None
     #: The aggregator's, and with `client.` in front, the learner's.

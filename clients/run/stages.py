@@ -1,6 +1,7 @@
 """The stages of a run without `epsilon`."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from aggregators.kernels.devices import Array
 from aggregators.payloads.packing import unpacked_tensors
 from clients.evaluation import MIN_GROUP_ROWS, metrics_payload, score_histograms
 from clients.learners.base import Learner
@@ -105,23 +107,23 @@ class Train(_WithTheAggregator):
         return validation.results(done) if validation else done
 
 
-class Calibrate:
-    """Fits the model's probabilities and its threshold, which makes the finished model."""
+class Finish(ABC):
+    """The exchange that turns the kept predictor into the finished model."""
 
-    aggregator, exchanges = "calibration", 1
+    aggregator: str
+    exchanges = 1
+
+    def scores(self, site: Site, done: Results) -> Array:
+        """Of the training rows."""
+        return done.earlier.predictor.scores(site.train) if done.earlier else done.learner.training_scores()
+
+    @abstractmethod
+    def calibration(self, site: Site, channel: Channel, done: Results) -> Calibration: ...
 
     def run(self, site: Site, channel: Channel, done: Results) -> Results:
         learner, rows, earlier = done.learner, site.train, done.earlier
         predictor, own = (earlier.predictor, earlier.personal) if earlier else (None, learner.personal_predictor())
-
-        def turn(send: Send) -> Reply:
-            exact = predictor.scores(rows) if predictor else learner.training_scores()
-            scores = score_histograms(pooled_scores(exact, rows, site.min_cell, learner.job.total_rows), rows.labels)
-            return through(site.mods.calibration, send)(
-                scores | {"n_samples": len(rows), "options": learner.calibration}
-            )
-
-        calibration = checked(Calibration, channel.exchange(CALIBRATION, self.aggregator, turn))
+        calibration = self.calibration(site, channel, done)
         task = site.held_out.task  # the training rows' task has numbers in place of any rates
         name, leaks = learner.job.model_name, tuple(dict.fromkeys([*rows.leaks, *task.known_leaks]))
         kept = predictor or learner.predictor()
@@ -129,6 +131,22 @@ class Calibrate:
         if len(rows) and own:
             done = replace(done, personal=personal_model(model, own, rows, learner.calibration["max_slope"]))
         return replace(done, model=model)
+
+
+class Calibrate(Finish):
+    """Fits the probabilities of a yes-or-no outcome, and the threshold."""
+
+    aggregator = "calibration"
+
+    def calibration(self, site: Site, channel: Channel, done: Results) -> Calibration:
+        def turn(send: Send) -> Reply:
+            pooled = pooled_scores(self.scores(site, done), site.train, site.min_cell, done.learner.job.total_rows)
+            scores = score_histograms(pooled, site.train.labels)
+            return through(site.mods.calibration, send)(
+                scores | {"n_samples": len(site.train), "options": done.learner.calibration}
+            )
+
+        return checked(Calibration, channel.exchange(CALIBRATION, self.aggregator, turn))
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Validation:
         if (latest := self._latest) is None:
             return send(message)
         scores = (latest.personal or latest.predictor).scores(self._rows)
-        losses = np.nan_to_num(self._learner.row_losses(scores, self._rows.labels), nan=_LARGEST_LOSS)
+        losses = np.nan_to_num(self._learner.row_losses(scores, self._rows), nan=_LARGEST_LOSS)
         loss = self._losses[latest.round] = float(np.minimum(losses, _LARGEST_LOSS).sum())
         sums = {"rows": len(self._rows), "loss": loss, "change": loss - self._losses[(self._best or latest).round]}
         return send(message | {EARLY_STOPPING: {"round": latest.round, "patience": self._patience, **sums}})

@@ -60,7 +60,7 @@ def in_parts(draws: Array) -> Iterator[Array]:
         yield np.ascontiguousarray(part.T, float)
 
 
-def evaluate(probabilities: Array, labels: Array, threshold: float) -> dict[str, float | None]:
+def evaluate(probabilities: Array, labels: Array, threshold: float | Array) -> dict[str, float | None]:
     """The figures of a model that flags the rows from `threshold` up. None stands for one that the rows cannot give.
 
     >>> figures = evaluate(np.array([0.2, 0.6]), np.array([0, 0]), threshold=0.5)

@@ -8,11 +8,14 @@ import numpy as np
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
+from clients.targets.base import Outcomes
 from clients.tasks.features import Feature
 from clients.tasks.made_up import SYNTHETIC
 from clients.tasks.task import Task
 
 _BY_ROW = ("values", "auxiliary", "labels", "patients", "encounters", "sites", "tested")
+#: The same, but each may be None.
+_OPTIONAL = ("times", "homes")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +36,7 @@ class Cohort:
     values: Array
     #: The same for `task.auxiliary`, which no model sees.
     auxiliary: Array
-    #: 1 for yes, 0 for no, and -1 if unknown.
+    #: 1 for yes or an event, 0 for no, and -1 if unknown. A continuous outcome or a count is the number, or NaN.
     labels: Array
     patients: Array
     #: Each row's id, as text.
@@ -44,6 +47,10 @@ class Cohort:
     tested: Array
     #: The derived features that were found to depend on other rows.
     leaks: tuple[str, ...] = ()
+    #: The task's `time` or `exposure`, if it has one.
+    times: Array | None = None
+    #: Each row's clinic, where rows of several may be together. None if all count as one clinic's.
+    homes: Array | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -57,7 +64,8 @@ class Cohort:
 
     @classmethod
     def joined(cls, cohorts: "list[Cohort]") -> "Cohort":
-        arrays = {name: np.concatenate([getattr(cohort, name) for cohort in cohorts]) for name in _BY_ROW}
+        names = [name for name in cohorts[0]._arrays if all(name in cohort._arrays for cohort in cohorts)]
+        arrays = {name: np.concatenate([getattr(cohort, name) for cohort in cohorts]) for name in names}
         leaks = dict.fromkeys(leak for cohort in cohorts for leak in cohort.leaks)
         return cls(cohorts[0].task, leaks=tuple(leaks), **arrays)
 
@@ -65,7 +73,21 @@ class Cohort:
     def empty(cls, task: Task) -> "Cohort":
         values, auxiliary = (np.zeros((0, len(part)), task.dtype) for part in (task.features, task.auxiliary))
         marks, texts = np.zeros(0, np.int8), np.zeros(0, object)
-        return cls(task, values, auxiliary, marks, np.zeros(0, int), texts, texts, marks)
+        times = np.zeros(0) if task.time or task.exposure else None
+        return cls(task, values, auxiliary, marks, np.zeros(0, int), texts, texts, marks, times=times)
+
+    @property
+    def _arrays(self) -> dict[str, Array]:
+        return {name: array for name in (*_BY_ROW, *_OPTIONAL) if (array := getattr(self, name)) is not None}
+
+    @property
+    def outcomes(self) -> Outcomes:
+        """What `task.target` needs of these rows."""
+        return Outcomes(self.labels, self.times, self.homes)
+
+    def at(self, homes: str | Array) -> "Cohort":
+        """The same rows, marked as one clinic's, or each as its own clinic's."""
+        return replace(self, homes=np.full(len(self), homes, object))
 
     @property
     def synthetic(self) -> bool:
@@ -73,7 +95,7 @@ class Cohort:
         return any(encounter.startswith(SYNTHETIC) for encounter in self.encounters)
 
     def take(self, rows: Array | slice) -> "Cohort":
-        return Cohort(self.task, leaks=self.leaks, **{name: getattr(self, name)[rows] for name in _BY_ROW})
+        return Cohort(self.task, leaks=self.leaks, **{name: array[rows] for name, array in self._arrays.items()})
 
     def with_values(self, values: Array) -> "Cohort":
         return replace(self, values=values)

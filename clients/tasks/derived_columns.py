@@ -16,7 +16,7 @@ from clients.tasks.layout import Layout
 
 def derive_inputs(table: Table, task: Layout) -> pd.DataFrame:
     """The rows as `derive` gets them: under the task's names, and without the outcome or the split."""
-    hidden = {task.outcome, task.split}
+    hidden = {task.outcome, task.time, task.split}
     described = [*(one for one in task.features if one.column not in task.derived), *task.auxiliary]
     features = {one.column: one for one in described if not isinstance(one, Rate)}
     known = {plain_name(name) for column in task.columns_read for name in task.names_of(column)}

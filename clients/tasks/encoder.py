@@ -12,6 +12,8 @@ from clients.tables import cells
 from clients.tables.header import exact_name, is_unnamed, plain_name
 from clients.tables.notes import Note
 from clients.tables.table import Column, Table
+from clients.targets.base import Outcomes
+from clients.targets.reading import note_rows, read_times
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
 from clients.tasks.derived_columns import derive_by_patient, derive_columns, derive_inputs
@@ -70,10 +72,11 @@ def _require(table: Table, task: Task, also: list[str]) -> None:
         for column in missing[:5]:
             if near := table.near(column):
                 fixes.insert(-1, f"it has {printable(near, 80)}, which may be another measurement than {column}")
-        if missing != [task.outcome]:
+        if set(missing) - set(task.outcome_columns):
             fixes.append("to go on without a feature, add its column with empty cells, which count as not recorded")
-        if task.outcome in missing:
-            fixes.append(f"training needs the outcome in {task.outcome}, and only `us130 predict` goes without")
+        if set(missing) & set(task.outcome_columns):
+            columns = " and ".join(task.outcome_columns)
+            fixes.append(f"training needs the outcome in {columns}, and only `us130 predict` goes without")
         raise InputError(f"{table.name}: has no column {', '.join(missing)}; {'; '.join(fixes)}")
 
 
@@ -143,7 +146,7 @@ def _auxiliary(table: Table, task: Task, column: Column | None, feature: Number 
     return values
 
 
-def _sites(table: Table, task: Task) -> Array:
+def sites_of(table: Table, task: Task) -> Array:
     column = _ids(table, task, task.site)
     if column is None:
         return np.full(len(table), "", object)
@@ -169,7 +172,7 @@ def _unused(table: Table, task: Task) -> list[str]:
 def _unlabelled(table: Table, task: Task, patients: Array | None = None) -> Encoded:
     """Only a private table needs its `patients`. Without them, each row is one."""
     table, notes = replace(table, decimal=task.decimal), list(table.notes)
-    sites, unused, leaks = _sites(table, task), _unused(table, task), tuple[str, ...]()
+    sites, unused, leaks = sites_of(table, task), _unused(table, task), tuple[str, ...]()
     if table.private:
         _require_inputs(table, task)
         derived = derive_by_patient(table, task, np.arange(len(table)) if patients is None else patients, notes)
@@ -201,16 +204,19 @@ def _unlabelled(table: Table, task: Task, patients: Array | None = None) -> Enco
 
 def every_row(table: Table, task: Task) -> Encoded:
     """With labels and patients, each -1 where it is missing."""
-    _require(table, task, [task.outcome])
-    outcome, notes = task.find(table, task.outcome), list[Note]()
+    _require(table, task, task.outcome_columns)
+    table, outcome, notes = replace(table, decimal=task.decimal), task.find(table, task.outcome), list[Note]()
     assert outcome is not None
-    labels = task.labels(table, outcome, notes)
+    labels, times = task.labels(table, outcome, notes), None
+    if timed := task.find(table, task.time or task.exposure):
+        times = read_times(table, timed, notes)
+        task.target.require_times(table, timed, Outcomes(labels, times))
     ids, split = _ids(table, task, task.patient), _ids(table, task, task.split)
     named = named_patients(table, task, ids) if ids else None
     encoded = _unlabelled(table, task, named)
     cohort, notes = encoded.cohort, encoded.notes + notes
     tested = table.parse(split, cells.is_test, np.int8) if split else cohort.tested
-    cohort = replace(cohort, labels=labels, tested=tested)
+    cohort = replace(cohort, labels=labels, times=times, tested=tested)
     cohort = replace(cohort, patients=own_patients(table, cohort, notes) if named is None else named)
     return replace(encoded, cohort=cohort, notes=notes, has_patient_ids=bool(ids))
 
@@ -225,7 +231,10 @@ def for_training(table: Table, task: Task, private: bool = False) -> Encoded:
     whole = every_row(table, task)
     cohort, notes = whole.cohort, whole.notes
     kept, left_out = np.ones(len(table), bool), {}
-    causes = task.excluded(table) | {"no label": cohort.labels < 0, "no patient id": cohort.patients < 0}
+    causes = task.excluded(table) | {"no label": task.target.unknown(cohort.labels)}
+    if cohort.times is not None:
+        causes[f"an empty {task.time or task.exposure}"] = np.isnan(cohort.times)
+    causes["no patient id"] = cohort.patients < 0
     if not private and (cohort.sites != "").any():
         causes["no site"] = cohort.sites == ""
     if _ids(table, task, task.split):
@@ -236,12 +245,22 @@ def for_training(table: Table, task: Task, private: bool = False) -> Encoded:
             kept &= ~rows
     if not kept.any():
         causes_text = ", ".join(f"{count} for {cause}" for cause, count in left_out.items())
-        columns = " and ".join(filter(None, (task.outcome, task.patient)))
+        columns = " and ".join(filter(None, (*task.outcome_columns, task.patient)))
         raise InputError(f"{table.name}: every row was left out ({causes_text}); check {columns}")
     named = cohort.encounters[cohort.encounters != ""]
     if repeats := len(named) - len(set(named)):
         notes.append(Note.counting(repeats, f"rows repeat an earlier {task.row_id}; they are kept", table.name))
     return replace(whole, cohort=cohort.take(kept), left_out=left_out, kept=kept)
+
+
+def _exposures(table: Table, task: Task, notes: list[Note]) -> Array | None:
+    """A row without one gets its prediction for one unit of exposure."""
+    if (column := task.find(table, task.exposure)) is None:
+        notes.append(Note(f"has no column {task.exposure}, so each prediction is for one unit of it", table.name))
+        return None
+    times = read_times(replace(table, decimal=task.decimal), column, notes)
+    note_rows(table, column, np.isnan(times), "rows have no exposure, so their prediction is for one unit", notes)
+    return np.nan_to_num(times, nan=1.0)
 
 
 def for_prediction(table: Table, task: Task) -> Encoded:
@@ -253,4 +272,6 @@ def for_prediction(table: Table, task: Task) -> Encoded:
             encoded.notes.append(
                 Note.counting(count, f"rows end in {cause}; their probabilities mean nothing", table.name)
             )
+    if task.exposure:
+        return replace(encoded, cohort=replace(encoded.cohort, times=_exposures(table, task, encoded.notes)))
     return encoded

@@ -1,7 +1,7 @@
 """The part of a task that says which columns a table has, and how they are found and read."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,8 @@ from clients.tables.header import Header, exact_name, plain_name
 from clients.tables.notes import Note
 from clients.tables.numbers import spelling
 from clients.tables.table import Column, Table
-from clients.targets.binary import read_outcome
+from clients.targets.base import Target
+from clients.targets.catalogue import target_named
 from clients.tasks.derivation import Derivation
 from clients.tasks.features import Feature, Rate, columns_of
 
@@ -27,6 +28,13 @@ class Layout:
     positive: Sequence[Any] = ()
     negative: Sequence[Any] = ()
     title: str = ""
+    kind: str = "binary"
+    time: str | None = None
+    exposure: str | None = None
+    horizon: float | None = None
+    centre: float | None = None
+    unit: float | None = None
+    missing: Sequence[Any] = ()
     patient: str | None = None
     site: str | None = None
     split: str | None = None
@@ -37,6 +45,16 @@ class Layout:
     decimal: str | None = None
     #: Set by `adding`.
     derivations: tuple[Derivation, ...] = field(default=())
+
+    @cached_property
+    def target(self) -> Target:
+        """The outcome: how it is read, trained on, predicted and judged."""
+        return target_named(self.kind)(**{one.name: getattr(self, one.name) for one in fields(Target)})
+
+    @property
+    def outcome_columns(self) -> list[str]:
+        """Those that training needs of the outcome."""
+        return list(filter(None, (self.outcome, self.time, self.exposure)))
 
     @cached_property
     def column_names(self) -> list[str]:
@@ -61,7 +79,8 @@ class Layout:
     @property
     def roles(self) -> dict[str, str]:
         """The columns that are no features, by what they are for."""
-        named = {role: getattr(self, role) for role in ("outcome", "patient", "site", "split", "row_id")}
+        roles = ("outcome", "time", "exposure", "patient", "site", "split", "row_id")
+        named = {role: getattr(self, role) for role in roles}
         return {role: column for role, column in named.items() if column is not None}
 
     def names_of(self, column: str) -> tuple[str, ...]:
@@ -131,8 +150,8 @@ class Layout:
         return None
 
     def labels(self, table: Table, column: Column, notes: list[Note]) -> Array:
-        """Each row's outcome as 1 or 0, and -1 if it is unknown."""
-        return read_outcome(table, column, self.positive, self.negative)
+        """Each row's outcome: 1 or 0, and -1 if it is unknown; or else a number, and NaN if it is unknown."""
+        return self.target.read(table, column, notes)
 
     def excluded(self, table: Table) -> dict[str, Array]:
         """By cause, the rows whose outcome means nothing."""

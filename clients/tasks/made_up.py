@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from clients.errors import InputError
 from clients.tables.table import frame_rows, read_table
@@ -48,9 +47,7 @@ def plain_table(task: Layout, rows: int, seed: int) -> pd.DataFrame:
     for column, feature in own.items():
         table[column], deviations = feature.made_up(rows, random)
         risk += random.choice([-1.5, 1.5]) / len(own) ** 0.5 * deviations
-    yes, no = [*task.positive, "1"][0], [*task.negative, "none of these" if task.positive else "0"][0]
-    table[task.outcome] = np.where(random.random(rows) < expit(risk - 0.7), yes, no)
-    return pd.DataFrame(table)
+    return pd.DataFrame(table | task.target.made_up(risk, random))
 
 
 def _inputs(task: Layout, table: pd.DataFrame) -> pd.DataFrame:

@@ -36,6 +36,7 @@ class Number:
         missing: Codes that stand for "not recorded", besides an empty cell, NA and the like.
         group_cuts: Where its groups begin, if the task reports fairness by it. By default, at the centre.
         limits: The lowest and the highest value that can be true. One outside them counts as not recorded.
+        indicator: Add a column that is 1 where it is not recorded, so that those rows need not pass for typical ones.
 
     >>> pressure = Number("sbp", "systolic pressure", centre=130, unit=20, missing=[0])
     >>> pressure.names
@@ -53,6 +54,7 @@ class Number:
     missing: Sequence[str | float] = ()
     group_cuts: Sequence[float] = ()
     limits: Sequence[float] | None = None
+    indicator: bool = False
 
     def __post_init__(self) -> None:
         column = checked_column(self.column, "a feature's column")
@@ -84,7 +86,8 @@ class Number:
     @property
     def names(self) -> list[str]:
         """Of its columns in the design matrix."""
-        return [f"{self.title} (per doubling of 1 + it)" if self.log else f"{self.title} (per {self.unit:g})"]
+        name = f"{self.title} (per doubling of 1 + it)" if self.log else f"{self.title} (per {self.unit:g})"
+        return [name, f"{self.title}: {MISSING} (vs recorded)"] if self.indicator else [name]
 
     @property
     def not_recorded(self) -> float:
@@ -134,11 +137,13 @@ class Number:
     def fill(self, block: Array, values: Array) -> None:
         """Writes its columns of the design matrix, which start as zeros."""
         block[:, 0] = self.scaled(values)
+        if self.indicator:
+            block[:, 1] = np.isnan(values)
 
     def times(self, weights: Array, values: Array) -> Array:
         """Its columns of the design matrix, times their weights."""
         product: Array = self.scaled(values).astype(np.float32).astype(float) * weights[0]
-        return product
+        return product + weights[1] * np.isnan(values) if self.indicator else product
 
     @property
     def bins(self) -> int:
@@ -177,7 +182,7 @@ class Number:
             found["group_cuts"] = [_short(cut) for cut in self.group_cuts]
         if self.limits:
             found["limits"] = [_short(limit) for limit in self.limits]
-        return found
+        return found | ({"indicator": True} if self.indicator else {})
 
 
 def _short(number: float) -> float:

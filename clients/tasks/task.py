@@ -50,10 +50,17 @@ class Task(Layout):
 
     Args:
         features: Each a `Number`, a `Category` or a `Rate`.
-        outcome: The column with the yes-or-no outcome.
+        outcome: The column with the outcome. For a time to an event, it says whether the event happened.
         positive: The outcome's values that mean yes. By default 1, yes and true.
         negative: Those that mean no. By default, all other values if `positive` is given, else 0, no and false.
         title: What is predicted, in words, for the report.
+        kind: Of the outcome: "binary" for yes or no, "continuous", "count" or "survival".
+        time: For survival, the column with the time until the event, or until the patient was last seen.
+        exposure: For a count, the column with the time at risk, if rows differ in that.
+        horizon: For survival, the time for which risks are given. By default, 365.
+        centre: A typical value of a continuous outcome, or a count's typical rate. Training starts there.
+        unit: About the spread of a continuous outcome, or one row's typical count. Steps are sized by it.
+        missing: Codes that stand for "not recorded" in a continuous outcome or a count.
         patient: The column that tells which rows are one patient's. Without it, each row is a patient.
         site: The column that names each row's hospital. Its values become the clinics.
         split: A column that says "train" or "test". Without it, a fifth of the patients is held out.
@@ -74,7 +81,8 @@ class Task(Layout):
             if not isinstance(given, Sequence) or not all(isinstance(one, Feature) for one in given):
                 raise InputError(f'{name}: give a list such as [Number("age"), Category("sex", ["f", "m"])]')
             set_fields(self, **{name: tuple(given)})
-        set_fields(self, **{name: as_texts(getattr(self, name), name) for name in ("positive", "negative", "groups")})
+        lists = ("positive", "negative", "missing", "groups")
+        set_fields(self, **{name: as_texts(getattr(self, name), name) for name in lists})
         set_fields(self, **{role: checked_column(column, role) for role, column in self.roles.items()})
         set_fields(self, ignore=(self.ignore,) if isinstance(self.ignore, str) else tuple(map(str, self.ignore)))
         set_fields(self, title=self.title and checked_name(self.title, "title"))
@@ -198,7 +206,7 @@ class Task(Layout):
 
     @property
     def first_guess(self) -> float:
-        """The log-odds at which training starts."""
+        """The score at which training starts."""
         return float(round(np.log(self.usual_rate / (1 - self.usual_rate))))
 
     def is_weak(self, feature: Feature) -> bool:
@@ -229,14 +237,19 @@ class Task(Layout):
         """The leaks that show without any real row, so that a coordinator that has none still marks its model."""
         return made_up_leaks(self, self.made_up(PROBE_ROWS)) if self.probe else ()
 
+    def outcome_settings(self) -> dict[str, Any]:
+        """As a task file holds them. A yes-or-no outcome names no kind, so that every release reads it."""
+        return ({} if self.kind == Layout.kind else {"kind": self.kind}) | self.target.settings()
+
     @cached_property
     def definition(self) -> dict[str, str]:
         """What a model's numbers mean, part by part, as text that two tasks can be compared by."""
-        outcome = {"column": self.outcome, "positive": self.positive, "negative": self.negative}
-        parts = {
-            "encoder_version": str(ENCODER_VERSION),
-            "outcome": json.dumps({key: value for key, value in outcome.items() if value}, ensure_ascii=False),
-        }
+        outcome = {"column": self.outcome, **self.outcome_settings()}
+        # Two teams may scale one outcome differently, and still predict the same thing.
+        scale = {key: outcome.pop(key) for key in ("centre", "unit") if key in outcome}
+        parts = {"encoder_version": str(ENCODER_VERSION), "outcome": json.dumps(outcome, ensure_ascii=False)}
+        if scale:
+            parts["scale of the outcome"] = json.dumps(scale)
         for feature in self.features:
             settings = feature.settings() | {"derived": not self.derived.isdisjoint(columns_of(feature))}
             shown = {key: value for key, value in settings.items() if value not in ([], feature.column)}
@@ -250,15 +263,17 @@ class Task(Layout):
 
     @property
     def words(self) -> Words:
-        if self.title or all(map(is_yes, self.positive)):
-            return Words(self.title or printable(self.outcome))
-        values = " or ".join(f"'{value}'" for value in self.positive)
-        return Words(printable(f"whether {self.outcome} is {values}"))
+        subject = self.title or self.outcome
+        if not self.title and not all(map(is_yes, self.positive)):
+            values = " or ".join(f"'{value}'" for value in self.positive)
+            subject = f"whether {self.outcome} is {values}"
+        return Words(printable(self.target.question(subject)), rate=self.target.terms.mean)
 
     def describe(self) -> dict[str, Any]:
         """For reports and a run's files."""
         titles = {feature.column: feature.title for feature in (*self.features, *self.auxiliary)}
         return asdict(self.words) | {
+            "kind": self.kind,
             "fingerprint": self.fingerprint,
             "features": [feature.column for feature in self.features],
             "groups": [titles[column] for column in self.groups],

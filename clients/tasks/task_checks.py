@@ -5,7 +5,6 @@ import numpy as np
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.tables.header import exact_name, plain_name
-from clients.tables.numbers import spelling
 from clients.tasks.features import Rate
 from clients.tasks.layout import Layout
 
@@ -29,10 +28,11 @@ def check_task(task: Layout) -> None:
 def _check_outcome(task: Layout) -> None:
     if task.outcome is None or task.row_id is None:
         raise InputError("outcome and row_id: each must name a column")
-    if task.negative and not task.positive:
-        raise InputError("the outcome has `negative` values but no `positive` ones; list both")
-    if both := [value for value in task.positive if spelling(value) in map(spelling, task.negative)]:
-        raise InputError(f"the outcome's value '{both[0]}' is both positive and negative; keep one")
+    if not task.target.has_classes and task.rates:
+        raise InputError(
+            f"feature {next(iter(task.rates.values())).title}: a rate is a share of yes, and so needs a yes-or-no "
+            "outcome; leave it out, or make its commonest codes a category"
+        )
 
 
 def _check_features(task: Layout) -> None:

@@ -18,8 +18,9 @@ from clients.tasks.derivation import Derivation
 from clients.tasks.features import Category, Feature, Number, Rate
 from clients.tasks.task import Task
 
-#: Format 2 adds `decimal`, `limits`, `empty` and `rate_of`, and columns whose names differ only in case or punctuation.
-#: A task without any of these is written as format 1, which every release with task files opens.
+#: Format 2 adds `decimal`, `limits`, `empty`, `indicator`, `rate_of`, the outcome's `kind` with its keys, and columns
+#: whose names differ only in case or punctuation. A task without any of these is written as format 1, which every
+#: release with task files opens.
 FORMAT_VERSION = 2
 MAX_BYTES = 10 << 20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
@@ -45,6 +46,13 @@ class _Outcome(_Section):
     positive: Values = []
     negative: Values = []
     title: StrictStr = ""
+    kind: StrictStr = Task.kind
+    time: StrictStr | None = None
+    exposure: StrictStr | None = None
+    horizon: float | None = None
+    centre: float | None = None
+    unit: float | None = None
+    missing: Values = []
 
 
 class _Feature(_Section):
@@ -55,6 +63,7 @@ class _Feature(_Section):
     centre: float = 0
     unit: float = 1
     log: StrictBool = False
+    indicator: StrictBool = False
     group_cuts: Annotated[list[float], BeforeValidator(_as_list)] = []
     limits: list[float] | None = None
     levels: list[Any] | None = None
@@ -80,7 +89,7 @@ class _Feature(_Section):
             if strangers := sorted(given.keys() & {"spellings", "ordered", "empty"}):
                 raise InputError(f"feature {printable(column, 60)}: {strangers[0]} is for categories; add its levels")
             return Number(column, **given)
-        if strangers := sorted(given.keys() & {"centre", "unit", "log", "group_cuts", "limits"}):
+        if strangers := sorted(given.keys() & {"centre", "unit", "log", "group_cuts", "limits", "indicator"}):
             raise InputError(
                 f"feature {printable(column, 60)}: has levels, as a category does, and {strangers[0]}, "
                 "as a number does; keep one of the two"
@@ -155,7 +164,8 @@ def _format_version(task: Task) -> int:
     """The oldest format that can hold the task."""
     features = (*task.features, *task.auxiliary)
     names = {feature.column for feature in features} | {name for name in task.roles.values() if name != task.site}
-    has_new_keys = task.decimal or task.rates or any(one.settings().keys() & {"limits", "empty"} for one in features)
+    keys = {key for one in features for key in one.settings()} | task.outcome_settings().keys()
+    has_new_keys = task.decimal or keys & {"limits", "empty", "indicator", "rate_of", "kind"}
     return 2 if has_new_keys or len(set(map(letters, names))) < len(names) else 1
 
 
@@ -173,13 +183,18 @@ def task_content(task: Task) -> dict[str, Any]:
                 without.append(feature.column)
         auxiliary = [feature for feature in auxiliary if feature.column not in without]
         content |= {"extends": extends, "without": without}
-    content |= {role: column for role, column in task.roles.items() if role != "outcome" and column != Task.row_id}
+    content |= {
+        role: column for role, column in task.roles.items() if column not in (*task.outcome_columns, Task.row_id)
+    }
     content |= {"groups": list(task.groups), "ignore": list(task.ignore)}
     if task.decimal:
         content["decimal"] = task.decimal
     if not extends:
-        values = {"positive": list(task.positive), "negative": list(task.negative)}
-        content["outcome"] = {"column": task.outcome, "title": task.title} | values
+        settings = {key: value for key, value in task.outcome_settings().items() if not isinstance(value, tuple)}
+        lists = {
+            key: list(getattr(task, key)) for key in ("positive", "negative", "missing") if key in task.target.keys
+        }
+        content["outcome"] = {"column": task.outcome, "title": task.title} | (settings | lists)
     content["features"] = {feature.column: feature.settings() for feature in features}
     if auxiliary:
         content["auxiliary"] = {feature.column: feature.settings() for feature in auxiliary}

@@ -11,6 +11,8 @@ from aggregators.errors import PayloadError
 from aggregators.kernels.boosting import ROWS
 from aggregators.kernels.histograms import Cells, Cuts, RowsInTrees
 from clients.learners.trees.boosting import HistogramClient
+from clients.targets.base import Outcomes
+from clients.targets.binary import Binary
 
 RANDOM = np.random.default_rng(1)
 BINS = np.array([13, 5, 9, 13, 3, 7])
@@ -23,7 +25,9 @@ OPTIONS = {"parallel_trees": 4, "exchanges": 7, "max_depth": 3, "lambda": 1, "co
 
 def boost(parts=UNEQUAL, tamper=lambda number, payloads: payloads, **options):
     aggregator, replies = aggregators.create("boosting_histogram", **OPTIONS | options), []
-    clients = [HistogramClient(BINNED[:, rows], LABELS[rows], BINS, np.zeros(6, bool)) for rows in parts]
+    clients = [
+        HistogramClient(BINNED[:, rows], Outcomes(LABELS[rows]), BINS, np.zeros(6, bool), Binary("y")) for rows in parts
+    ]
     while not (replies and replies[-1]["done"]):
         payloads = [
             client.payload(options.get("min_bin_rows", 0)) | {"client_id": i, "n_samples": len(client.labels)}
@@ -177,7 +181,7 @@ def test_sizes_past_the_limits_are_refused_at_the_set_up():
 )
 def test_a_clinic_refuses_a_reply_that_does_not_fit_its_trees(spoil):
     set_up, roots, *_ = boost(exchanges=3)[1]
-    client = HistogramClient(BINNED, LABELS, BINS, np.zeros(6, bool))
+    client = HistogramClient(BINNED, Outcomes(LABELS), BINS, np.zeros(6, bool), Binary("y"))
     client.receive(set_up)
     spoil(roots)
     with pytest.raises(PayloadError):

@@ -12,6 +12,8 @@ from aggregators import AggregationError, pack, unpack
 from aggregators.testing.mutations import mutated
 from clients import InputError, export_forest, predict_forest
 from clients.learners.trees.boosting import HistogramClient
+from clients.targets.base import Outcomes
+from clients.targets.binary import Binary
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(600, 5))
@@ -158,7 +160,10 @@ BINS = np.full(4, 13)
 def boost(parts, tamper=lambda number, payloads: payloads, categorical=(0, 0, 0, 0), labels=LABELS, **options):
     options = {"exchanges": 25, "max_depth": 3, "learning_rate": 0.3, "lambda": 1, "colsample": 1} | options
     aggregator, replies = aggregators.create("boosting_histogram", **options), []
-    clients = [HistogramClient(BINNED[:, rows], labels[rows], BINS, np.array(categorical)) for rows in parts]
+    clients = [
+        HistogramClient(BINNED[:, rows], Outcomes(labels[rows]), BINS, np.array(categorical), Binary("y"))
+        for rows in parts
+    ]
     while not (replies and replies[-1]["done"]):
         payloads = [
             client.payload(options.get("min_bin_rows", 0)) | {"client_id": i, "n_samples": len(client.labels)}

@@ -13,7 +13,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from clients import Model, Number, Task
 from clients.errors import InputError
-from clients.model.adapting import intercept_shift, is_at_chance
+from clients.targets.binary import intercept_shift, is_at_chance
 from us130_app import load, partition, simulate
 from us130_app.evidence.by_clinic import OwnPatients, mean_gain
 from us130_app.report.who_gains import who_gains

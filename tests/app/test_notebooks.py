@@ -93,6 +93,11 @@ CLAIMS = {
         '(wards.iloc[:, 0].idxmax(), wards.iloc[:, 1].idxmin()) == ("lookup table", "lookup table")',
         '(wards.loc["Rate"] - wards.loc["no ward"]).abs().max() < 0.01',
     ],
+    "11": [
+        '((effects["ci_low"] < [1.5, 0.7]) & (effects["ci_high"] > [1.5, 0.7])).all()',
+        'risks["risk"].sort_values().index.tolist() == ["South", "global", "North"]',
+        'np.ptp(risks["hazard_ratio"]) < 1e-9 and shipped.task.kind == "survival"',
+    ],
 }
 #: The same for the solutions, as far as it shows in two rounds on few rows.
 SOLUTION_CLAIMS = {
@@ -105,6 +110,7 @@ SOLUTION_CLAIMS = {
     ],
     "9": ['rematch.differences()["verdict"].item() != "better"'],
     "10": ['(found.loc["Rate"] - found.loc["no ward"] > 0.05).all()'],
+    "11": ['ignoring["hazard_ratio"].iloc[1] > 1'],
 }
 
 

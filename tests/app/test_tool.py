@@ -23,9 +23,9 @@ from aggregators import Aggregator
 from aggregators.sums.metrics import MetricsAggregator
 from clients import InputError, Model
 from clients.learners.catalogue import LEARNERS
-from clients.model.adapting import intercept_shift
 from clients.run.clinic import digest
 from clients.run.options import parse_options
+from clients.targets.binary import intercept_shift
 from clients.tasks.cohort import Cohort, held_out
 from tests.helpers import plan_for
 from us130_app.runtime.federate import federate

@@ -89,7 +89,7 @@ def test_the_model_is_the_pooled_one_on_the_merged_levels(table, wards, secure, 
     model = Model.load(run.model.save(tmp_path))
     np.testing.assert_allclose(model.probabilities(table), oracle.predict_proba(design)[:, 1], atol=1e-6)
 
-    odds = model.odds_ratios_and_caveat()[0].set_index("feature")
+    odds = model.effects_and_caveat()[0].set_index("feature")
     assert odds["coefficient"]["stage: 2 (vs 0)"] == pytest.approx(oracle.coef_[0, 1], abs=1e-5)
     notes = odds["note"][["stage: 1 (vs 0)", "stage: 2 (vs 0)", "stays (per doubling of 1 + it)"]]
     assert notes.tolist() == ["counts as 0 under min_cell", "includes 3 under min_cell", "left out under min_cell"]
@@ -195,6 +195,18 @@ def test_rates_are_learned_from_no_thin_count(others, rare, secure):
     assert risky - safe > 0.35
     rows = sum(payload["sums"]["rows"].astype(int) for payload in next(iter(others[CodeRatesAggregator.name].values())))
     assert rows[rows > 0].min() >= 10
+
+
+@pytest.mark.parametrize(("lacking", "left_out"), [(3, ["dose"]), (897, ["dose"]), (0, None), (300, None)])
+def test_an_indicator_marks_no_few_patients(lacking, left_out):
+    task, random = Task([Number("age"), Number("dose", indicator=True)], "died"), np.random.default_rng(0)
+    table = pd.DataFrame({"age": random.normal(size=900), "dose": random.normal(size=900), "died": [0, 1, 0] * 300})
+    table.loc[900 - lacking :, "dose"] = np.nan
+    cohort = us130_app.load(table, task=task).cohort
+    clinics = {name: cohort.take(np.arange(900) // 2 % 3 == place) for place, name in enumerate("abc")}
+    model = federate(clinics, plan(task=task)).model
+    assert (model.merges and model.merges.numbers) == left_out
+    assert model.effects_and_caveat()[0].note.str.contains("left out").sum() == (2 if left_out else 0)
 
 
 def test_what_could_not_keep_to_min_cell_is_refused(wards, monkeypatch):

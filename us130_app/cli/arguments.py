@@ -92,7 +92,11 @@ _with_settings = partial(listing_settings, annotation=_flag)
 def run(
     model: Annotated[
         str | None,
-        Option(help="logistic (the default), svm, mlp, logistic-exact, forest or boosting; or your module:attribute."),
+        Option(
+            metavar="NAME",
+            help="logistic (or linear), svm, mlp, logistic-exact (or exact), forest or boosting; or your own, as "
+            "module:attribute. [default: the first that fits the task]",
+        ),
     ] = None,
     aggregator: Annotated[
         str | None,
@@ -128,7 +132,7 @@ def run(
 @_with_settings
 def compare(
     models: Annotated[
-        list[str] | None, Option(metavar="A,B", help="Names or module:attribute. [default: all six]")
+        list[str] | None, Option(metavar="A,B", help="Names or module:attribute. [default: all that fit the task]")
     ] = None,
     aggregators: Annotated[
         list[str] | None,
@@ -166,7 +170,9 @@ def compare(
 @app.command()
 @_with_settings
 def tune(
-    model: Annotated[str, Option(help="A name from `us130 list`, or module:attribute.")] = "logistic",
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="A name from `us130 list`, or module:attribute. [default: as for run]")
+    ] = None,
     aggregator: Annotated[str | None, Option(metavar="NAME", help="The same. [default: the model's own]")] = None,
     option: Annotated[
         list[str] | None,
@@ -271,11 +277,23 @@ def describe(
 
 @app.command("new-task")
 def new_task(
-    data: Annotated[str, Option(metavar="PATH", help="A sample of the table, with both outcomes.")],
-    outcome: Annotated[str, Option(metavar="COLUMN", help="The yes-or-no outcome.")],
+    data: Annotated[str, Option(metavar="PATH", help="A sample of the table, with its outcome.")],
+    outcome: Annotated[
+        str, Option(metavar="COLUMN", help="What to predict. For survival, whether the event happened.")
+    ],
     out: Annotated[Path, Option(metavar="FILE.toml", help="The task file. It must not exist yet.")] = Path("task.toml"),
     positive: Annotated[
         list[str] | None, Option(metavar="VALUE", help="A value that means yes. Repeatable. [default: 1, yes, true]")
+    ] = None,
+    kind: Annotated[
+        str,
+        Option("--kind", metavar="KIND", help="binary (yes or no), continuous, count or survival (time to an event)."),
+    ] = "binary",
+    time: Annotated[
+        str | None, Option(metavar="COLUMN", help="For survival: the time until the event, or until last seen.")
+    ] = None,
+    exposure: Annotated[
+        str | None, Option(metavar="COLUMN", help="For a count: the time at risk, if rows differ in that.")
     ] = None,
     site: Annotated[
         str | None, Option(metavar="COLUMN", help="Names each row's hospital, and makes the clinics.")
@@ -289,7 +307,8 @@ def new_task(
     ] = None,
 ) -> None:
     """Draft a task file for a table of your own."""
-    _module("drafting").new_task(data, outcome, positive or [], site, patient, split, features or [], out)
+    columns = {"site": site, "patient": patient, "split": split, "time": time, "exposure": exposure}
+    _module("drafting").new_task(data, outcome, kind, positive or [], features or [], out, **columns)
 
 
 @app.command("list")

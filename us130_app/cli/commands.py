@@ -9,7 +9,7 @@ from aggregators.errors import printable
 from aggregators.payloads.fields import Options
 from clients.errors import InputError
 from clients.learners.base import Learner
-from clients.learners.catalogue import LEARNERS
+from clients.learners.catalogue import LEARNERS, learner_named
 from clients.model.model import Model
 from clients.run.aggregating import fitting_aggregators
 from clients.run.options import CLIENT, learner_settings
@@ -46,12 +46,17 @@ def predict(
     if explain:
         show_explanations(predictions, model.task)
     say(*notes)
+    target = model.task.target
     if clinic is not None:
-        say(f"These risks are adapted to {clinic}, and hold only for its patients.")
+        say(f"These {target.terms.prediction}s are adapted to {clinic}, and hold only for its patients.")
     if model.synthetic:
-        say("The model was trained on SYNTHETIC DATA: its probabilities say nothing about real patients.")
-    flagged = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
-    say(f"{len(predictions):,} {model.task.words.row}s, {flagged}: {out}")
+        say("The model was trained on SYNTHETIC DATA: its predictions say nothing about real patients.")
+    if target.has_classes:
+        summary = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
+    else:
+        mean = target.terms.shown(predictions[target.terms.prediction_column].mean())
+        summary = f"with a mean {target.terms.prediction} of {mean} for {model.task.words.question}"
+    say(f"{len(predictions):,} {model.task.words.row}s, {summary}: {out}")
 
 
 def split(
@@ -96,8 +101,9 @@ def learner_option_lines(learner: type[Learner]) -> list[list[object]]:
 
 
 def show(name: str | None) -> None:
-    if name in LEARNERS:
-        learner = LEARNERS[name]
+    # "linear" is an aggregator's name too, and stays that here.
+    if name in LEARNERS or name == "exact":
+        learner = learner_named(name)
         say(summary(learner), f"Aggregators: {', '.join(fitting_aggregators(learner))}")
         table(["option", "default", ""], learner_option_lines(learner))
     elif name is not None:

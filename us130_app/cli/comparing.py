@@ -4,14 +4,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from clients.learners.catalogue import LEARNERS
+from clients.learners.catalogue import learner_named, models_for
 from clients.learners.choice import Named
 from clients.run.options import parse_options
 from clients.run.spec import RunSpec
 from us130_app.cli.code import listed, named_aggregators, named_models
 from us130_app.cli.scenario import Scenario, introduce, name_the_faulty
 from us130_app.cli.terminal import say, table
-from us130_app.evidence.findings import Findings
+from us130_app.evidence.findings import Findings, terms_of
 from us130_app.report import best
 from us130_app.report.answer import answer
 from us130_app.report.rows import folds_of
@@ -39,17 +39,18 @@ def _show(comparison: Comparison) -> None:
     if has_rivals := best.QUESTION in answers:
         say(f"{best.QUESTION} {answers.pop(best.QUESTION)}")
     means = comparison.table().groupby(["model", "aggregator", "attack"], sort=False)
-    aurocs = means[["local_auroc", "auroc", "pooled_auroc"]].mean().to_numpy().tolist()
-    header = ["AUROC out of fold" if folds_of(runs[0]) else "AUROC", "local (mean)", "federated", "pooled"]
-    lines = [[title(run), *own] for run, own in zip(runs, aurocs, strict=True)]
+    lead = terms_of(runs[0]).lead
+    values = means[[f"local_{lead.name}", lead.name, f"pooled_{lead.name}"]].mean().to_numpy().tolist()
+    header = [f"{lead.title} out of fold" if folds_of(runs[0]) else lead.title, "local (mean)", "federated", "pooled"]
+    lines = [[title(run), *own] for run, own in zip(runs, values, strict=True)]
     if len(ranked := best.ranked(runs)) > 1:
         header.append(f"less the {'best' if has_rivals else 'first'} (95% interval)")
         for line, run in zip(lines, runs, strict=True):
             line.append(_versus(run, ranked[0][0], has_rivals))
     if "on_test_rows" in runs[0]:
         header.append("federated, on test rows")
-        for line, auroc in zip(lines, means["test_auroc"].mean(), strict=True):
-            line.append(auroc)
+        for line, value in zip(lines, means[f"test_{lead.name}"].mean(), strict=True):
+            line.append(value)
     table(header, lines)
     say(*best.caveats(runs))
     if not runs[0]["too_few_rows"]:
@@ -74,11 +75,12 @@ def compare(
     **settings: Any,
 ) -> None:
     spec = RunSpec(options=parse_options(options), **settings)
-    unfit = {name: cause for name, learner in LEARNERS.items() if (cause := spec.incompatibility(learner))}
-    every_model = named_models(listed(models) or [name for name in LEARNERS if name not in unfit])
+    ours = models_for(scenario.task.target)
+    unfit = {name: cause for name in ours if (cause := spec.incompatibility(learner_named(name)))}
+    every_model = named_models(listed(models) or [name for name in ours if name not in unfit])
     named = [Named(*one) for one in named_aggregators(listed(aggregators)).items()]
     lineup = Lineup.of(spec, every_model, named, range(spec.seed, spec.seed + seeds), scenario.task)
-    out = choose_folder(out, "compare", scenario.data, for_comparison=True)
+    out = choose_folder(out, "compare", scenario.data, [RUNS_FILE])
     federation_for = lru_cache(1)(scenario.reader())
     first = lineup.first_study(federation_for(spec.seed))
     introduce(first.federation)

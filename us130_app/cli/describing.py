@@ -52,6 +52,7 @@ def _guarantee(cohort: dict[str, Any], shared: dict[str, Any]) -> list[str]:
 def describe(scenario: Scenario, out: Path, options: list[str], **settings: Any) -> None:
     spec = _privacy_of(options, **settings)
     privacy = spec.privacy
+    privacy.require_fit(scenario.task.target)
     require_writable(out)
     restore(out)
     replaceable(out, _OPENINGS, scenario.data)

@@ -10,7 +10,7 @@ from clients.run.spec import RunSpec
 from us130_app.cli.code import named_aggregators, named_models
 from us130_app.cli.scenario import Scenario, introduce, name_the_faulty
 from us130_app.cli.terminal import say, table
-from us130_app.report.odds_ratios import clearest
+from us130_app.report.odds_ratios import clearest, effects_of
 from us130_app.report.verdicts import title
 from us130_app.runtime.progress import progress
 from us130_app.simulation.baselines import workers_for
@@ -21,12 +21,14 @@ from us130_app.simulation.study import Study
 
 
 def _show_drivers(result: Result) -> None:
-    findings = result.findings
-    if "odds_ratios" in findings:
-        columns = ("feature", "odds_ratio", "standard_error", "ci_low", "ci_high", "note")
-        lines = ([line[name] for name in columns] for line in clearest(findings["odds_ratios"], 10))
-        table(["clearest effects (all: odds_ratios.csv)", "odds ratio", "SE (log)", "95% from", "to", ""], lines)
-        say(findings["odds_ratio_caveat"])
+    findings, terms = result.findings, result.model.task.target.terms
+    effects, caveat = effects_of(findings)
+    if effects:
+        columns = ("feature", terms.effect.name, "standard_error", "ci_low", "ci_high", "note")
+        lines = ([line[name] for name in columns] for line in clearest(effects, 10))
+        error = "SE (log)" if terms.effect.ideal else "SE"
+        table([f"clearest effects (all: {terms.effects}.csv)", terms.effect.title, error, "95% from", "to", ""], lines)
+        say(caveat)
     elif findings["too_few_rows"]:
         return
     elif used := [line["feature"] for line in findings["importance"] if line["importance"]]:
@@ -35,7 +37,7 @@ def _show_drivers(result: Result) -> None:
 
 def run(
     scenario: Scenario,
-    model: str,
+    model: str | None,
     aggregator: str | None,
     options: list[str],
     attackers: int | None,
@@ -45,10 +47,10 @@ def run(
     out: Path | None,
     **settings: Any,
 ) -> None:
-    (chosen,), (learner,) = named_aggregators([aggregator or ""]).items(), named_models([model])
+    (chosen,), (learner,) = named_aggregators([aggregator or ""]).items(), named_models([model]) if model else [None]
     spec = RunSpec(model=learner, aggregator=Named(*chosen), options=parse_options(options), **settings)
     plan = Plan.of(spec, scenario.task)
-    out = choose_folder(out, plan.model.name, scenario.data)
+    out = choose_folder(out, plan.model.name, scenario.data, [f"{plan.task.target.terms.effects}.csv"])
     study = Study.of(scenario.reader()(spec.seed), plan, attackers, attack)
     if leave_one_out:
         study.require_one_to_spare()

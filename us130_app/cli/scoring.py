@@ -65,11 +65,11 @@ def score(runs: list[Path], data: str, out: Path, tasks: list[str], modules: lis
     texts = leaderboard.files(board, notes + on_the_data)
     replace_files(out, texts, lambda: replaceable(out, leaderboard.OPENINGS, data))
     say(leaderboard.about_the_test(board), *on_the_data)
-    places = leaderboard.places(board)
+    places, lead = leaderboard.places(board), board.terms.lead
     table(
-        ["rank", "run", "AUROC", "less the highest (95% interval)", "exchanges", "privacy", "possible leak"],
+        ["rank", "run", lead.title, "less the highest (95% interval)", "exchanges", "privacy", "possible leak"],
         (
-            [places[line["run"]], line["run"], line["auroc"], _versus_best(line), *(line[name] for name in _STATED)]
+            [places[line["run"]], line["run"], line[lead.name], _versus_best(line), *(line[name] for name in _STATED)]
             for line in leaderboard.lines(board)
         ),
     )

@@ -9,7 +9,7 @@ import aggregators
 from aggregators.errors import printable
 from aggregators.registry import is_factory
 from clients.errors import InputError
-from clients.learners.catalogue import LEARNERS
+from clients.learners.catalogue import LEARNERS, learner_named
 from clients.learners.choice import choose, is_module, own_name
 from clients.privacy.policy import Policy
 from clients.privacy.settings import Privacy
@@ -51,7 +51,7 @@ def _wire_models(wiring: Wiring, targets: list[str]) -> dict[str, Any]:
         if ":" in target:
             own[name], wiring.models[name] = model.own, _include(wiring, target)
             wiring.seeds_torch |= is_module(model.own)
-        elif name not in LEARNERS:
+        elif learner_named(name) not in LEARNERS.values():
             raise InputError(f"--model {name}: name its class as module:attribute, so that its file is copied")
     return own
 
@@ -91,13 +91,13 @@ def wiring_for(
     team = Team(_wire_aggregators(wiring, chosen), own_models, wiring.task)
     if joined := [option for option in options if "," in option or ";" in option]:
         raise InputError(f"option {printable(joined[0], 60)}: a tool splits options at commas; give each its --option")
-    if models or chosen or options or privacy:
+    if models or chosen or options or privacy or not wiring.task.target.has_classes:
         spec = RunSpec(**wiring.defaults, options=parse_options(options), **privacy)
-        plan = team.plan(spec)
-        wiring.defaults |= {"model": spec.model, "aggregator_options": ", ".join(options)}
+        plan, model = team.plan(spec), spec.model or choose(None, wiring.task, 0).name
+        wiring.defaults |= {"model": model, "aggregator_options": ", ".join(options)}
         wiring.defaults["federated_rounds"] = plan.exchanges
         if privacy:
             wiring.policy = _with_its_privacy(spec.policy, plan.privacy)
-            wiring.defaults |= wiring.policy.defaults(model=spec.model)
+            wiring.defaults |= wiring.policy.defaults(model=model)
             wiring.defaults |= {"delta": plan.privacy.delta} if plan.privacy.delta else {}
     return wiring

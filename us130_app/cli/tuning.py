@@ -65,16 +65,16 @@ def _show(tuning: Tuning) -> None:
         gap = None if trial is best else trial.versus_best
         values = [str(trial.values.get(name, "-")) for name in names]
         versus = f"{gap['value']:+z.4f} ({ends(gap, '+.4f')})" if gap else None
-        lines.append([*values, trial.auroc, verdict(trial, best), versus])
+        lines.append([*values, trial.lead, verdict(trial, best), versus])
     say(tuning.answer())
-    table([*names, "AUROC", "", "less the best (95% interval)"], lines)
+    table([*names, best.terms.lead.title, "", "less the best (95% interval)"], lines)
     say(*tuning.remarks())
 
 
 def tune(
     scenario: Scenario,
     task_text: str | None,
-    model: str,
+    model: str | None,
     aggregator: str | None,
     options: list[str],
     rounds: str | None,
@@ -82,7 +82,7 @@ def tune(
     out: Path | None,
     **settings: Any,
 ) -> None:
-    (chosen,), (learner,) = named_aggregators([aggregator or ""]).items(), named_models([model])
+    (chosen,), (learner,) = named_aggregators([aggregator or ""]).items(), named_models([model]) if model else [None]
     listed = _listed(options + ([] if rounds is None else [f"{ROUNDS}={rounds}"]))
     grid = Grid.of(RunSpec(model=learner, aggregator=Named(*chosen), **settings), listed, folds, scenario.task)
     out = out or choose_folder(None, "tune", scenario.data)
@@ -103,7 +103,7 @@ def tune(
         tuning = search.run(shown)
     _show(tuning)
     given = {
-        "model": model,
+        "model": model or grid.first_plan.model.name,
         "aggregator": aggregator,
         "data": scenario.data,
         "task": task_text,

@@ -125,12 +125,15 @@ def open_entry(path: Path, code: Code, read: Callable[[Task], Table]) -> Entry |
         model = _model(path, code)
         table = read(model.task)
         rows = for_prediction(table, model.task).cohort
-        probabilities = model.probabilities(rows)
+        probabilities = model.predictions(rows)
         leaks = list(dict.fromkeys([*model.leaks, *rows.leaks, *model.task.known_leaks]))
     except InputError as error:
         return InputError(str(error))  # without the traceback, which holds the model
     except (Exception, SystemExit) as error:  # a team's code may raise anything
         return InputError(f"scoring it raised {located(error)}; ask the team to correct that")
     if unknown := int(np.isnan(probabilities).sum()):
-        return InputError(f"it gives NaN in place of a risk for {unknown:,} rows; ask the team to correct that")
+        return InputError(
+            f"it gives NaN in place of a {model.task.target.terms.prediction} for {unknown:,} rows; "
+            "ask the team to correct that"
+        )
     return Entry(model.name, model.task, probabilities, table.numbers, leaks, model.synthetic, *_metrics(path))

@@ -16,7 +16,7 @@ from us130_app.report.verdicts import enumerated, named
 
 TABLE, PAGE = "leaderboard.csv", "leaderboard.html"
 #: How each file begins, which tells it from someone's own file of that name.
-OPENINGS = {TABLE: rb"rank,run,auroc,", PAGE: rb"(?s)<!doctype html>.*<title>Leaderboard<"}
+OPENINGS = {TABLE: rb"rank,run,(\w+),\1_low,", PAGE: rb"(?s)<!doctype html>.*<title>Leaderboard<"}
 
 
 def _privacy_in_words(privacy: StatedPrivacy | None) -> str:
@@ -48,21 +48,20 @@ def _about(entry: Entry) -> dict[str, Any]:
 
 def lines(board: Board) -> list[dict[str, Any]]:
     """One for each entry that has a rank."""
-    best, found = next(iter(board.standings)), []
+    best, found, lead = next(iter(board.standings)), [], board.terms.lead.name
     for name, standing in board.standings.items():
         difference, low, high = standing.differences[best]
         figures = {
             "rank": standing.rank,
             "run": name,
-            "auroc": standing.auroc,
-            "auroc_low": standing.interval[0],
-            "auroc_high": standing.interval[1],
+            lead: standing.figures[lead],
+            f"{lead}_low": standing.interval[0],
+            f"{lead}_high": standing.interval[1],
             "versus_best": difference,
             "versus_best_low": low,
             "versus_best_high": high,
             "tied_with": "; ".join(standing.ties),
-            "auprc": standing.auprc,
-            "brier": standing.brier,
+            **standing.figures,
         }
         found.append(figures | _about(board.entries[name]) | {"behind": "; ".join(standing.behind)})
     return found
@@ -96,9 +95,10 @@ def about_the_test(board: Board) -> str:
     words = rows.task.words
     left_out = "".join(f" Left out {count:,} rows: {cause}." for cause, count in board.test.left_out.items())
     whose = f" of {len(np.unique(rows.patients)):,} patients" if rows.task.patient else ""
+    events = f", with {rows.labels.sum():,} {words.event}s" if board.terms.is_risk else ""
     return (
-        f"Every entry predicts {words.question} for the same {len(rows):,} {words.row}s{whose} in {board.source}, "
-        f"with {rows.labels.sum():,} {words.event}s.{left_out}"
+        f"Every entry predicts {words.question} for the same {len(rows):,} {words.row}s{whose} in {board.source}"
+        f"{events}.{left_out}"
     )
 
 

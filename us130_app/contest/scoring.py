@@ -9,10 +9,10 @@ import numpy as np
 
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
-from aggregators.sums.metrics import is_publishable
 from clients.errors import InputError
 from clients.tables.table import Table, read_table
-from clients.tasks.encoder import Encoded, for_training
+from clients.targets.terms import Terms
+from clients.tasks.encoder import Encoded, for_training, sites_of
 from clients.tasks.task import Task
 from clients.us130.task import US130
 from us130_app.contest.entries import Code, Entry, names_of, open_entry
@@ -25,10 +25,14 @@ class Board:
     source: str
     test: Encoded
     entries: dict[str, Entry]
-    #: Of the same entries, from the highest AUROC down.
+    #: Of the same entries, from the best down.
     standings: dict[str, Standing]
     #: By entry, why it has no rank.
     failures: dict[str, str]
+
+    @property
+    def terms(self) -> Terms:
+        return self.test.cohort.task.target.terms
 
 
 def _reader(data: str) -> Callable[[Task], Table]:
@@ -59,14 +63,14 @@ def _test_rows(tasks: list[Task], read: Callable[[Task], Table]) -> tuple[Encode
     errors = []
     for task in tasks:
         # Every row of this table is a test row, whatever its site and its split column say.
-        task = replace(task, site=None, split=None)
         try:
             table = read(task)
-            test = for_training(table, task)
+            test = for_training(table, replace(task, site=None, split=None))
         except InputError as error:
             errors.append(error)
             continue
-        return test, table.numbers[test.kept]
+        rows = test.cohort.at(sites_of(table, task)[test.kept])  # a concordance compares patients of one site
+        return replace(test, cohort=rows), table.numbers[test.kept]
     raise errors[-1]
 
 
@@ -81,9 +85,9 @@ def score(paths: Sequence[Path], data: str, code: Code, task: Task | None = None
     _require_entries(entries, failures)
     test, numbers = _test_rows([task] if task else _likely_tasks(list(entries.values())), read)
     rows = test.cohort
-    if not is_publishable(len(rows), int(rows.labels.sum())):
+    if not (target := rows.task.target).is_enough(rows.outcomes):
         raise InputError(
-            f"{printable(data)}: has too few rows to rank by: that takes 100, with 10 of each outcome; hold out more"
+            f"{printable(data)}: has too few rows to rank by: that takes 100, with {target.terms.enough}; hold out more"
         )
     for name, entry in entries.items():
         if _outcome(entry.task) != _outcome(rows.task):
@@ -97,7 +101,7 @@ def score(paths: Sequence[Path], data: str, code: Code, task: Task | None = None
     entries = {name: entry for name, entry in entries.items() if name not in failures}
     _require_entries(entries, failures)
     probabilities = {name: entry.probabilities[np.isin(entry.numbers, numbers)] for name, entry in entries.items()}
-    return Board(printable(data, 1000), test, entries, standings(probabilities, rows.labels, rows.patients), failures)
+    return Board(printable(data, 1000), test, entries, standings(probabilities, rows), failures)
 
 
 def _require_entries(entries: dict[str, Entry], failures: dict[str, str]) -> None:

@@ -47,7 +47,7 @@ def assign(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array:
         order = order[trait[order].argsort(kind="stable")]
     chosen = _deal(order, np.geomspace(_SIZE_RANGE, 1, clinics) if scheme == "size-skew" else equal)
     if scheme == "label-skew":
-        with_event = order[np.bincount(patient, cohort.labels > 0)[order] > 0]
+        with_event = order[np.bincount(patient, cohort.task.target.is_high(cohort.outcomes))[order] > 0]
         chosen[with_event] = _deal(np.arange(len(with_event)), np.geomspace(_LABEL_RANGE, 1, clinics))
     rows: Array = chosen[patient]
     return rows
@@ -91,7 +91,7 @@ def assign_by_lot(cohort: Cohort, clinics: int, scheme: str, seed: int) -> Array
 
     chosen = clinic_by(np.geomspace(_SIZE_RANGE if scheme == "size-skew" else 1, 1, clinics))
     if scheme == "label-skew":
-        has_event = np.bincount(patient, cohort.labels > 0, len(keys)) > 0
+        has_event = np.bincount(patient, cohort.task.target.is_high(cohort.outcomes), len(keys)) > 0
         chosen = np.where(has_event, clinic_by(np.geomspace(_LABEL_RANGE, 1, clinics)), chosen)
     turns = pd.Series(patient).groupby(patient).cumcount().to_numpy() if scheme == "round-robin" else 0
     rows: Array = (chosen[patient] + turns) % clinics

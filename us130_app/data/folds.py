@@ -58,7 +58,7 @@ def deal_folds(clinics: Mapping[str, Cohort], folds: int, seed: int) -> dict[str
     if len(ids) < folds:
         raise InputError(f"{len(ids)} training patients are too few for {folds} folds; use fewer folds, or more data")
     stratum = np.concatenate(
-        [2 * place + (rows.labels.astype(int) != 1) for place, rows in enumerate(clinics.values())]
+        [2 * place + ~rows.task.target.is_high(rows.outcomes) for place, rows in enumerate(clinics.values())]
     )
     first_stratum = pd.Series(stratum).groupby(patient).min().to_numpy()
     random = np.random.default_rng(seed)
@@ -84,6 +84,6 @@ def fold_splits(whole: Split, folds: int, seed: int) -> list[Split]:
         }
         scored = Cohort.joined([rows.take(inside[name]) for name, rows in clinics.items()])
         homes = np.repeat(np.array(list(clinics), object), [own.sum() for own in inside.values()])
-        return Split({**whole.clinics, **training}, scored, homes, fold)
+        return Split({**whole.clinics, **training}, scored.at(homes), homes, fold)
 
     return [split(fold) for fold in range(folds)]

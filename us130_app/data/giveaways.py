@@ -21,7 +21,6 @@ _FEW_ERRORS = 0.1
 _MIN_ODDS, _MIN_LIKELIHOOD_RATIO = 12, 40
 #: One value settles the outcome only if it has so many rows, and this share of all rows with that outcome.
 _MIN_ROWS, _MIN_SHARE = 20, 1 / 3
-_OUTCOMES = ("no", "yes")
 
 
 def _log_choose(n: int, k: int) -> float:
@@ -58,13 +57,14 @@ def _is_one_sided(group: Array, total: Array, outcome: int) -> bool:
     return bool(own >= odds * other) and _is_beyond_chance(group, total)
 
 
-def how_it_tells(values: Array, labels: Array, ordered: bool) -> str | None:
+def how_it_tells(values: Array, labels: Array, ordered: bool, sides: tuple[str, str] = ("no", "yes")) -> str | None:
     """How a column gives the outcome away, as the rest of a sentence that starts with its name. None if it does not.
 
     Args:
         values: Each row's number, or the index of its level; NaN where nothing is recorded.
         labels: Each row's outcome: 1, 0, or -1 if it is unknown.
         ordered: Whether the values are numbers.
+        sides: What the labels 0 and 1 stand for.
 
     >>> died = np.arange(100) % 2
     >>> how_it_tells(np.where(died, 12.0, np.nan), died, ordered=True)
@@ -79,7 +79,7 @@ def how_it_tells(values: Array, labels: Array, ordered: bool) -> str | None:
         return None
     mostly = int((filled / total).argmax())
     if _is_one_sided(filled, total, mostly):
-        return f"is filled only, or almost only, where the outcome is {_OUTCOMES[mostly]}"
+        return f"is filled only, or almost only, where the outcome is {sides[mostly]}"
     if _nearly_settles(np.stack([counts[0], filled]), ordered=False):
         return "nearly settles the outcome by being filled or empty"
     if _nearly_settles(counts[1:], ordered):
@@ -88,15 +88,17 @@ def how_it_tells(values: Array, labels: Array, ordered: bool) -> str | None:
     rarer = int(total[1] <= total[0])
     for group in counts[counts[:, rarer] >= max(_MIN_ROWS, _MIN_SHARE * total[rarer])]:
         if _is_one_sided(group, total, rarer):
-            return f"has a value with which the outcome is always, or almost always, {_OUTCOMES[rarer]}"
+            return f"has a value with which the outcome is always, or almost always, {sides[rarer]}"
     return None
 
 
 def giveaways(cohort: Cohort) -> list[str]:
     """A sentence for each feature that alone nearly settles the outcome, or is filled for one outcome only."""
-    sentences = []
+    sentences, target = [], cohort.task.target
+    labels = target.is_high(cohort.outcomes).astype(int)
     for feature, values in zip(cohort.task.features, cohort.values.T, strict=True):
         recorded = np.where(values == feature.not_recorded, np.nan, values)
-        if how := how_it_tells(recorded, cohort.labels, not isinstance(feature, Category) or feature.ordered):
+        ordered = not isinstance(feature, Category) or feature.ordered
+        if how := how_it_tells(recorded, labels, ordered, target.terms.sides):
             sentences.append(f"{feature.title} {how}. If it is known only afterwards, leave it out of the task.")
     return sentences

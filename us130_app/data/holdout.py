@@ -25,8 +25,11 @@ def holdout_rows(cohort: Cohort) -> Array:
         rows = fifth
     else:
         rows = held_out(patients, 0.4) & ~held_out(patients, 0.2) & (patients >= 0)
-    if rows.all() or not {0, 1} <= set(cohort.labels[rows].tolist()):
-        raise InputError("the held-out rows need both outcomes, and some rows must be left to train; give more data")
+    target = cohort.task.target
+    if rows.all() or not target.varies(cohort.outcomes.take(rows & ~target.unknown(cohort.labels))):
+        raise InputError(
+            f"the held-out rows need {target.terms.variety}, and some rows must be left to train; give more data"
+        )
     return rows
 
 

@@ -124,11 +124,11 @@ class Federation:
 
     @property
     def readable(self) -> dict[str, Cohort]:
-        return self._whole.readable
+        return {name: part for name, part in self.clinics.items() if isinstance(part, Cohort)}
 
     @property
     def _whole(self) -> Split:
-        return Split(self.clinics, self.test, self.test_homes)
+        return Split(self.clinics, self.test.at(self.test_homes), self.test_homes)
 
     @cached_property
     def splits(self) -> list[Split]:
@@ -256,8 +256,10 @@ def partition(
     request, everything = _Request(clinics, scheme, seed, test, folds), dataset.cohort
     sites = [] if (everything.sites == "").any() else sites_to_keep(everything, clinics, scheme)
     federation = _federation(dataset, request, sites, _test_rows(everything, folds), assign)
-    if folds and len(np.unique(federation.judged.rows.labels)) < 2:
-        raise InputError("the training rows need both outcomes; give more data")
+    target = dataset.task.target
+    if folds and not target.varies(federation.judged.rows.outcomes):
+        raise InputError(f"the training rows need {target.terms.variety}; give more data")
+    target.require_reach(everything.outcomes)
     set_fields(federation, made=(request, dict(federation.clinics)))
     return federation
 
@@ -334,10 +336,11 @@ def _federation(
                     f"{len(train)} training rows are too few for {clinics} clinics under {scheme}; use fewer clinics"
                 )
             parts[name] = InputError(f"{name}: all its patients are among the test patients; give it more rows")
-    only_folds = folds and not len(offered)
-    if not len(train) or (len(np.unique(test_rows.labels)) < 2 and not only_folds):
+    only_folds, target = folds and not len(offered), dataset.task.target
+    if not len(train) or not (only_folds or target.varies(test_rows.outcomes)):
         raise InputError(
-            "the test rows need both outcomes, and some rows must be left to train; give more data, or --test-data"
+            f"the test rows need {target.terms.variety}, and some rows must be left to train; "
+            "give more data, or --test-data"
         )
     apart = not dataset.without_patient_ids and not (test and test.without_patient_ids)
     return Federation(

@@ -9,37 +9,40 @@ import pandas as pd
 
 from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
-from aggregators.sums.metrics import is_publishable
 from clients.model.model import Model
-from clients.targets.ranking import Ranking, evaluate
+from clients.targets.base import Target
+from clients.targets.terms import Terms
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
-from us130_app.evidence import curves
+from us130_app.evidence import curves, flagging
 from us130_app.evidence.bootstrap import interval, patient_draws
-from us130_app.evidence.findings import Analysis, ClinicLine, Drivers, Figures, Headline
+from us130_app.evidence.findings import Analysis, ClinicLine, Drivers, Figures, Headline, Interval, effect_keys
 
-#: What the bootstrap resamples, in order.
-_COMPARED = ("auroc", "auprc", "brier", "caught_top_10", "caught_top_20", "recall_gap")
-_GROUP_FIGURES = ("recall", "false_positive_rate", "mean_probability", "event_rate", "auroc")
+#: By figure, its value under each resample.
+Resamples = dict[str, Array]
+#: Where no rows are flagged, fairness is judged by how far the groups' errors lie apart.
+ERROR_GAP = "error_gap"
 _MIN_PATIENTS = 20
 
 
-def enough(rows: str) -> str:
+def group_figures(target: type[Target]) -> tuple[str, ...]:
+    terms = target.terms
+    return flagging.GROUP_FIGURES if target.has_classes else (terms.lead.name, terms.error.name, terms.balance.name)
+
+
+def enough(rows: str, terms: Terms) -> str:
     """What `can_judge` asks for, as the end of a sentence. `rows` is what the sentence calls them."""
-    return f"that takes 100 {rows} of at least {_MIN_PATIENTS} patients, with 10 rows of each outcome"
-
-
-ENOUGH = enough("test rows")
+    return f"that takes 100 {rows} of at least {_MIN_PATIENTS} patients, with {terms.enough}"
 
 
 def can_judge(test: Cohort) -> bool:
     """On a handful of patients or events, chance looks like a clear difference, even to the bootstrap."""
-    return is_publishable(len(test), int(test.labels.sum())) and len(np.unique(test.patients)) >= _MIN_PATIENTS
+    return test.task.target.is_enough(test.outcomes) and len(np.unique(test.patients)) >= _MIN_PATIENTS
 
 
 @dataclass(frozen=True)
 class Scored:
-    """One model's probabilities for the test rows."""
+    """One model's predictions for the test rows."""
 
     probabilities: Array
     #: The risk from which a row is flagged. Each fold's model has its own, so under folds there is one for each row.
@@ -47,7 +50,7 @@ class Scored:
 
     @classmethod
     def of(cls, model: Model, test: Cohort) -> "Scored":
-        return cls(model.probabilities(test) if len(test) else np.zeros(0), model.calibration.threshold)
+        return cls(model.predictions(test) if len(test) else np.zeros(0), model.calibration.threshold)
 
     @classmethod
     def joined(cls, parts: Sequence["Scored"]) -> "Scored":
@@ -64,11 +67,12 @@ class Scored:
         """Whether each fold's model gives all its rows one risk. `fold` has each row's."""
         return all(np.ptp(self.probabilities[fold == one]) == 0 for one in np.unique(fold))
 
-    def figures(self, labels: Array, rows: Array | slice = slice(None)) -> Figures:
-        """Where the rows' thresholds differ, the figure `threshold` is their median."""
+    def figures(self, test: Cohort, rows: Array | slice = slice(None)) -> Figures:
         part = self.take(rows)
-        threshold: Any = part.threshold
-        return evaluate(part.probabilities, labels[rows], threshold) | {"threshold": float(np.median(threshold))}
+        return test.task.target.figures(part.probabilities, test.outcomes.take(rows), part.threshold)
+
+    def lead(self, test: Cohort) -> float:
+        return test.task.target.lead(self.probabilities, test.outcomes)
 
 
 @dataclass(frozen=True)
@@ -96,12 +100,14 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
 def drivers(model: Model, rows: Cohort) -> Drivers:
     leaks = list(dict.fromkeys([*model.leaks, *rows.leaks]))
     found: Drivers = {
+        "kind": model.task.kind,
         "importance": records(model.importance(rows)),
         "task": model.task.describe(),
         "leak": leak_warning(leaks) if leaks else None,
     }
-    if estimated := model.odds_ratios_and_caveat():
-        found["odds_ratios"], found["odds_ratio_caveat"] = records(estimated[0]), estimated[1]
+    if estimated := model.effects_and_caveat():
+        keys = effect_keys(model.task.target.terms)
+        found.update(dict(zip(keys, (records(estimated[0]), estimated[1]), strict=True)))  # type: ignore[typeddict-item]
     return found
 
 
@@ -119,45 +125,16 @@ def _versions(federated: Scored, baselines: Baselines) -> dict[str, list[Scored]
     return {name: models for name, models in found.items() if models}
 
 
-def headline(federated: Scored, baselines: Baselines, labels: Array) -> Headline:
+def headline(federated: Scored, baselines: Baselines, test: Cohort) -> Headline:
     means = {
-        name: _mean_of([m.figures(labels) for m in models]) for name, models in _versions(federated, baselines).items()
+        name: _mean_of([m.figures(test) for m in models]) for name, models in _versions(federated, baselines).items()
     }
     return {
         "local_mean": means.get("local_mean"),
         "federated": means["federated"],
         "pooled": means.get("pooled"),
-        "local": {name: model.figures(labels) for name, model in baselines.local.items()},
+        "local": {name: model.figures(test) for name, model in baselines.local.items()},
     }
-
-
-def _in_top(probabilities: Array, share: float) -> Array:
-    """For each row, whether it is in the top `share` by risk. Rows that tie at the edge each count in part."""
-    _, level, tied = np.unique(-probabilities, return_inverse=True, return_counts=True)
-    places_left = np.ceil(share * len(probabilities)) - (tied.cumsum() - tied)
-    parts: Array = (places_left / tied).clip(0, 1)[level]
-    return parts
-
-
-def _resampled(models: list[Scored], labels: Array, comparable: list[list[Array]], draws: Array) -> Array:
-    """For each model, the `_COMPARED` figures under each line of `draws`, which says how often each test row counts.
-
-    `comparable` has, for each feature, the rows of each of its groups.
-    """
-    events = labels == 1
-    weights = draws[:, events].astype(float)
-    members = [np.array(groups)[:, events] for groups in comparable]
-    all_events, groups_events = np.maximum(weights.sum(axis=1), 1), [np.maximum(one @ weights.T, 1) for one in members]
-
-    def figures(model: Scored) -> Array:
-        top_tenth, top_fifth = (_in_top(model.probabilities, share)[events] for share in (0.1, 0.2))
-        caught = [weights @ top / all_events for top in (top_tenth, top_fifth)]
-        # At the same workload for every model: one that flags nearly everyone would look fair at its own threshold.
-        recalls = [(one * top_fifth) @ weights.T / total for one, total in zip(members, groups_events, strict=True)]
-        gap = np.mean([np.ptp(one, axis=0) for one in recalls], axis=0) if recalls else np.full(len(draws), np.nan)
-        return np.column_stack([*Ranking(model.probabilities, labels).resampled(draws), *caught, gap])
-
-    return np.array([figures(model) for model in models])
 
 
 def _feature_of(group: str, titles: list[str]) -> str:
@@ -165,11 +142,42 @@ def _feature_of(group: str, titles: list[str]) -> str:
     return max((title for title in titles if group.startswith(f"{title}: ")), key=len)
 
 
+def _error_gaps(models: list[Scored], test: Cohort, comparable: list[list[Array]], draws: Array) -> list[Resamples]:
+    """For each model, how far the groups' errors lie apart, averaged over the features."""
+    target = test.task.target
+
+    def error(model: Scored, rows: Array) -> Array:
+        resampled = target.resampled(model.probabilities[rows], test.outcomes.take(rows), draws[:, rows])
+        return resampled[target.terms.error.name]
+
+    def gap(model: Scored) -> Array:
+        gaps = [np.ptp([error(model, rows) for rows in groups], axis=0) for groups in comparable]
+        return np.mean(gaps, axis=0) if gaps else np.full(len(draws), np.nan)
+
+    return [{ERROR_GAP: gap(model)} for model in models]
+
+
+def _resampled(models: list[Scored], test: Cohort, comparable: list[list[Array]], draws: Array) -> dict[str, Array]:
+    """By figure, a line for each model, and a column for each line of `draws`, which says how often each row counts.
+
+    `comparable` has, for each feature, the rows of each of its groups.
+    """
+    target = test.task.target
+    if target.has_classes:
+        further = flagging.resampled([model.probabilities for model in models], test.labels, comparable, draws)
+    else:
+        further = _error_gaps(models, test, comparable, draws)
+    own = [target.resampled(model.probabilities, test.outcomes, draws) for model in models]
+    by_name = {figure.name: np.array([one[figure.name] for one in own]) for figure in target.terms.figures}
+    return by_name | {name: np.array([one[name] for one in further]) for name in further[0]}
+
+
 def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[str, int], homes: Array) -> Analysis:
-    labels, versions, all_groups = test.labels, _versions(federated, baselines), test.groups()
+    target, versions, all_groups = test.task.target, _versions(federated, baselines), test.groups()
+    lead, is_enough = target.terms.lead.name, can_judge(test)
 
     def publishable(rows: Array) -> bool:
-        return is_publishable(int(rows.sum()), int(labels[rows].sum()))
+        return target.is_enough(test.outcomes.take(rows))
 
     groups = {name: rows for name, rows in all_groups.items() if publishable(rows)}
     titles = test.task.describe()["groups"]
@@ -177,18 +185,22 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
     by_feature = {title: [rows for name, rows in groups.items() if features[name] == title] for title in titles}
     comparable = {title: own for title, own in by_feature.items() if len(own) > 1}
     draws = patient_draws(test.patients, 500 if len(baselines.local) <= 20 else 200)
-    samples = {name: _resampled(models, labels, [*comparable.values()], draws) for name, models in versions.items()}
-    means, ours = {name: stack.mean(axis=0) for name, stack in samples.items()}, samples["federated"][0]
-    gains = dict(zip(baselines.local, samples.get("local_mean", ()), strict=True))
+    samples = {name: _resampled(models, test, [*comparable.values()], draws) for name, models in versions.items()}
+    means = {name: {figure: lines.mean(axis=0) for figure, lines in own.items()} for name, own in samples.items()}
+    ours = means["federated"]
+    local_leads = dict(zip(baselines.local, samples["local_mean"][lead] if baselines.local else (), strict=True))
 
-    is_enough = can_judge(test)
+    def shown(resamples: Array) -> Interval | None:
+        return interval(resamples) if is_enough else None
 
     def group_line(name: str, rows: Array) -> dict[str, Any]:
         if name not in groups:
             return {"group": name, "feature": features[name], "suppressed": True}
-        found = {version: _mean_of([m.figures(labels, rows) for m in models]) for version, models in versions.items()}
-        shown = {version: {figure: one[figure] for figure in _GROUP_FIGURES} for version, one in found.items()}
-        return {"group": name, "feature": features[name], "suppressed": False, "rows": secure_count(rows.sum())} | shown
+        found = {version: _mean_of([m.figures(test, rows) for m in models]) for version, models in versions.items()}
+        kept = {
+            version: {figure: one[figure] for figure in group_figures(type(target))} for version, one in found.items()
+        }
+        return {"group": name, "feature": features[name], "suppressed": False, "rows": secure_count(rows.sum())} | kept
 
     def clinic_line(name: str, size: int) -> ClinicLine:
         own, local = homes == name, baselines.local.get(name)
@@ -196,42 +208,44 @@ def analyse(federated: Scored, baselines: Baselines, test: Cohort, sizes: dict[s
         return {
             "clinic": name,
             "rows": size,
-            "gain": interval(ours[:, 0] - gains[name][:, 0]) if local and is_enough else None,
-            "own_patients": {who: m.figures(labels, own)["auroc"] for who, m in at_home.items() if m},
+            "gain": shown(ours[lead] - local_leads[name]) if local else None,
+            "own_patients": {who: m.figures(test, own)[lead] for who, m in at_home.items() if m},
         }
 
-    def mean_curves(curve: Callable[[Array, Array], Array]) -> dict[str, Any]:
+    def mean_curves(curve: Callable[[Array, Array], Array], observed: Array = test.labels) -> dict[str, Any]:
         return {
-            name: np.mean([curve(model.probabilities, labels) for model in models], axis=0).tolist()
+            name: np.mean([curve(model.probabilities, observed) for model in models], axis=0).tolist()
             for name, models in versions.items()
         }
 
-    slope = curves.calibration_slope(federated.probabilities, labels, test.patients) if is_enough else None
-    return {
+    leads = {name: shown(mean[lead]) for name, mean in means.items()}
+    found: Analysis = {
         "resamples": len(draws) - 1,
         "too_few_rows": not is_enough,
         "compared": {
-            name: dict(zip(_COMPARED, listed(mean[0]), strict=True)) if is_enough else dict.fromkeys(_COMPARED)
+            name: dict(zip(mean, listed(one[0] if is_enough else np.nan for one in mean.values()), strict=True))
             for name, mean in means.items()
         },
-        "auroc": {name: interval(mean[:, 0]) if is_enough else None for name, mean in means.items()},
+        "lead": leads,
+        lead: leads,  # type: ignore[misc]
         "differences": {
-            name: {
-                figure: interval(column) if is_enough else None
-                for figure, column in zip(_COMPARED, (ours - mean).T, strict=True)
-            }
+            name: {figure: shown(ours[figure] - theirs) for figure, theirs in mean.items()}
             for name, mean in means.items()
             if name != "federated"
         },
         "groups": [group_line(name, rows) for name, rows in all_groups.items()],
         "compared_by": list(comparable),
         "clinics": [clinic_line(name, size) for name, size in sizes.items()],
-        "calibration": mean_curves(curves.calibration),
-        "calibration_slope": slope,
-        "decision": {
+        "calibration": mean_curves(curves.calibration, target.observed(test.outcomes)),
+    }
+    if target.has_classes:
+        labels = test.labels
+        slope = curves.calibration_slope(federated.probabilities, labels, test.patients) if is_enough else None
+        found["calibration_slope"] = slope
+        found["decision"] = {
             "thresholds": curves.decision_thresholds(labels).tolist(),
             "everyone": curves.net_benefit(np.ones(len(labels)), labels).tolist(),
             **mean_curves(curves.net_benefit),
-        },
-        "roc": {"false_positive_rates": curves.FALSE_POSITIVE_RATES.tolist(), **mean_curves(curves.roc)},
-    }
+        }
+        found["roc"] = {"false_positive_rates": curves.FALSE_POSITIVE_RATES.tolist(), **mean_curves(curves.roc)}
+    return found

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import expit
 
 from aggregators.kernels.devices import Array
-from clients.model.adapting import log_odds
+from clients.targets.binary import log_odds
 from us130_app.evidence.bootstrap import normal_interval
 from us130_app.evidence.findings import Interval
 

@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from aggregators.kernels.devices import Array
-from clients.model.adapting import intercept_shift, is_at_chance, log_odds, shift_of
+from clients.model.adapting import shift_of
 from clients.model.model import Model
+from clients.targets.base import Target
 from clients.tasks.cohort import Cohort
 from us130_app.data.giveaways import giveaways
 from us130_app.evidence import analysis
@@ -46,17 +46,21 @@ class Evidence:
     personal: dict[str, Model] = field(default_factory=dict)
     out_of_fold: OutOfFold | None = None
 
+    @property
+    def _target(self) -> Target:
+        return self.model.task.target
+
     @cached_property
     def _training_risks(self) -> dict[str, Array]:
-        return {name: self.model.probabilities(rows) for name, rows in self.training.items()}
+        return {name: self.model.predictions(rows) for name, rows in self.training.items()}
 
     @cached_property
     def shifts(self) -> dict[str, float]:
         """By clinic, what adapts the global model to it, or its personal one. No test row has a part in that."""
         risks = self._training_risks | {
-            name: own.probabilities(self.training[name]) for name, own in self.personal.items()
+            name: own.predictions(self.training[name]) for name, own in self.personal.items()
         }
-        return {name: intercept_shift(risks[name], rows.labels) for name, rows in self.training.items()}
+        return {name: self._target.shift(risks[name], rows.outcomes) for name, rows in self.training.items()}
 
     def adapted(self, clinic: str) -> Model:
         return self.personal.get(clinic, self.model).shifted(shift_of(clinic, self.shifts))
@@ -71,7 +75,8 @@ class Evidence:
             own = self.homes == clinic
             if personal := self.personal.get(clinic):
                 risks[own] = Scored.of(personal, self.test.take(own)).probabilities
-            risks[own] = expit(log_odds(risks[own]) + shift)
+            outcomes = self.test.outcomes.take(own)
+            risks[own] = self._target.predicted(self._target.scores_of(risks[own], outcomes) + shift, outcomes)
         return risks
 
     def _own_patients(self, clinic: str) -> OwnPatients:
@@ -87,8 +92,8 @@ class Evidence:
     def _is_at_chance(self, clinic: str) -> bool:
         """A model may have learnt the training rows by heart, and the test rows may be too few, so both are asked."""
         own = self.homes == clinic
-        on_test_rows = is_at_chance(self.scored.probabilities[own], self.test.labels[own])
-        return on_test_rows or is_at_chance(self._training_risks[clinic], self.training[clinic].labels)
+        on_test_rows = self._target.is_at_chance(self.scored.probabilities[own], self.test.outcomes.take(own))
+        return on_test_rows or self._target.is_at_chance(self._training_risks[clinic], self.training[clinic].outcomes)
 
     def _by_clinic(self) -> ByClinic:
         clinics = {name: self._own_patients(name) for name in self.training}
@@ -106,8 +111,8 @@ class Evidence:
         flaws, fold = {}, self.out_of_fold.fold if self.out_of_fold else np.zeros(len(self.test))
         for name, local in self.baselines.local.items():
             if local.is_constant(fold):
-                flaws[name] = "gives every row the same risk"
-            elif np.ptp(self.training[name].labels) == 0:
+                flaws[name] = f"gives every row the same {self._target.terms.prediction}"
+            elif not self._target.varies(self.training[name].outcomes):
                 flaws[name] = "saw only one outcome in training"
         return flaws
 
@@ -115,7 +120,8 @@ class Evidence:
     def judgement(self) -> Judgement:
         risks = self.scored.probabilities
         return {
-            **analysis.headline(self.scored, self.baselines, self.test.labels),
+            "kind": self.model.task.kind,
+            **analysis.headline(self.scored, self.baselines, self.test),
             **self._by_clinic(),
             "fairness": fairness(risks, risks >= self.scored.threshold, self.test),
         }
@@ -123,29 +129,29 @@ class Evidence:
     def cross_validation(self) -> dict[str, Any]:
         """For metrics.json: the global model's figures, and beside them all else of the judgement."""
         assert self.out_of_fold
-        fold, labels = self.out_of_fold.fold, self.test.labels
-        by_fold = [self.scored.figures(labels, fold == one)["auroc"] for one in np.unique(fold)]
-        return {**self.judgement["federated"], "folds": len(by_fold), "auroc_by_fold": by_fold, **self.judgement}
+        fold, lead = self.out_of_fold.fold, self._target.terms.lead.name
+        by_fold = [self.scored.figures(self.test, fold == one)[lead] for one in np.unique(fold)]
+        return {**self.judgement["federated"], "folds": len(by_fold), f"{lead}_by_fold": by_fold, **self.judgement}
 
     def on_all_rows(self) -> Analysis:
         sizes = {name: len(rows) for name, rows in self.training.items()}
         return analysis.analyse(self.scored, self.baselines, self.test, sizes, self.homes)
 
     def metrics(self, log: RunLog) -> Metrics:
-        return {  # type: ignore[typeddict-item]  # mypy misses `cross_validation`, which is optional
+        return {
             **log,
-            **self.judgement,
+            **self.judgement,  # type: ignore[typeddict-item]  # mypy misses `cross_validation`, which is optional
             "giveaways": giveaways(Cohort.joined(list(self.training.values()))),
             "flawed_local": self._flawed_local(),
         }
 
     def findings(self, metrics: Metrics, history: History) -> Findings:
         drivers = analysis.drivers(self.model, self.test)
-        return {  # type: ignore[typeddict-item]  # mypy misses `on_test_rows`, which is optional
+        return {
             **metrics,
             **history,
             **self.on_all_rows(),
-            **drivers,
+            **drivers,  # type: ignore[typeddict-item]  # mypy misses `on_test_rows`, which is optional
             "seeds": [],
             "seeds_keep_clinics": True,
             "standing": None,

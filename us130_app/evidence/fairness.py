@@ -1,13 +1,16 @@
 """Each group against everyone else, and the group that the global model serves worst."""
 
+from functools import partial
+
 import numpy as np
 from scipy.special import ndtri
 
 from aggregators.kernels.devices import Array
-from aggregators.sums.metrics import is_publishable
+from clients.targets.terms import Figure
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.findings import Contrast, Fairness, GroupContrasts
 
+RECALL = "recall"
 _FALSE_ALARMS = 0.05
 
 
@@ -51,42 +54,55 @@ def _observed_expected(risks: Array, events: Array, group: Array, patient: Array
     }
 
 
-def _worst(groups: dict[str, GroupContrasts]) -> tuple[str | None, str]:
+def _observed_less_expected(predicted: Array, observed: Array, group: Array, patient: Array, z: float) -> Contrast:
+    residuals, ones = observed - predicted, np.ones(len(group))
+    (own, own_influence), (others, others_influence) = (_ratio(residuals, ones, rows) for rows in (group, ~group))
+    gap, margin = own - others, z * _error(own_influence - others_influence, patient)
+    return {
+        "group": own,
+        "others": others,
+        "contrast": {"value": gap, "low": gap - margin, "high": gap + margin},
+        "beyond_chance": abs(gap) > margin,
+    }
+
+
+def _worst(groups: dict[str, GroupContrasts], balance: Figure) -> tuple[str | None, str]:
     """The group, and the figure that shows it. What is beyond chance comes first, or a small group's luck hides it."""
-    shortfall = {name: -own["recall"]["contrast"]["value"] for name, own in groups.items()}
-    if missed := [name for name, own in groups.items() if own["recall"]["beyond_chance"]]:
-        return max(missed, key=shortfall.__getitem__), "recall"
-    if misjudged := [name for name, own in groups.items() if own["observed_expected"]["beyond_chance"]]:
-        # If a group differs from the rest, so does the rest from it. The worse off is the one further from 1.
-        misfit = {name: abs(np.log(groups[name]["observed_expected"]["group"])) for name in misjudged}
-        return max(misjudged, key=misfit.__getitem__), "observed_expected"
-    return max((name for name in groups if shortfall[name] > 0), key=shortfall.__getitem__, default=None), "recall"
+    recalls = {name: own[RECALL] for name, own in groups.items() if RECALL in own}
+    shortfall = {name: -recall["contrast"]["value"] for name, recall in recalls.items()}
+    if missed := [name for name, recall in recalls.items() if recall["beyond_chance"]]:
+        return max(missed, key=shortfall.__getitem__), RECALL
+    # If a group differs from the rest, so does the rest from it. The worse off is the one further from the ideal.
+    values = {name: own[balance.name]["group"] for name, own in groups.items()}
+    misfit = {name: abs(np.log(value) if balance.ideal else value) for name, value in values.items()}
+    misjudged = [name for name, own in groups.items() if own[balance.name]["beyond_chance"]]
+    if misjudged or not recalls:
+        return max(misjudged or groups, key=misfit.__getitem__), balance.name
+    return max((name for name in groups if shortfall[name] > 0), key=shortfall.__getitem__, default=None), RECALL
 
 
-def fairness(risks: Array, flagged: Array, rows: Cohort) -> Fairness | None:
-    """None if no group has rows enough, with as many others beside it.
+def fairness(predicted: Array, flagged: Array, rows: Cohort) -> Fairness | None:
+    """None if no group has rows enough, with as many others beside it. Only a yes-or-no outcome has a recall.
 
     Among many groups, some look badly served by luck. So the intervals are widened, by Bonferroni's rule, until the
     chance that any of them raises a false alarm is at most 5%.
     """
-    events, patient = (rows.labels == 1).astype(float), np.unique(rows.patients, return_inverse=True)[1]
+    target, outcomes, patient = rows.task.target, rows.outcomes, np.unique(rows.patients, return_inverse=True)[1]
+    observed, balance = target.observed(outcomes).astype(float), target.terms.balance
     members = {
         name: group
         for name, group in rows.groups().items()
-        if all(is_publishable(int(side.sum()), int(events[side].sum())) for side in (group, ~group))
+        if all(target.is_enough(outcomes.take(side)) and observed[side].any() for side in (group, ~group))
     }
     if not members:
         return None
-    z = float(ndtri(1 - _FALSE_ALARMS / 2 / (2 * len(members))))
-    groups: dict[str, GroupContrasts] = {
-        name: {
-            "recall": _recall(flagged, events, group, patient, z),
-            "observed_expected": _observed_expected(risks, events, group, patient, z),
-        }
+    contrasts = {RECALL: partial(_recall, flagged)} if target.has_classes else {}
+    contrasts[balance.name] = partial(_observed_expected if balance.ideal else _observed_less_expected, predicted)
+    z = float(ndtri(1 - _FALSE_ALARMS / 2 / (len(contrasts) * len(members))))
+    groups = {
+        name: {figure: contrast(observed, group, patient, z) for figure, contrast in contrasts.items()}
         for name, group in members.items()
     }
-    worst, figure = _worst(groups)
-    is_clear = any(
-        own["recall"]["beyond_chance"] or own["observed_expected"]["beyond_chance"] for own in groups.values()
-    )
+    worst, figure = _worst(groups, balance)
+    is_clear = any(contrast["beyond_chance"] for own in groups.values() for contrast in own.values())
     return {"worst": worst, "figure": figure, "beyond_chance": is_clear, "groups": groups}

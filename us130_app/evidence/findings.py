@@ -1,11 +1,25 @@
 """The shape of what is known about one run. These are plain JSON values: metrics.json and report.json hold them."""
 
+from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
+
+from clients.targets.base import Target
+from clients.targets.catalogue import TARGETS
+from clients.targets.terms import Terms
 
 #: By name, such as `auroc`. None stands for a figure that the rows cannot give.
 Figures = dict[str, float | None]
 #: The models that are compared on all test rows, with their titles.
 VERSIONS = {"local_mean": "local (mean)", "federated": "federated", "pooled": "pooled"}
+
+
+def target_of(run: Mapping[str, Any]) -> type[Target]:
+    """The kind of outcome that some findings are about."""
+    return TARGETS[run.get("kind", "binary")]
+
+
+def terms_of(run: Mapping[str, Any]) -> Terms:
+    return target_of(run).terms
 
 
 class Interval(TypedDict):
@@ -83,21 +97,16 @@ class Headline(TypedDict):
     local: dict[str, Figures]
 
 
-class AtClinic(TypedDict):
-    """One version of the model, on one clinic's own test patients."""
-
-    auroc: float | None
-    brier: float | None
-    observed_expected: float | None
-    intervals: Intervals
-    #: This version's `auroc` and `brier`, less those of the clinic's own model.
-    against_local: Intervals
+#: One version of the model, on one clinic's own test patients. It has the target's leading figure, its error and its
+#: balance by name, such as `auroc`, `brier` and `observed_expected`; the same as `intervals`; and in `against_local`
+#: the first two less those of the clinic's own model.
+AtClinic = dict[str, Any]
 
 
 class ByClinic(TypedDict):
     #: By clinic, and then by version: `local`, `federated`, `adapted` and `left_out`.
     by_clinic: dict[str, dict[str, AtClinic]]
-    #: For `federated` and `left_out`, the mean gain in AUROC of the clinics that have patients enough.
+    #: For `federated` and `left_out`, the mean gain in the leading figure, of the clinics that have patients enough.
     mean_gain: Intervals
     #: False if nothing says which clinic any test row belongs to.
     homes_known: bool
@@ -116,9 +125,8 @@ class Contrast(TypedDict):
     beyond_chance: bool
 
 
-class GroupContrasts(TypedDict):
-    recall: Contrast
-    observed_expected: Contrast
+#: By figure: the target's balance, and for a yes-or-no outcome `recall` too.
+GroupContrasts = dict[str, Contrast]
 
 
 class Fairness(TypedDict):
@@ -126,7 +134,7 @@ class Fairness(TypedDict):
 
     #: The worst-served group; None if no group has a lower recall than everyone else, or clearly misjudged risks.
     worst: str | None
-    #: What shows it: `recall` or `observed_expected`.
+    #: What shows it: `recall`, or the name of the target's balance.
     figure: str
     beyond_chance: bool
     groups: dict[str, GroupContrasts]
@@ -135,6 +143,8 @@ class Fairness(TypedDict):
 class Judgement(Headline, ByClinic):
     """The figures on one set of rows: the test rows, or the training rows out of fold."""
 
+    #: Of the outcome.
+    kind: str
     #: None if no group can be compared with everyone else.
     fairness: Fairness | None
 
@@ -150,9 +160,8 @@ class Metrics(RunLog, Judgement):
     flawed_local: dict[str, str]
 
 
-class Point(TypedDict):
-    round: int
-    auroc: float | None
+#: A `round`, and the leading figure after it, by name.
+Point = dict[str, Any]
 
 
 class History(TypedDict):
@@ -171,7 +180,7 @@ class ClinicLine(TypedDict):
     clinic: str
     #: Its training rows.
     rows: int
-    #: The global model's AUROC less this clinic's model's, on everyone's test rows. `by_clinic` says who gains.
+    #: The global model's leading figure less this clinic's model's, on all test rows. `by_clinic` says who gains.
     gain: Interval | None
     own_patients: Figures
 
@@ -182,44 +191,50 @@ class Analysis(TypedDict):
     resamples: int
     too_few_rows: bool
     compared: dict[str, Figures]
-    auroc: Intervals
+    #: The leading figure. It also stands under its own name, such as `auroc`.
+    lead: Intervals
     #: The global model's figures, less this version's.
     differences: dict[str, Intervals]
     #: Each has `group`, `feature` and `suppressed`; unless that is true, also `rows` and each version's figures.
     groups: list[dict[str, Any]]
-    #: The features that have two groups large enough to compare. Only these count in `recall_gap`.
+    #: The features that have two groups large enough to compare. Only these count in the gap between groups.
     compared_by: list[str]
     clinics: list[ClinicLine]
-    #: Pairs of a predicted risk and an observed rate.
+    #: Pairs of what was predicted and what was observed.
     calibration: dict[str, list[list[float]]]
-    #: Of the global model.
-    calibration_slope: Interval | None
+    #: The rest is for a yes-or-no outcome. The slope is the global model's.
+    calibration_slope: NotRequired[Interval | None]
     #: Net benefit, with `thresholds` and `everyone` beside the versions.
-    decision: dict[str, list[float]]
+    decision: NotRequired[dict[str, list[float]]]
     #: Recall, with `false_positive_rates` beside the versions.
-    roc: dict[str, list[float]]
+    roc: NotRequired[dict[str, list[float]]]
 
 
 class Drivers(TypedDict):
+    """An exact model adds its effects and their caveat, under the keys that `effect_keys` gives."""
+
+    kind: str
     task: dict[str, Any]
     importance: list[dict[str, Any]]
     leak: str | None
-    odds_ratios: NotRequired[list[dict[str, Any]]]
-    odds_ratio_caveat: NotRequired[str]
+
+
+def effect_keys(terms: Terms) -> tuple[str, str]:
+    """Such as `odds_ratios` and `odds_ratio_caveat`."""
+    return terms.effects, f"{terms.effect.name}_caveat"
 
 
 class Seed(TypedDict):
-    """On all test rows, under one seed. The first figures are the AUROC of each version."""
+    """On all test rows, under one seed. The first figures are the leading one of each version."""
 
     seed: int
     local: dict[str, float]
     federated: float
     pooled: float | None
     #: The rest is of the global model.
-    auprc: float
-    brier: float
+    others: Figures
     #: Only if there are both folds and test rows. The other figures are then out of fold.
-    test_auroc: NotRequired[float | None]
+    tested: NotRequired[float | None]
     course: list[Point]
     cost: Cost
 
@@ -227,10 +242,11 @@ class Seed(TypedDict):
 class Standing(TypedDict):
     """One run among several. Each figure is a mean over the seeds, and each interval includes their spread."""
 
-    auroc: float
+    #: The leading figure.
+    value: float
     #: Whether that is the highest among the runs under its attack.
     is_best: bool
-    #: Its AUROC less that of the best, and less that of the first run that has a standing.
+    #: Its value less that of the best, and less that of the first run that has a standing.
     versus_best: Interval | None
     versus_first: Interval | None
 

@@ -1,11 +1,10 @@
-"""Runs against each other: who has the highest AUROC, and the paired intervals of the differences."""
+"""Runs against each other: who has the highest leading figure, and the paired intervals of the differences."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from aggregators.kernels.devices import Array
-from clients.targets.ranking import Ranking
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.analysis import can_judge
 from us130_app.evidence.bootstrap import interval_over_seeds, patient_draws
@@ -25,20 +24,21 @@ def standings(
     if len(risks) < 2 or not can_judge(test):
         return [None] * len(risks)
     seeds, draws = max((list(own) for own in risks), key=len), patient_draws(test.patients, _RESAMPLES)
-    aurocs = {
-        run: np.array([Ranking(own[seed], test.labels).resampled(draws)[0] for seed in seeds])
+    target = test.task.target
+    leads = {
+        run: np.array([target.resampled(own[seed], test.outcomes, draws)[target.terms.lead.name] for seed in seeds])
         for run, own in enumerate(risks)
         if own.keys() >= set(seeds)
     }
-    means, first = {run: float(samples[:, 0].mean()) for run, samples in aurocs.items()}, min(aurocs)
+    means, first = {run: float(samples[:, 0].mean()) for run, samples in leads.items()}, min(leads)
 
     def standing(run: int) -> Standing:
-        best = max((rival for rival in aurocs if attacks[rival] == attacks[run]), key=means.__getitem__)
+        best = max((rival for rival in leads if attacks[rival] == attacks[run]), key=means.__getitem__)
         return {
-            "auroc": means[run],
+            "value": means[run],
             "is_best": run == best,
-            "versus_best": interval_over_seeds(aurocs[run] - aurocs[best]),
-            "versus_first": interval_over_seeds(aurocs[run] - aurocs[first]),
+            "versus_best": interval_over_seeds(leads[run] - leads[best]),
+            "versus_first": interval_over_seeds(leads[run] - leads[first]),
         }
 
-    return [standing(run) if run in aurocs else None for run in range(len(risks))]
+    return [standing(run) if run in leads else None for run in range(len(risks))]

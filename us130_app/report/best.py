@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from us130_app.evidence.findings import Findings, Standing
+from us130_app.evidence.findings import Findings, Standing, terms_of
 from us130_app.report.rows import judged_on
-from us130_app.report.verdicts import WORSE, judge, named, short_titles, span
+from us130_app.report.verdicts import WORSE, capitalized, judge, named, short_titles, span
 
 QUESTION = "Which is best?"
 
@@ -26,15 +26,16 @@ def _among(rivals: Sequence[Findings]) -> list[str]:
     names = [name for name, run in zip(short_titles(rivals), rivals, strict=True) if run["standing"]]
     standings = dict(zip(names, (standing for _, standing in ranked(rivals)), strict=True))
     best = next(name for name, standing in standings.items() if standing["is_best"])
-    auroc = standings.pop(best)["auroc"]
+    value = standings.pop(best)["value"]
+    title = terms_of(rivals[0]).lead.title
     behind = [name for name, standing in standings.items() if judge(standing["versus_best"]) == WORSE]
     ties = [name for name in standings if name not in behind]
-    gaps = {name: auroc - standing["auroc"] for name, standing in standings.items()}
+    gaps = {name: value - standing["value"] for name, standing in standings.items()}
     lead = f"clearly ahead of {named(behind, 'run')}, by {span([gaps[name] for name in behind], '.4f')}"
     if not ties:
-        return [f"{best} is best, with AUROC {auroc:.4f}: {lead}."]
+        return [f"{best} is best, with {title} {value:.4f}: {lead}."]
     margin = span([gaps[name] for name in ties], ".4f")
-    tie = f"{best} has the highest AUROC, {auroc:.4f}, but ties with {named(ties, 'run')} ({margin} behind)."
+    tie = f"{best} has the highest {title}, {value:.4f}, but ties with {named(ties, 'run')} ({margin} behind)."
     return [tie, f"It is {lead}."] if behind else [tie]
 
 
@@ -59,7 +60,8 @@ def caveats(runs: Sequence[Findings]) -> list[str]:
         return []
     seeds = len(standing[0][0]["seeds"])
     lines = [
-        f"AUROC is the mean over {seeds} seeds. The 95% intervals are paired, and include the spread over seeds."
+        f"{capitalized(terms_of(runs[0]).lead.title)} is the mean over {seeds} seeds. "
+        "The 95% intervals are paired, and include the spread over seeds."
         if seeds > 1
         else "The 95% intervals are paired, but with one seed they leave out the luck of training.",
         f"The best of several runs is flattered, since the same {judged_on(runs[0]).rows} chose it.",

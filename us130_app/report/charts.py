@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from aggregators.errors import printable
-from us130_app.evidence.findings import VERSIONS, Findings, Interval
+from us130_app.evidence.findings import VERSIONS, Findings, Interval, Point, terms_of
 from us130_app.report.rows import judged_on
 from us130_app.report.verdicts import TOO_FEW
 
@@ -22,7 +22,7 @@ SHOWN = 12
 MARKERS = {"local_mean": "s", "federated": "o", "pooled": "D"}
 _GREEN, _GREY = "#009e73", "#bbbbbb"
 _MAX_CLINICS = 24
-_STEADY_AUROC = 0.001
+_STEADY = 0.001
 
 
 def draw_interval(
@@ -77,15 +77,23 @@ def steady_weights(run: Findings) -> dict[str, float]:
     return {name: float(values[0]) for name, values in by_clinic.items()} if is_steady else {}
 
 
+def course_of(run: Findings, points: list[Point] | None = None) -> dict[int, float | None]:
+    """By round, the leading figure: of the run itself, or of the `points` of one of its seeds."""
+    return {point["round"]: point[terms_of(run).lead.name] for point in (run["course"] if points is None else points)}
+
+
 def steady_course(run: Findings) -> bool:
-    """Whether there is no validation curve, and AUROC hardly moves over the rounds, as in a run of one round."""
-    values = [point["auroc"] for point in run["course"] if point["auroc"] is not None]
-    return not run["validation"] and (not values or max(values) - min(values) < _STEADY_AUROC)
+    """Whether there is no validation curve, and the leading figure hardly moves, as in a run of one round."""
+    values = [value for value in course_of(run).values() if value is not None]
+    return not run["validation"] and (not values or max(values) - min(values) < _STEADY)
 
 
 def adapted(axes: Any, run: Findings) -> None:
+    balance = terms_of(run).balance
+
     def ratio(clinic: str, version: str) -> Interval | None:
-        return run["by_clinic"][clinic][version]["intervals"]["observed_expected"]
+        found: Interval | None = run["by_clinic"][clinic][version]["intervals"][balance.name]
+        return found
 
     before = {name: found["value"] if (found := ratio(name, "federated")) else None for name in run["by_clinic"]}
     names, which = clinics_shown(before)
@@ -97,14 +105,14 @@ def adapted(axes: Any, run: Findings) -> None:
                 draw_interval(axes, found, row + offset, colour, marker)
     say_too_few(axes, [before[name] for name in names])
     name_rows(axes, names)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel=f"observed over expected{which}")
+    axes.axvline(balance.ideal, color="black", linewidth=0.8)
+    axes.set(xlabel=f"{balance.title}{which}")
     axes.figure.legend(handles=keys, loc="outside lower center", ncols=2)
     axes.figure.set_figheight(max(axes.figure.get_figheight(), 1.2 + 0.2 * len(names)))
 
 
 def roc(axes: Any, run: Findings) -> None:
-    for name, auroc in run["auroc"].items():
+    for name, auroc in run["lead"].items():
         label = f"{VERSIONS[name]}, AUROC {auroc['value']:.3f}" if auroc else VERSIONS[name]
         axes.plot([0, *run["roc"]["false_positive_rates"]], [0, *run["roc"][name]], label=label, **LINES[name])
     axes.plot([0, 1], [0, 1], color=_GREY, linewidth=0.8, zorder=0)
@@ -129,13 +137,14 @@ def course(axes: Any, run: Findings) -> None:
         above, axes = figure.subplots(2, sharex=True)
         _validation(above, run)
         axes.axvline(run["best_round"], color="grey", linestyle=":")
-    rounds, values = zip(*((point["round"], point["auroc"]) for point in run["course"]), strict=True)
+    rounds, values = zip(*course_of(run).items(), strict=True)
+    lead = terms_of(run).lead.name
     axes.plot(rounds, values, marker=".", label="federated", **LINES["federated"])
     for name, figures in (("local_mean", run["local_mean"]), ("pooled", run["pooled"])):
-        if figures and figures["auroc"] is not None:
-            axes.axhline(figures["auroc"], label=VERSIONS[name], **LINES[name])
+        if figures and figures[lead] is not None:
+            axes.axhline(figures[lead], label=VERSIONS[name], **LINES[name])
     axes.autoscale_view()  # or a baseline may lie on the frame
-    axes.set(xlabel="round", ylabel=judged_on(run).auroc)
+    axes.set(xlabel="round", ylabel=judged_on(run).lead)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend()
 
@@ -185,8 +194,13 @@ def recall(axes: Any, run: Findings) -> None:
 def calibration(axes: Any, run: Findings) -> None:
     for name, points in run["calibration"].items():
         axes.plot(*np.transpose(points), marker=".", label=VERSIONS[name], **LINES[name])
-    axes.axline((0, 0), slope=1, color=_GREY, linewidth=0.8, zorder=0)
-    axes.set(xlabel="predicted risk", ylabel="observed rate", xlim=(0, None), ylim=(0, None))
+    terms = terms_of(run)
+    # A ratio needs its zero in the picture. A difference does not, and its values may lie far from zero.
+    start = 0 if terms.balance.ideal else min(run["calibration"]["federated"][0])
+    axes.axline((start, start), slope=1, color=_GREY, linewidth=0.8, zorder=0)
+    axes.set(xlabel=terms.predicted, ylabel=terms.observation)
+    if terms.balance.ideal:
+        axes.set(xlim=(0, None), ylim=(0, None))
     axes.legend()
 
 
@@ -206,12 +220,12 @@ def decision(axes: Any, run: Findings) -> None:
 
 
 def drivers(axes: Any, run: Findings) -> None:
-    lines = run["importance"][:SHOWN]
-    axes.barh(range(len(lines)), [100 * line["importance"] for line in lines], color=_BLUE)
+    lines, is_risk = run["importance"][:SHOWN], terms_of(run).is_risk
+    axes.barh(range(len(lines)), [(100 if is_risk else 1) * line["importance"] for line in lines], color=_BLUE)
     axes.set_yticks(
         range(len(lines)),
         [printable(line["feature"].removesuffix(" in the past year"), 32) for line in lines],
         fontsize=8,
     )
-    axes.set(xlabel="points of risk moved")
+    axes.set(xlabel="points of risk moved" if is_risk else "how far the prediction moves")
     axes.invert_yaxis()

@@ -9,8 +9,10 @@ from scipy.special import ndtri
 
 from aggregators.kernels.devices import Array
 from clients.model.merges import Merges
+from clients.tasks.cohort import Cohort
 from clients.tasks.features import MISSING, Category, Number
 from clients.tasks.task import Task
+from us130_app.evidence.life_tables import curves
 from us130_app.evidence.quartiles import grid, quartiles
 from us130_app.evidence.suppression import SMALL, hidden_cells, hidden_means
 
@@ -114,6 +116,29 @@ def _level_names(feature: Category, merges: Merges) -> list[str]:
     return [" + ".join([level, *(rare for rare in moves if moves[rare] == level)]) for level in feature.levels]
 
 
+def outcome_as_number(task: Task) -> Number | None:
+    """An outcome that is a number is described as a feature is."""
+    scale = task.target.centre_and_unit
+    return Number(task.outcome, task.words.question, *scale) if scale else None
+
+
+def _curves(task: Task, tables: Mapping[str, Array], outcome: Json) -> Json | None:
+    """`tables` has each column's life tables. A curve's steps could give back a count that `outcome` hides."""
+    nobody = Cohort.empty(task)
+    if not (empty := task.target.life_table(nobody.outcomes)):
+        return None
+    columns = {
+        name: None if any(line["counts"][place] is None for line in outcome["levels"]) else own[0]
+        for place, (name, own) in enumerate(tables.items())
+    }
+    groups = dict(zip(nobody.groups(occurring=False), tables[OVERALL][1:], strict=True))
+    panels = {"By clinic" if len(columns) > 1 else "All clinics": columns}
+    for column in task.groups if columns[OVERALL] is not None else ():
+        lines = {name: groups[name] for name in nobody.groups(False, [column])}
+        panels[f"By {column}"] = {OVERALL: columns[OVERALL], **lines}
+    return curves(str(task.target.time), empty[0], panels)
+
+
 def tabulate(
     task: Task, total: Mapping[str, Array], clinics: Mapping[str, Mapping[str, Array]], merges: Merges, min_cell: int
 ) -> Json:
@@ -122,21 +147,25 @@ def tabulate(
     `total` and each of `clinics` hold these sums:
 
     - `counts`: of the outcome's no and yes, and then feature by feature of a category's levels, or of a number's
-      recorded and missing values.
+      recorded and missing values. An outcome that is a number has all rows under no, and is the first feature.
     - `moments`: for each feature, the sum of (x - centre) / unit, and of its square.
     - `unusual`: for each feature, how many values differ from the clinic's commonest, counted up to what is small.
     - `clinics`: 1 for each.
     - `histogram N`: of the number in place N of the features, on its `grid`.
     - `patients`: their number, and the sum of the squares of their numbers of rows.
+    - `life tables`, if the outcome has them: of all rows, and then of each group.
     """
     sums, columns = [total, *clinics.values()], _columns(clinics)
     small = max(SMALL, min_cell)
     counts = np.column_stack([one["counts"] for one in sums])
     rows, start = counts[:2].sum(axis=0).tolist(), 2
-    variables = [
-        {"title": task.words.question, "column": task.outcome, "levels": _levels(["no", "yes"], counts[:2], small)}
-    ]
-    for place, feature in enumerate(task.features):
+    features, variables = list(task.features), []
+    if number := outcome_as_number(task):
+        features.insert(0, number)
+    else:
+        title = task.words.question if task.target.has_classes else f"an event ({task.outcome})"
+        variables.append({"title": title, "column": task.outcome, "levels": _levels(["no", "yes"], counts[:2], small)})
+    for place, feature in enumerate(features):
         names = _level_names(feature, merges) if isinstance(feature, Category) else [RECORDED, MISSING]
         own, start = counts[start : start + len(names)], start + len(names)
         if feature.column in merges.numbers:
@@ -157,7 +186,9 @@ def tabulate(
     patients, squares = np.column_stack([one["patients"] for one in sums])
     # If each patient's rows were all alike, the variance of a mean would grow by this factor.
     _add_differences(variables, columns, rows, squares / rows)
+    tables = {name: one["life tables"] for name, one in zip(columns, sums, strict=True) if "life tables" in one}
     return {
+        **({"curves": _curves(task, tables, variables[0])} if tables else {}),
         "columns": columns,
         "row": task.words.row,
         "rows": rows,

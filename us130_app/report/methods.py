@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from clients.run.stopping import VALIDATION_SHARE
 from us130_app.choices import ATTACKS, PARTITIONS
-from us130_app.evidence.findings import Findings
+from us130_app.evidence.findings import Findings, target_of, terms_of
 from us130_app.report import screening
 from us130_app.report.answer import giveaway_warnings
 from us130_app.report.rows import folds_of, judged_on
@@ -89,12 +89,12 @@ def _evaluation(run: Findings) -> list[str]:
         "fitted on the clinic's training rows and shrunk towards zero."
     )
     if not run["too_few_rows"]:
-        words = judged_on(run)
-        sentences.append(f"We report AUROC and the Brier score on {words.all_rows}.")
-        if judged := sum(bool(own["federated"]["intervals"]["auroc"]) for own in run["by_clinic"].values()):
+        words, terms = judged_on(run), terms_of(run)
+        sentences.append(f"We report {terms.lead.title} and {terms.error.in_a_sentence} on {words.all_rows}.")
+        if judged := sum(bool(own["federated"]["intervals"][terms.lead.name]) for own in run["by_clinic"].values()):
             sentences.append(
-                f"Where a clinic had {words.patients} enough, we report them on its own too, with observed over "
-                f"expected events; that was so for {judged} of {counted(len(run['by_clinic']), 'clinic')}."
+                f"Where a clinic had {words.patients} enough, we report them on its own too, with "
+                f"{terms.balance.title}; that was so for {judged} of {counted(len(run['by_clinic']), 'clinic')}."
             )
         sentences.append(
             f"Their 95% intervals are from a paired bootstrap over {words.patients}; they leave out the variation of "
@@ -102,8 +102,10 @@ def _evaluation(run: Findings) -> list[str]:
             "multiple comparisons."
         )
     if run["fairness"]:
+        recall, balance = target_of(run).has_classes, terms_of(run).balance.title
+        figures = f"recall and {balance} events were" if recall else f"{balance} was"
         sentences.append(
-            "Each group's recall and observed over expected events were compared with everyone else's, with errors "
+            f"Each group's {figures} compared with everyone else's, with errors "
             "clustered by patient and Bonferroni's correction."
         )
     if "on_test_rows" in run:

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from aggregators.errors import printable
 from aggregators.kernels.devices import Array
-from us130_app.evidence.findings import VERSIONS, Findings
+from us130_app.evidence.findings import VERSIONS, Findings, terms_of
 from us130_app.report import charts
 from us130_app.report.charts import LINES, MARKERS, clinics_shown, draw_interval, name_rows, say_too_few
 from us130_app.report.rows import judged_on
@@ -28,8 +28,8 @@ def _offsets(count: int) -> list[float]:
 
 
 def _course_by_seed(run: Findings) -> tuple[list[int], Array]:
-    """The rounds that every seed reached, and a line of their AUROCs for each seed."""
-    seeds = [{point["round"]: point["auroc"] for point in seed["course"]} for seed in run["seeds"]]
+    """The rounds that every seed reached, and a line of their leading figures for each seed."""
+    seeds = [charts.course_of(run, seed["course"]) for seed in run["seeds"]]
     rounds = [number for number in seeds[0] if all(number in seed for seed in seeds)]
     return rounds, np.array([[seed[number] for number in rounds] for seed in seeds], float)
 
@@ -41,17 +41,21 @@ def course(axes: Any, runs: Sequence[Findings]) -> None:
     labels, lines = [printable(name, 40) for name in short_titles(runs)], []
     for place, run in enumerate(runs):
         (colour, marker), dashes = _RUNS[place % len(_RUNS)], _DASHES[place // len(_RUNS) % len(_DASHES)]
-        rounds, aurocs = _course_by_seed(run)
+        rounds, values = _course_by_seed(run)
         style = {"color": colour, "marker": marker, "linestyle": dashes, "markersize": 3.5, "linewidth": 1.2}
-        lines += axes.plot(rounds, aurocs.mean(axis=0), label=labels[place], **style)
-        if len(aurocs) > 1:
-            axes.fill_between(rounds, aurocs.min(axis=0), aurocs.max(axis=0), color=colour, alpha=0.15, linewidth=0)
+        lines += axes.plot(rounds, values.mean(axis=0), label=labels[place], **style)
+        if len(values) > 1:
+            axes.fill_between(rounds, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.15, linewidth=0)
     # Until its first tree is whole, boosting has an AUROC of exactly one half, which would squeeze all else together.
-    courses = [[point["auroc"] or 0.0 for point in seed["course"]] for run in runs for seed in run["seeds"]]
-    shown = [auroc for own in courses for auroc in own if auroc != 0.5 or own[-1] == 0.5]
+    courses = [
+        [value or 0.0 for value in charts.course_of(run, seed["course"]).values()]
+        for run in runs
+        for seed in run["seeds"]
+    ]
+    shown = [value for own in courses for value in own if value != 0.5 or own[-1] == 0.5]
     if margin := 0.05 * np.ptp(shown):
         axes.set_ylim(min(shown) - margin, max(shown) + margin)
-    axes.set(xlabel="round", ylabel=judged_on(runs[0]).auroc)
+    axes.set(xlabel="round", ylabel=judged_on(runs[0]).lead)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     columns = 3 if max(map(len, labels)) < 18 else 2 if max(map(len, labels)) < 30 else 1
     axes.figure.legend(lines, labels, loc="outside lower center", ncols=columns)
@@ -59,15 +63,15 @@ def course(axes: Any, runs: Sequence[Findings]) -> None:
 
 
 def models(axes: Any, runs: Sequence[Findings]) -> None:
-    shown = [version for version in VERSIONS if any(run["auroc"].get(version) for run in runs)]
+    shown = [version for version in VERSIONS if any(run["lead"].get(version) for run in runs)]
     # A single run has a row for each version, and so needs no legend.
     offsets = list(map(float, range(len(shown)))) if len(runs) == 1 else _offsets(len(shown))
     for version, offset in zip(shown, offsets, strict=True):
         for row, run in enumerate(runs):
-            if auroc := run["auroc"].get(version):
-                draw_interval(axes, auroc, row + offset, LINES[version]["color"], MARKERS[version])
+            if value := run["lead"].get(version):
+                draw_interval(axes, value, row + offset, LINES[version]["color"], MARKERS[version])
     name_rows(axes, [VERSIONS[one] for one in shown] if len(runs) == 1 else short_titles(runs))
-    axes.set(xlabel=f"AUROC on {judged_on(runs[0]).all_rows}")
+    axes.set(xlabel=f"{terms_of(runs[0]).lead.title} on {judged_on(runs[0]).all_rows}")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if len(runs) == 1:
         axes.figure.set_figheight(2.6)
@@ -93,7 +97,7 @@ def gain(axes: Any, runs: Sequence[Findings]) -> None:
     say_too_few(axes, [means[name] for name in names])
     name_rows(axes, names)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set(xlabel=f"AUROC gained on its own patients{which}")
+    axes.set(xlabel=f"{terms_of(runs[0]).lead.title} gained on its own patients{which}")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     if has_legend:
         labels = short_titles(runs)

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 import aggregators
 from aggregators.errors import printable
 from clients.errors import InputError
-from us130_app.evidence.findings import Drivers, Findings
+from us130_app.evidence.findings import Drivers, Findings, target_of, terms_of
 from us130_app.report import charts, overview
-from us130_app.report.odds_ratios import clearest
+from us130_app.report.odds_ratios import clearest, effects_of
 from us130_app.report.rows import folds_of, judged_on
 from us130_app.report.verdicts import gains, title
 
@@ -55,11 +55,22 @@ def _of_one(chart: Callable[[Any, Findings], None]) -> Callable[[Any, Sequence[F
 
 
 def _judged_clinics(run: Findings) -> int:
-    return sum(one["federated"]["intervals"]["observed_expected"] is not None for one in run["by_clinic"].values())
+    return sum(
+        one["federated"]["intervals"][terms_of(run).balance.name] is not None for one in run["by_clinic"].values()
+    )
 
 
 def _few_rows(run: Findings) -> str | None:
     return judged_on(run).no_verdict if run["too_few_rows"] else None
+
+
+def _with_flags(obstacle: Callable[[Findings], str | None]) -> Callable[[Findings], str | None]:
+    """For a plot of the rows that a model flags."""
+
+    def cause(run: Findings) -> str | None:
+        return obstacle(run) if target_of(run).has_classes else f"a model of {terms_of(run).outcome} flags no rows"
+
+    return cause
 
 
 def _no_gains(run: Findings) -> str | None:
@@ -76,7 +87,7 @@ def _no_clinic_to_judge(run: Findings) -> str | None:
 def _one_band(run: Findings) -> str | None:
     if len(run["calibration"]["federated"]) > 1:
         return None
-    return f"it takes 200 {judged_on(run).rows}, for two bands of risk"
+    return f"it takes 200 {judged_on(run).rows}, for two bands of {terms_of(run).prediction}"
 
 
 def _no_groups(run: Findings) -> str | None:
@@ -88,11 +99,15 @@ def _no_groups(run: Findings) -> str | None:
 
 
 def _no_drivers(run: Findings) -> str | None:
-    return None if any(line["importance"] for line in run["importance"]) else "no feature moves the model's risks"
+    if any(line["importance"] for line in run["importance"]):
+        return None
+    return f"no feature moves the model's {terms_of(run).prediction}s"
 
 
 def _no_course(run: Findings) -> str | None:
-    return None if any(point["auroc"] is not None for point in run["course"]) else "no round has an AUROC"
+    if any(value is not None for value in charts.course_of(run).values()):
+        return None
+    return f"the {terms_of(run).lead.title} of no round is known"
 
 
 def _no_weights(run: Findings) -> str | None:
@@ -109,23 +124,23 @@ _LEAD = (5.0, 3.9)
 #: These show all the runs that they are given. The other kinds are given one.
 OF_SEVERAL = ("course", "models", "gain")
 PLOTS = {
-    "models": _Plot(overview.models, _few_rows, lambda runs: sum(len(run["auroc"]) for run in runs) > 2, _LEAD),
+    "models": _Plot(overview.models, _few_rows, lambda runs: sum(len(run["lead"]) for run in runs) > 2, _LEAD),
     "gain": _Plot(
         overview.gain, _no_gains, lambda runs: sum(bool(one) for run in runs for one in gains(run).values()) > 1, _LEAD
     ),
     "adapted": _Plot(_of_one(charts.adapted), _no_clinic_to_judge, lambda runs: _judged_clinics(runs[0]) > 1),
-    "roc": _Plot(_of_one(charts.roc), _few_rows),
+    "roc": _Plot(_of_one(charts.roc), _with_flags(_few_rows)),
     "calibration": _Plot(_of_one(charts.calibration), _one_band),
-    "decision": _Plot(_of_one(charts.decision), _few_rows),
-    "recall": _Plot(_of_one(charts.recall), _no_groups),
+    "decision": _Plot(_of_one(charts.decision), _with_flags(_few_rows)),
+    "recall": _Plot(_of_one(charts.recall), _with_flags(_no_groups)),
     "drivers": _Plot(_of_one(charts.drivers), _no_drivers),
     "course": _Plot(overview.course, _no_course, lambda runs: not all(map(charts.steady_course, runs))),
     "weights": _Plot(_of_one(charts.weights), _no_weights, lambda runs: not charts.steady_weights(runs[0])),
 }
 
 
-def clearest_odds_ratios(run: Drivers, count: int = charts.SHOWN) -> list[dict[str, Any]]:
-    return clearest(run["odds_ratios"], count)
+def clearest_effects(run: Drivers, count: int = charts.SHOWN) -> list[dict[str, Any]]:
+    return clearest(effects_of(run)[0], count)
 
 
 def _heading(kind: str, runs: Sequence[Findings]) -> str:
@@ -149,11 +164,15 @@ def draw(kind: str, runs: Sequence[Findings]) -> Figure:
     plot = PLOTS[kind]
     if all(map(plot.obstacle, runs)):
         raise InputError(f"the plot '{kind}' cannot be drawn: {plot.obstacle(runs[0])}")
+    return _drawn(lambda axes: plot.draw(axes, runs), _heading(kind, runs), plot.inches)
+
+
+def _drawn(paint: Callable[[Any], None], heading: str, inches: tuple[float, float]) -> Figure:
     with _DRAWING, matplotlib.rc_context(_STYLE):
-        figure = _Figure(figsize=plot.inches, dpi=130, layout="constrained")
-        if heading := _heading(kind, runs):
+        figure = _Figure(figsize=inches, dpi=130, layout="constrained")
+        if heading:
             figure.suptitle(heading, fontsize=10)
-        plot.draw(figure.subplots(), runs)
+        paint(figure.subplots())
     return figure
 
 
@@ -173,9 +192,16 @@ def is_shown(kind: str, runs: Sequence[Findings]) -> bool:
 
 
 def as_data_uri(kind: str, runs: Sequence[Findings]) -> str | None:
-    if not is_shown(kind, runs):
-        return None
-    return "data:image/svg+xml;base64," + base64.b64encode(saved(draw(kind, runs), "svg")).decode()
+    return _data_uri(draw(kind, runs)) if is_shown(kind, runs) else None
+
+
+def _data_uri(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(saved(figure, "svg")).decode()
+
+
+def picture(paint: Callable[[Any], None], heading: str) -> str:
+    """A data URI of a plot that is of no run."""
+    return _data_uri(_drawn(paint, heading, (6.0, 3.2)))
 
 
 def save_all(runs: Sequence[Findings], folder: Path, suffix: str) -> list[Path]:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from aggregators.sums.metrics import MetricsAggregator
 from clients.privacy.cover import MAX_EXPOSURES
 from clients.run.plan import Plan
 from clients.run.record import Record
+from us130_app.evidence.findings import target_of, terms_of
 from us130_app.report import guarantee
 
 Facts = Mapping[str, Any]
@@ -46,6 +46,7 @@ def account(plan: Plan, record: Record) -> dict[str, Any]:
     family = plan.learner.family_for(plan.contract) or ""
     is_dense = "mean" in plan.contract.methods or "rule" in plan.contract.options
     return {
+        "kind": plan.task.kind,
         "secure": plan.privacy.secure,
         "epsilon": None,
         "delta": None,
@@ -68,7 +69,7 @@ def sentences(run: Facts, task: Mapping[str, Any], withholds: bool = False) -> d
         answers = {
             "What could the coordinator learn?": _coordinator(privacy, row, bool(task.get("groups"))),
             "What could the other clinics learn?": _other_clinics(privacy),
-            "What is not covered?": _not_covered(privacy["secure_sum"], row, simulated, withholds),
+            "What is not covered?": _not_covered(privacy, row, simulated, withholds),
         }
     if run.get("screening"):
         answers["What could the other clinics learn?"] += _SCREENED
@@ -104,7 +105,7 @@ def remarks(privacy: Facts, simulated: bool = True) -> list[str]:
 
 def _evaluated(privacy: Facts) -> bool:
     """Whether the run ended with figures on all clinics' held-out rows, as the tool's does."""
-    return any(release["name"] == MetricsAggregator.name for release in privacy["releases"])
+    return any(release["name"] == target_of(privacy).evaluated_by for release in privacy["releases"])
 
 
 def _coordinator(privacy: Facts, row: str, has_groups: bool) -> str:
@@ -115,17 +116,21 @@ def _coordinator(privacy: Facts, row: str, has_groups: bool) -> str:
         consequence += f" {_UNDER_MIN_CELL.get(privacy['payloads'], '').format(row=row)}".rstrip()
     elif fewest:
         consequence += f" The option {_TOTALS_ONLY}"
+    target = target_of(privacy)
+    statistics += f", and {target.terms.last_sums}"
     if summed:
         lines = [_sums_only(summed, statistics), consequence]
     else:
-        everything = f"its exact number of rows, {statistics}, and its outcomes by risk score"
-        lines = [f"All that each clinic sent: {everything}.", consequence]
-    lines.append(
-        f"Each clinic counted scores in bins of at least {fewest} patients."
-        if fewest
-        else f"Scores are counted so finely that whoever knows one {row}'s features can often read its outcome."
-    )
-    if _evaluated(privacy):
+        lines = [f"All that each clinic sent: its exact number of rows, {statistics}.", consequence]
+    if fewest:
+        lines.append(f"Each clinic counted scores in bins of at least {fewest} patients.")
+    elif target.has_classes:
+        lines.append(
+            f"Scores are counted so finely that whoever knows one {row}'s features can often read its outcome."
+        )
+    if _evaluated(privacy) and not target.has_classes:
+        lines.append(f"For the evaluation, it saw a few sums of the held-out {row}s' outcomes and errors.")
+    elif _evaluated(privacy):
         lines.append(f"For the evaluation, it saw the held-out {row}s' outcomes by risk score too.")
         if has_groups and fewest:
             lines.append("Of each group that was large enough, it saw four totals, by outcome and by flag.")
@@ -153,8 +158,8 @@ def _sums_only(summed: Facts, statistics: str) -> str:
     others = summed["colluders"] - 1
     allies = f", even with the help of {others} more {'clinic' if others == 1 else 'clinics'}" if others else ""
     return (
-        f"Which clinics took part, and totals over {_behind(summed)}: the number of rows, {statistics}, and the "
-        f"outcomes by risk score. It could subtract its own part, but could not read another clinic's payload{allies}. "
+        f"Which clinics took part, and totals over {_behind(summed)}: the number of rows, {statistics}. "
+        f"It could subtract its own part, but could not read another clinic's payload{allies}. "
         f"{_GROUPS_LEAVE_WHOLE if summed['groups'] else ''}"
         "The totals are exact, so what is rare in a whole total still shows."
     )
@@ -172,19 +177,20 @@ def _other_clinics(privacy: Facts) -> str:
     else:
         shared = "Every clinic's trees" if privacy["payloads"] == "trees" else "The global model after every round"
         lines = [f"{shared}, each clinic's rounded weight, why any payload was set aside, and the total of all rows."]
-    if privacy["payloads"] == "histograms":
+    if privacy["payloads"] == "histograms" and target_of(privacy).has_classes:
         lines.append("That total is rounded, but boosting's starting score gives it exactly, and the total of events.")
+    elif privacy["payloads"] == "histograms":
+        lines.append("That total is sent rounded, but boosting's exact scores may give it back.")
     else:
         lines.append("That total is sent rounded.")
     if _evaluated(privacy):
-        lines.append(
-            "They also got the figures across all clinics, whose rates are exact enough to give back the counts "
-            "behind them."
-        )
+        exact = ", whose rates are exact enough to give back the counts behind them"
+        lines.append(f"They also got the figures across all clinics{exact if target_of(privacy).has_classes else ''}.")
     return " ".join(lines)
 
 
-def _not_covered(summed: Facts | None, row: str, simulated: bool, withholds: bool) -> str:
+def _not_covered(privacy: Facts, row: str, simulated: bool, withholds: bool) -> str:
+    summed, prediction = privacy["secure_sum"], terms_of(privacy).prediction
     lines = ["Nothing here has noise, so no patient has a guarantee: the model itself can show whose rows it saw."]
     if summed:
         lines += [
@@ -206,8 +212,8 @@ def _not_covered(summed: Facts | None, row: str, simulated: bool, withholds: boo
         )
     else:
         lines.append(
-            f"This clinic's own figures and log, and the id and risk of each held-out {row}, go to the platform, "
-            "outside any protection."
+            f"This clinic's own figures and log, and the id and {prediction} of each held-out {row}, go to the "
+            "platform, outside any protection."
         )
     return " ".join(lines)
 
@@ -220,8 +226,10 @@ def _cost(privacy: Facts) -> str:
         return " against ".join("none" if value is None else format(value / unit, style) for value in values)
 
     change = cost["largest_change_in_risk"]
-    moved = f"no row's risk differs by more than {change:.1e}" if change else "every row keeps its risk"
-    figures = f"AUROC {pair('auroc', '.4f')}, Brier {pair('brier', '.4f')}"
+    terms = terms_of(privacy)
+    noun = terms.prediction
+    moved = f"no row's {noun} differs by more than {change:.1e}" if change else f"every row keeps its {noun}"
+    figures = ", ".join(f"{one.title} {pair(one.name, one.style)}" for one in (terms.lead, terms.error))
     spent = (
         f"It took {pair('exchanges', '.0f')} exchanges, {pair('bytes', '.1f', 1e6)} MB, "
         f"and roughly {pair('seconds', '.1f')} seconds."

@@ -9,11 +9,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from aggregators.errors import printable
 from clients.errors import InputError
-from us130_app.report.verdicts import counted, ends, enumerated, judge, named
+from us130_app.report.verdicts import capitalized, counted, ends, enumerated, judge, named
 
 
 def _number(value: float | None, style: str = ".3f") -> str:
     return "\u2013" if value is None else format(value, style)
+
+
+def _curve_pictures(curves: dict[str, Any], synthetic: bool) -> list[tuple[str, str | None, list[str]]]:
+    from us130_app.report.survival_plots import pictures  # matplotlib is slow to import, and most sheets have no plot
+
+    return pictures(curves, synthetic)
 
 
 def environment() -> Environment:
@@ -21,8 +27,9 @@ def environment() -> Environment:
     pages = Environment(
         loader=PackageLoader("us130_app.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    pages.filters["number"] = _number
+    pages.filters.update(number=_number, capitalized=capitalized)
     pages.globals.update(counted=counted, ends=ends, enumerated=enumerated, judge=judge, named=named)
+    pages.globals["curve_pictures"] = _curve_pictures
     return pages
 
 

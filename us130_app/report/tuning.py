@@ -1,13 +1,14 @@
 """The words for the settings that were tried."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 from aggregators.errors import printable
-from us130_app.evidence.findings import Interval
-from us130_app.report.verdicts import WORSE, counted, judge, span
+from clients.targets.terms import Terms
+from us130_app.evidence.findings import Figures, Interval
+from us130_app.report.verdicts import WORSE, capitalized, counted, judge, span
 
 BEST, TIE, FAILED = "best", "tie", "failed"
 
@@ -17,15 +18,21 @@ class Trial:
     """How one setting did. Its figures are of all training rows, each scored by the model of the other folds."""
 
     values: dict[str, Any]
+    terms: Terms
     #: Why it has no figures.
     failure: str | None = None
     #: What went amiss in a run that still gave a model: a clinic's absence, or else the learner's first note.
     note: str = ""
-    auroc: float = float("nan")
-    auprc: float = float("nan")
-    brier: float = float("nan")
-    #: Its AUROC less the best one, paired.
+    figures: Figures = field(default_factory=dict)
+    #: Its leading figure less the best one, paired.
     versus_best: Interval | None = None
+
+    def figure(self, name: str) -> float:
+        return float("nan") if (value := self.figures.get(name)) is None else value
+
+    @property
+    def lead(self) -> float:
+        return self.figure(self.terms.lead.name)
 
     def label(self, names: Sequence[str]) -> str:
         return ", ".join(printable(f"{name}={self.values[name]}", 60) for name in names if name in self.values)
@@ -37,7 +44,7 @@ def finished(trials: Sequence[Trial]) -> list[Trial]:
 
 def best_of(trials: Sequence[Trial]) -> Trial:
     """Of equals, the first that was listed."""
-    return max(finished(trials), key=lambda trial: trial.auroc)
+    return max(finished(trials), key=lambda trial: trial.lead)
 
 
 def verdict(trial: Trial, best: Trial) -> str:
@@ -51,19 +58,18 @@ def which_is_best(trials: Sequence[Trial], names: Sequence[str]) -> str:
     ties, behind = ([trial for trial in trials if verdict(trial, best) == kind] for kind in (TIE, WORSE))
 
     def gaps(rivals: list[Trial]) -> str:
-        return span([best.auroc - rival.auroc for rival in rivals], ".4f")
+        return span([best.lead - rival.lead for rival in rivals], ".4f")
 
-    label, auroc = best.label(names), f"{best.auroc:.4f}"
+    label, title, value = best.label(names), best.terms.lead.title, f"{best.lead:.4f}"
     if not ties and not behind:
-        return f"Only {label} finished, with AUROC {auroc}, so nothing was compared."
-    if not behind and all(trial.auroc == best.auroc for trial in ties):
-        return f"Every setting that finished has the same AUROC, {auroc}, so the first is taken: {label}."
+        return f"Only {label} finished, with {title} {value}, so nothing was compared."
+    if not behind and all(trial.lead == best.lead for trial in ties):
+        return f"Every setting that finished has the same {title}, {value}, so the first is taken: {label}."
     lead = f"clearly ahead of {counted(len(behind), 'setting')}, by {gaps(behind)}"
     if not ties:
-        return f"{label} is best, with AUROC {auroc}: {lead}."
-    tie = (
-        f"{label} has the highest AUROC, {auroc}, but ties with {counted(len(ties), 'setting')} ({gaps(ties)} behind)."
-    )
+        return f"{label} is best, with {title} {value}: {lead}."
+    others = f"{counted(len(ties), 'setting')} ({gaps(ties)} behind)"
+    tie = f"{label} has the highest {title}, {value}, but ties with {others}."
     return f"{tie} It is {lead}." if behind else tie
 
 
@@ -91,9 +97,9 @@ def edges(trials: Sequence[Trial], listed: Mapping[str, Sequence[Any]]) -> list[
         if name not in best.values or not all(map(_is_number, values)):
             continue
         value = best.values[name]
-        others = [trial.auroc for trial in finished(trials) if trial.values.get(name, value) != value]
+        others = [trial.lead for trial in finished(trials) if trial.values.get(name, value) != value]
         # If another value does just as well, the option has stopped mattering. And few options go below 0.
-        if others and max(others) < best.auroc and value in (min(values), max(values)) and value != 0:
+        if others and max(others) < best.lead and value in (min(values), max(values)) and value != 0:
             edge, beyond = ("highest", "higher") if value == max(values) else ("lowest", "lower")
             sentences.append(
                 f"{best.label([name])} is the {edge} value listed, so a {beyond} one may be better, if there is one."
@@ -103,7 +109,11 @@ def edges(trials: Sequence[Trial], listed: Mapping[str, Sequence[Any]]) -> list[
 
 def caveats(trials: Sequence[Trial], rows: int, folds: int) -> list[str]:
     """What a reader of the table must know."""
-    scored = f"AUROC is of {rows:,} training rows in {folds} folds, each row scored by the model of the other folds."
+    title = trials[0].terms.lead.title
+    scored = (
+        f"{capitalized(title)} is of {rows:,} training rows in {folds} folds, each row scored by the model of the "
+        "other folds."
+    )
     if (count := len(finished(trials))) < 2:
         return [scored]
     return [
@@ -111,5 +121,5 @@ def caveats(trials: Sequence[Trial], rows: int, folds: int) -> list[str]:
         "The 95% intervals are paired. They are somewhat narrow, since they leave out the luck of training and are not "
         "widened for the number of settings.",
         f"The best of {count:,} settings looks better than it is, since the same rows chose it and scored it. Quote "
-        "its AUROC on test rows, which had no part in the choice.",
+        f"its {title} on test rows, which had no part in the choice.",
     ]

@@ -20,7 +20,7 @@ def _draw_row(axes: Any, row: int, trial: Trial, kind: str) -> None:
         colour = LINES["pooled" if kind == WORSE else "federated"]["color"]
         gap = trial.versus_best or {"value": 0.0, "low": 0.0, "high": 0.0}
         draw_interval(axes, gap, row, colour, "D" if kind == BEST else "o", filled=kind != WORSE)
-    text, weight = FAILED if kind == FAILED else f"{trial.auroc:.4f}  {kind}", "bold" if kind == BEST else "normal"
+    text, weight = FAILED if kind == FAILED else f"{trial.lead:.4f}  {kind}", "bold" if kind == BEST else "normal"
     axes.text(1.02, row, text, transform=axes.get_yaxis_transform(), va="center", fontweight=weight)
 
 
@@ -28,7 +28,7 @@ def draw(trials: Sequence[Trial], names: Sequence[str], heading: str) -> Figure:
     """A row for each setting, labelled by the options in `names`, with its distance from the best."""
     best, shown, some = best_of(trials), list(trials), ""
     if len(trials) > _MAX_SHOWN:
-        shown = sorted(finished(trials), key=lambda trial: -trial.auroc)[:_MAX_SHOWN]
+        shown = sorted(finished(trials), key=lambda trial: -trial.lead)[:_MAX_SHOWN]
         some = f"\n(the best {len(shown)} of {len(trials):,} settings)"
     labels = [trial.label(names) for trial in shown]
     inches = (4.6 + 0.075 * max(map(len, labels)), 1.3 + 0.24 * len(shown))
@@ -42,5 +42,5 @@ def draw(trials: Sequence[Trial], names: Sequence[str], heading: str) -> Figure:
         for row, trial in enumerate(shown):
             _draw_row(axes, row, trial, verdict(trial, best))
         axes.locator_params(axis="x", nbins=5)
-        axes.set_xlabel(f"out-of-fold AUROC less the best one,\nwith its paired 95% interval{some}")
+        axes.set_xlabel(f"out-of-fold {best.terms.lead.title} less the best one,\nwith its paired 95% interval{some}")
     return figure

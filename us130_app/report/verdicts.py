@@ -4,16 +4,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from aggregators.errors import printable
-from us130_app.evidence.findings import Interval, Metrics
+from clients.targets.catalogue import TARGETS
+from us130_app.evidence.analysis import ERROR_GAP
+from us130_app.evidence.findings import Interval, Metrics, terms_of
 
 BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear difference", "too few patients to tell"
 #: Differences below this are rounding, even where their interval misses zero.
 _NEGLIGIBLE = 5e-5
-_LOWER_IS_BETTER = ("brier", "recall_gap")
+_LOWER_IS_BETTER = {"recall_gap", ERROR_GAP} | {
+    figure.name for target in TARGETS.values() for figure in target.terms.figures if figure.lower_is_better
+}
 _NAMED, _MAX_DECIMALS = 4, 8
 
 
-def judge(difference: Interval | None, figure: str = "auroc") -> str:
+def judge(difference: Interval | None, figure: str = "") -> str:
+    """Unless `figure` names one of which less is better, a positive difference is better."""
     if difference is None:
         return TOO_FEW
     if difference["low"] <= 0 <= difference["high"] or abs(difference["value"]) < _NEGLIGIBLE:
@@ -21,16 +26,19 @@ def judge(difference: Interval | None, figure: str = "auroc") -> str:
     return BETTER if (difference["value"] > 0) != (figure in _LOWER_IS_BETTER) else WORSE
 
 
-def gains(run: Metrics, version: str = "federated", figure: str = "auroc") -> dict[str, Interval | None]:
-    """For each clinic that has a model of its own, this version less that model, on the clinic's own patients."""
+def gains(run: Metrics, version: str = "federated", figure: str = "") -> dict[str, Interval | None]:
+    """For each clinic that has a model of its own, this version less that model, on the clinic's own patients.
+
+    The `figure` is by default the leading one.
+    """
     return {
-        name: versions[version]["against_local"][figure]
+        name: versions[version]["against_local"][figure or terms_of(run).lead.name]
         for name, versions in run["by_clinic"].items()
         if "local" in versions and version in versions
     }
 
 
-def tally(runs: Sequence[Metrics], version: str = "federated", figure: str = "auroc") -> Counter[str]:
+def tally(runs: Sequence[Metrics], version: str = "federated", figure: str = "") -> Counter[str]:
     """How many clinics get each verdict. Every count of who gains is made here."""
     return Counter(judge(gain, figure) for run in runs for gain in gains(run, version, figure).values())
 
@@ -60,6 +68,11 @@ def enumerated(words: Iterable[str], joint: str = "and") -> str:
     """
     *others, last = list(words) or [""]
     return f"{', '.join(others)} {joint} {last}" if others else last
+
+
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, this leaves AUROC as it is."""
+    return text[:1].upper() + text[1:]
 
 
 def counted(number: int, noun: str) -> str:
@@ -103,5 +116,4 @@ def yes_or_no(verdicts: Sequence[str], runs: Sequence[Metrics]) -> str:
         of_all = {BETTER: ", in every run", WORSE: ", it is worse in every run", UNCLEAR: " in any run", TOO_FEW: ""}
         return words[verdicts[0]].capitalize() + (of_all[verdicts[0]] if len(runs) > 1 else "")
     commonest_first = sorted(names, key=lambda verdict: -len(names[verdict]))
-    text = "; ".join(f"{words[verdict]} for {named(names[verdict], 'run')}" for verdict in commonest_first)
-    return text[0].upper() + text[1:]
+    return capitalized("; ".join(f"{words[verdict]} for {named(names[verdict], 'run')}" for verdict in commonest_first))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aggregators.errors import printable
-from us130_app.evidence.findings import Metrics
+from us130_app.evidence.findings import Metrics, terms_of
 from us130_app.report.rows import judged_on
 from us130_app.report.verdicts import (
     BETTER,
@@ -32,9 +32,9 @@ def _judged(run: Metrics) -> list[str]:
     return [name for name, gain in gains(run).items() if gain]
 
 
-def _mean_auroc(run: Metrics, version: str) -> float | None:
-    aurocs = [run["by_clinic"][name][version]["auroc"] or 0.0 for name in _judged(run)]
-    return float(np.mean(aurocs)) if aurocs else None
+def _mean_lead(run: Metrics, version: str) -> float | None:
+    values = [run["by_clinic"][name][version][terms_of(run).lead.name] or 0.0 for name in _judged(run)]
+    return float(np.mean(values)) if values else None
 
 
 def _subject(runs: Sequence[Metrics]) -> str:
@@ -58,8 +58,9 @@ def who_gains(runs: Sequence[Metrics]) -> list[str]:
     if counts[TOO_FEW] == counts.total():
         return [f"Each clinic has {TOO_FEW} whether it gains: {judged_on(runs[0]).enough}."]
     verdict = yes_or_no([judge(run["mean_gain"]["federated"]) for run in runs], runs)
-    ours, theirs = (span([_mean_auroc(run, who) for run in runs], ".3f") for who in ("federated", "local"))
-    figures = f"its own patients, {_subject(runs)} has AUROC {ours} with the global model and {theirs} with its own."
+    ours, theirs = (span([_mean_lead(run, who) for run in runs], ".3f") for who in ("federated", "local"))
+    title = terms_of(runs[0]).lead.title
+    figures = f"its own patients, {_subject(runs)} has {title} {ours} with the global model and {theirs} with its own."
     if len(runs) > 1:
         return [f"{verdict}.", f"On {figures}"]
     losers = [name for name, gain in gains(runs[0]).items() if judge(gain) == WORSE]

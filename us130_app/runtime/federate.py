@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aggregators
-from aggregators.sums.levels import RareLevelsAggregator
-from aggregators.sums.rates import CodeRatesAggregator
 from clients.errors import InputError, RunError
 from clients.model.model import Model
 from clients.run.clinic import Clinic, Trained
-from clients.run.plan import Plan
+from clients.run.plan import Plan, stage_aggregators
 from clients.run.record import Record
 from clients.stage import EndedRound, Mods
 from clients.tasks.cohort import Cohort
@@ -93,8 +91,7 @@ def federate(
 
     works = {name: work_for(cohort, (faults or {}).get(name, Fault())) for name, cohort in cohorts.items()}
     needed = {name: aggregators.create(name) for name in ("handshake", "calibration", "metrics")}
-    needed[CodeRatesAggregator.name] = CodeRatesAggregator()
-    needed[RareLevelsAggregator.name] = RareLevelsAggregator()
+    needed |= stage_aggregators(plan.task)
     started = time.perf_counter()
     outcomes, sent = run_clinics(
         works, needed | {plan.aggregator_name: plan.aggregator}, plan.exchanges, interrupted, record

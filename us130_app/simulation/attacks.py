@@ -164,6 +164,7 @@ _ON_SUMS: dict[str, Callable[[], Mod]] = {
     "false-loss": lies.FalseLoss,
 }
 _ADAPTIVE, _REHEARSALS = "under-the-test", 5
+_ON_CLASSES = ("label-flip", "noisy-labels", "missed-events", "calibration", _ADAPTIVE)
 #: By the family of its payloads, each model that can be screened.
 _SCREENED = {"hessian": "logistic-exact", "histograms": "boosting", "trees": "forest"}
 #: The attacks that only some of those models can make, with their families.
@@ -220,6 +221,11 @@ def attackers_among(clinics: list[str], count: int | None, attack: str | None, p
     if not 0 <= count < len(clinics):
         raise InputError(
             f"attackers must be from 0 to {len(clinics) - 1}, so that one of the {len(clinics)} clinics is honest"
+        )
+    if attack in _ON_CLASSES and not plan.task.target.has_classes:
+        raise InputError(
+            f"{attack} needs a yes-or-no outcome, and this task has {plan.task.target.terms.outcome}; "
+            "try sign-flip or shuffled-labels"
         )
     if attack in ONLY_FOR and _family(plan) not in ONLY_FOR[attack]:
         models = " or ".join(_SCREENED[family] for family in ONLY_FOR[attack])

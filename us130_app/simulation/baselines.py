@@ -63,7 +63,7 @@ class PendingBaselines:
 
         def pending(name: str, clinics: list[str]) -> PendingScores:
             def job(split: Split) -> Callable[[], Scored]:
-                cohorts = [rows for clinic in clinics if isinstance(rows := split.clinics[clinic], Cohort)]
+                cohorts = [rows.at(clinic) for clinic in clinics if isinstance(rows := split.clinics[clinic], Cohort)]
                 return partial(_train_and_score, name, cohorts, alone, split.test)
 
             return PendingScores(federation, workers, job)

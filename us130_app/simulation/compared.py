@@ -11,7 +11,7 @@ import pandas as pd
 from aggregators.errors import printable
 from clients.errors import InputError
 from clients.storage import csv_text, json_text
-from us130_app.evidence.findings import Findings
+from us130_app.evidence.findings import Findings, terms_of
 from us130_app.report import best, privacy, screening
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
 from us130_app.report.rows import NARROW, folds_of
@@ -21,8 +21,6 @@ from us130_app.simulation.folder import FOLDER_VERSION, RUNS_FILE, write_folder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_FIGURES = ["auroc", "auprc", "brier", "local_auroc", "pooled_auroc"]
 
 
 def _names(run: Findings) -> dict[str, str]:
@@ -44,29 +42,30 @@ class Comparison:
     def table(self) -> pd.DataFrame:
         """A line for each run and seed. Its figures are empty if the rows are too few to judge by.
 
-        Under folds they are out of fold, and any test rows add the column `test_auroc`.
+        Under folds they are out of fold, and any test rows add the column `test_auroc`. Another kind of outcome has
+        its own figures in the place of `auroc`, `auprc` and `brier`.
         """
+        lead, *others = (figure.name for figure in terms_of(self.runs[0]).figures)
         lines = [
             {
                 **_names(run),
                 "seed": seed["seed"],
-                "auroc": seed["federated"],
-                "auprc": seed["auprc"],
-                "brier": seed["brier"],
-                "local_auroc": np.mean(list(seed["local"].values())) if seed["local"] else None,
-                "pooled_auroc": seed["pooled"],
+                lead: seed["federated"],
+                **seed["others"],
+                f"local_{lead}": np.mean(list(seed["local"].values())) if seed["local"] else None,
+                f"pooled_{lead}": seed["pooled"],
                 **seed["cost"],
-                **({"test_auroc": seed["test_auroc"]} if "test_auroc" in seed else {}),
+                **({f"test_{lead}": seed["tested"]} if "tested" in seed else {}),
             }
             for run in self.runs
             for seed in run["seeds"]
         ]
-        table = pd.DataFrame(lines)
-        table[_FIGURES] = np.nan if self.runs[0]["too_few_rows"] else table[_FIGURES].astype(float)
+        table, figures = pd.DataFrame(lines), [lead, *others, f"local_{lead}", f"pooled_{lead}"]
+        table[figures] = np.nan if self.runs[0]["too_few_rows"] else table[figures].astype(float)
         return table
 
     def differences(self) -> pd.DataFrame:
-        """A line for each run but the first: its AUROC less the first's, with the paired 95% interval and a verdict.
+        """Each later run's leading figure less the first's, with the paired 95% interval and a verdict.
 
         With several seeds, that is the mean difference, and the interval includes the spread over seeds. A run that
         failed under some seed has empty figures; if it is the first, the next stands in for it, as `against` shows.

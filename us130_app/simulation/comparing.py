@@ -36,7 +36,7 @@ def _seeds(seeds: Any, first: int) -> list[int]:
 @listing_settings
 def compare(
     clinics: Federation,
-    models: Any = "logistic",
+    models: Any = None,
     aggregators: Any = None,
     *,
     seeds: int | Iterable[int] = 1,
@@ -73,7 +73,7 @@ def compare(
     """
     if not isinstance(clinics, Federation):
         raise InputError("compare takes clinics; call us130_app.partition(us130_app.load()) first")
-    if not (models := _several(models)):
+    if not (models := [None] if models is None else _several(models)):
         raise InputError('models: give at least one, such as "logistic"')
     spec = RunSpec(options=options, **settings)
     lineup = Lineup.of(spec, models, _several(aggregators), _seeds(seeds, spec.seed), clinics.dataset.task)

@@ -16,11 +16,10 @@ from clients.learners.choice import Choice, Named, choose
 from clients.run.aggregating import fits
 from clients.run.plan import Plan
 from clients.run.spec import RunSpec
-from clients.targets.ranking import Ranking
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 from us130_app.data.partitions import Federation
-from us130_app.evidence.analysis import Baselines, Scored, can_judge
+from us130_app.evidence.analysis import Baselines, can_judge
 from us130_app.evidence.findings import Findings, Seed
 from us130_app.evidence.standings import standings
 from us130_app.runtime.progress import Progress, suffixed
@@ -131,33 +130,28 @@ def _results(
 
 
 def _seed_line(result: Result) -> Seed:
-    evidence = result.evidence
-
-    def figures(model: Scored) -> tuple[float, float, float]:
-        return Ranking(model.probabilities, evidence.test.labels).figures()
-
-    auroc, auprc, brier = figures(evidence.scored)
+    evidence, rows = result.evidence, result.evidence.test
+    figures, (lead, *others) = evidence.scored.figures(rows), rows.task.target.terms.figures
     line: Seed = {
         "seed": result.plan.seed,
-        "local": {name: figures(model)[0] for name, model in evidence.baselines.local.items()},
-        "federated": auroc,
-        "pooled": figures(evidence.baselines.pooled)[0] if evidence.baselines.pooled else None,
-        "auprc": auprc,
-        "brier": brier,
-        "course": [{"round": number, "auroc": value} for number, value in result.course.items()],
+        "local": {name: model.lead(rows) for name, model in evidence.baselines.local.items()},
+        "federated": evidence.scored.lead(rows),
+        "pooled": evidence.baselines.pooled.lead(rows) if evidence.baselines.pooled else None,
+        "others": {figure.name: figures[figure.name] for figure in others},
+        "course": result.points,
         "cost": result.cost(),
     }
     if tested := result.beside_the_folds:
-        line["test_auroc"] = tested.scored.figures(tested.test.labels)["auroc"] if can_judge(tested.test) else None
+        line["tested"] = tested.scored.figures(tested.test)[lead.name] if can_judge(tested.test) else None
     return line
 
 
 def _by_patient(rows: Cohort) -> Array:
     """An order in which to pair the seeds' risks, since each seed's folds put the rows in another.
 
-    A bootstrap of AUROC sees only a row's patient and outcome, so rows that agree in both may change places.
+    A bootstrap sees only a row's patient and outcome, so rows that agree in both may change places.
     """
-    return np.lexsort((rows.labels, rows.patients))
+    return np.lexsort((rows.labels, *([] if rows.times is None else [rows.times]), rows.patients))
 
 
 @dataclass

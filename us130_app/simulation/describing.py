@@ -18,7 +18,7 @@ from clients.tasks.features import Category, Number
 from us130_app.data.partitions import Federation
 from us130_app.evidence.quartiles import bins_of, grid
 from us130_app.evidence.suppression import SMALL
-from us130_app.report.cohort import tabulate
+from us130_app.report.cohort import outcome_as_number, tabulate
 from us130_app.runtime.local import run_local
 
 #: A secure sum has far more room below 1 than above it. A power of two moves the squares there without rounding.
@@ -37,11 +37,22 @@ def _histogram(feature: Number, values: Array, patients: Array, min_cell: int) -
     return np.bincount(bins, minlength=len(points)).astype(np.int32)
 
 
+def _life_tables(rows: Cohort) -> dict[str, Array]:
+    """Of all rows, and then of each of the task's groups; none if its outcome has no curves."""
+    if not (everyone := rows.task.target.life_table(rows.outcomes)):
+        return {}
+    groups = (rows.task.target.life_table(rows.outcomes.take(one)) for one in rows.groups(occurring=False).values())
+    return {"life tables": np.array([found[1] for found in (everyone, *groups) if found])}
+
+
 def _sums(rows: Cohort, min_cell: int) -> dict[str, Array]:
     """What `tabulate` takes, for one clinic."""
-    counts, moments = [np.bincount(rows.labels, minlength=2)], np.zeros((len(rows.task.features), 2))
+    variables, outcome = list(zip(rows.task.features, rows.values.T, strict=True)), outcome_as_number(rows.task)
+    variables[:0] = [(outcome, rows.labels)] if outcome else []
+    counts = [np.array([len(rows), 0]) if outcome else np.bincount(rows.labels, minlength=2)]
+    moments = np.zeros((len(variables), 2))
     unusual, histograms = np.zeros(len(moments), int), {}
-    for place, (feature, values) in enumerate(zip(rows.task.features, rows.values.T, strict=True)):
+    for place, (feature, values) in enumerate(variables):
         if isinstance(feature, Category):
             counts.append(np.bincount(values.astype(int), minlength=len(feature.levels)))
         else:
@@ -61,6 +72,7 @@ def _sums(rows: Cohort, min_cell: int) -> dict[str, Array]:
         "unusual": unusual,
         "clinics": np.array(1),
         **histograms,
+        **_life_tables(rows),
     }
 
 

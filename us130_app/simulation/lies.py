@@ -22,10 +22,11 @@ class Scaling:
     def __call__(self, message: Message, send: Send) -> Reply:
         gradient, hessian = (self.gradient, self.hessian) if self._step >= self.start else (1, 1)
         rows, lie = self.rows, {}
-        if "histograms" in message or "positives" in message:
+        if "histograms" in message or "bins" in message:
             # The coordinator bounds a bin's sums by its rows, so larger sums need more rows, from the set-up on.
             rows = max(rows, abs(self.gradient), self.hessian)
             factors = {"histograms": np.array([gradient, hessian, rows]), "positives": rows}
+            factors |= {"observed": rows, "expected": rows}
             lie = {name: message[name] * factor for name, factor in factors.items() if name in message}
         elif "hessian" in message:
             factors = {"gradient": gradient, "hessian": hessian, "patient_products": hessian, "loss": self.loss}

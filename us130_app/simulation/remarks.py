@@ -3,21 +3,24 @@
 import numpy as np
 import pandas as pd
 
+from aggregators.errors import printable
 from aggregators.pipeline.screening import DROPPED
 from clients.model.model import Model
 from clients.run.plan import Plan
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
+from us130_app.data.dealing import SITES
 from us130_app.data.partitions import HELD_OUT, Federation
 from us130_app.evidence.analysis import can_judge
 from us130_app.evidence.findings import Metrics
 from us130_app.report import privacy, screening, worst_served
 from us130_app.report.answer import SYNTHETIC_NOTICE, giveaway_warnings
 from us130_app.report.rows import NARROW
-from us130_app.report.verdicts import named
+from us130_app.report.verdicts import counted, named
 from us130_app.report.who_gains import chance_warning, counts_in_words, who_gains
 
 _FOLDS = "--folds 5 (in Python, partition(..., folds=5))"
+_STANDS_IN = 0.25
 
 
 def folds_advice(federation: Federation, plan: Plan) -> str | None:
@@ -41,6 +44,29 @@ def folds_advice(federation: Federation, plan: Plan) -> str | None:
     if not can_judge(federation.test) and can_judge(Cohort.joined(list(scored.values()))):
         return f"{helps}, which is enough to judge the models on all clinics together."
     return f"{_FOLDS} would score more patients, but still too few to answer {named(unanswered, 'clinic')}."
+
+
+def site_effects_advice(federation: Federation, plan: Plan) -> list[str]:
+    """Names the columns that mostly tell which hospital a row is from. Their effects then hold the hospitals' too."""
+    clinics = list(federation.readable.values())
+    if plan.contract.options.get("site_effects") is not False or federation.scheme not in (SITES, "files"):
+        return []
+    task, rows = federation.dataset.task, sum(map(len, clinics))
+    if task.rates or not 1 < len(clinics) < rows:
+        return []
+    sizes = np.array([len(own) for own in clinics])
+    means, squares = np.stack([(own.mean(axis=0), own.var(axis=0)) for own in map(Cohort.design, clinics)], axis=1)
+    within, between = sizes @ squares, sizes @ (means - sizes @ means / rows) ** 2
+    # Small clinics differ by chance. Omega squared takes that part off the share of the variance between them.
+    by_chance = (len(clinics) - 1) * within / (rows - len(clinics))
+    shares = (between - by_chance) / np.maximum(within + between, 1e-12)
+    if not (names := [task.column_names[at] for at in np.argsort(-shares) if shares[at] >= _STANDS_IN]):
+        return []
+    others = f" and {counted(len(names) - 1, 'other column')}" if names[1:] else ""
+    return [
+        f"{printable(names[0], 120)}{others} may stand in for a hospital: a quarter or more of the variance lies "
+        "between the clinics; with the option site_effects=true, each clinic gets an intercept of its own"
+    ]
 
 
 def _left_aside(metrics: Metrics, shares: pd.Series, sizes: pd.Series) -> list[str]:

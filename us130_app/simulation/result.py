@@ -13,26 +13,28 @@ import pandas as pd
 
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
+from clients.learners.catalogue import name_for
 from clients.model.adapting import ADAPTED_FILE, adapted_text
 from clients.model.model import MODEL_FILE, Model
 from clients.run.plan import Plan
 from clients.storage import csv_text, json_text
+from clients.targets.terms import Terms
 from clients.tasks.cohort import Cohort
 from clients.tasks.task_file import task_content
 from us130_app.data.partitions import Federation
 from us130_app.evidence import analysis
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence, OutOfFold
-from us130_app.evidence.findings import VERSIONS, Cost, Findings, History, Metrics, RunLog
+from us130_app.evidence.findings import VERSIONS, Cost, Findings, History, Metrics, Point, RunLog
 from us130_app.evidence.screening import screened
 from us130_app.report import by_clinic, privacy
 from us130_app.report.methods import methods
-from us130_app.report.rows import OUT_OF_FOLD, TEST
+from us130_app.report.rows import row_words
 from us130_app.runtime.federate import Run
 from us130_app.simulation.describing import cohort_for_report
 from us130_app.simulation.folder import FOLDER_VERSION, write_folder
 from us130_app.simulation.guarantee import shared_patients, warnings_before_training
-from us130_app.simulation.remarks import folds_advice, remarks
+from us130_app.simulation.remarks import folds_advice, remarks, site_effects_advice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,7 +47,10 @@ _PERSONAL = (
 
 def _headline(evidence: Evidence) -> pd.DataFrame:
     lines = {title: figures for key, title in VERSIONS.items() if (figures := evidence.judgement.get(key))}
-    columns = {"auroc": "AUROC", "auprc": "AUPRC", "brier": "Brier", "recall": "recall", "precision": "precision"}
+    target = evidence.model.task.target
+    columns = {figure.name: figure.title for figure in target.terms.figures}
+    balance = target.terms.balance
+    columns |= {"recall": "recall", "precision": "precision"} if target.has_classes else {balance.name: balance.title}
     table = pd.DataFrame.from_dict(lines, orient="index")[list(columns)].rename(columns=columns).astype(float)
     return table.round(4) if analysis.can_judge(evidence.test) else table * np.nan
 
@@ -57,7 +62,7 @@ class Result:
     run: Run
     #: Here and in the rivals' scores, any out-of-fold rows come first, and then the test rows.
     scored: Scored
-    #: By round, the global model's AUROC on the test rows; under folds, out of fold.
+    #: By round, the global model's leading figure on the test rows; under folds, out of fold.
     course: dict[int, float]
     attack: str | None
     attackers: list[str]
@@ -72,6 +77,10 @@ class Result:
     @property
     def model(self) -> Model:
         return self.run.model
+
+    @property
+    def _terms(self) -> Terms:
+        return self.model.task.target.terms
 
     @property
     def rounds(self) -> list[dict[str, Any]]:
@@ -105,7 +114,7 @@ class Result:
         clinics = self.federation
         if not clinics.folds or not len(clinics.test):
             return None
-        return self._evidence_on(slice(len(clinics.judged.rows), None), clinics.test, clinics.test_homes)
+        return self._evidence_on(slice(len(clinics.judged.rows), None), clinics.splits[-1].test, clinics.test_homes)
 
     @cached_property
     def _judged(self) -> Metrics:
@@ -122,6 +131,8 @@ class Result:
     def out_of_fold(self) -> pd.DataFrame:
         """For each training row: its id, its `fold` from 1, its `clinic`, and the other folds' model's `probability`.
 
+        Other kinds of outcome have `prediction` or `risk` in its place.
+
         >>> from us130_app import load, partition, simulate
         >>> clinics = partition(load("synthetic", rows=500), 2, folds=2)
         >>> simulate(clinics, rounds=1, baselines=False).out_of_fold().columns.tolist()
@@ -130,8 +141,8 @@ class Result:
         if not self.federation.folds:
             raise InputError("this run has no folds; make its clinics with partition(..., folds=5)")
         (rows, homes, fold), risks = self.federation.judged, self.evidence.scored.probabilities
-        columns = {self.model.task.row_id: rows.encounters, "fold": fold + 1, "clinic": homes, "probability": risks}
-        return pd.DataFrame(columns).assign(**self.model.mark)
+        columns = {self.model.task.row_id: rows.encounters, "fold": fold + 1, "clinic": homes}
+        return pd.DataFrame(columns | {self._terms.prediction_column: risks}).assign(**self.model.mark)
 
     def cost(self) -> Cost:
         """What the training took: its rounds, exchanges, bytes and seconds."""
@@ -152,16 +163,17 @@ class Result:
         warnings = [
             note for line in self.rounds if line["aggregator"] == "calibration" for note in line["report"]["notes"]
         ]
-        judged, words = self.federation.judged, OUT_OF_FOLD if self.federation.folds else TEST
+        judged, words = self.federation.judged, row_words(self._terms, bool(self.federation.folds))
         if self.evidence.scored.is_constant(judged.fold):
-            warnings.append(f"the global model gives every {words.row} the same risk; give it more rows or rounds")
+            same = f"every {words.row} the same {self._terms.prediction}"
+            warnings.append(f"the global model gives {same}; give it more rows or rounds")
         warnings += [f"{name} has no model of its own: {cause}" for name, cause in self.baselines.failures.items()]
         if self.run.personal:
             warnings.append(_PERSONAL)
         if not analysis.can_judge(judged.rows):
             warnings.append(words.no_verdict)
         elif self.beside_the_folds and not analysis.can_judge(self.federation.test):
-            warnings.append(TEST.no_verdict)
+            warnings.append(row_words(self._terms, out_of_fold=False).no_verdict)
         remarks = Counter(note for report in self._training for line in report["clients"] for note in line["notes"])
         found = screened(self._training[-1], self.plan)
         return {
@@ -183,6 +195,7 @@ class Result:
                 *self.run.notes,
                 *self.run.device_notes(self.plan.spec.device),
                 *warnings,
+                *site_effects_advice(self.federation, self.plan),
             ],
             "warnings": warnings_before_training(self.federation, self.plan),
             "folds_advice": folds_advice(self.federation, self.plan),
@@ -198,13 +211,22 @@ class Result:
             return None
 
         def figures(result: Result) -> dict[str, Any]:
-            quality = result.evidence.scored.figures(result.evidence.test.labels)
+            quality = result.evidence.scored.figures(result.evidence.test)
             spent = {"bytes": result.run.bytes_sent, "seconds": round(result.run.seconds, 2)}
-            return {"auroc": quality["auroc"], "brier": quality["brier"], "exchanges": result.plan.exchanges} | spent
+            shown = {figure.name: quality[figure.name] for figure in (self._terms.lead, self._terms.error)}
+            return shown | {"exchanges": result.plan.exchanges} | spent
 
         own, other = figures(self), figures(self.unprotected)
         change = float(np.abs(self.scored.probabilities - self.unprotected.scored.probabilities).max())
         return {name: {"with": own[name], "without": other[name]} for name in own} | {"largest_change_in_risk": change}
+
+    @property
+    def points(self) -> list[Point]:
+        """The `course`, as JSON values."""
+        values = analysis.listed(self.course.values())
+        return [
+            {"round": number, self._terms.lead.name: value} for number, value in zip(self.course, values, strict=True)
+        ]
 
     @cached_property
     def findings(self) -> Findings:
@@ -213,7 +235,7 @@ class Result:
         history: History = {
             "seed": self.plan.seed,
             "options": self.plan.options | self.plan.aggregator.coordinators_options,
-            "course": [{"round": number, "auroc": auroc} for number, auroc in self.course.items()],
+            "course": self.points,
             "validation": self.run.record.validation_curve(),
             "weights": {name: analysis.listed(weights[name]) for name in weights if weights[name].notna().any()},
         }
@@ -225,8 +247,8 @@ class Result:
     def by_clinic(self) -> pd.DataFrame:
         """Each version of the model on each clinic's own test patients, with 95% intervals.
 
-        `gain` is the AUROC less that of the clinic's own model, and `verdict` puts it in words. Under folds, the
-        patients are the clinic's training patients, out of fold.
+        `gain` is the AUROC, or another outcome's leading figure, less that of the clinic's own model, and `verdict`
+        puts it in words. Under folds, the patients are the clinic's training patients, out of fold.
 
         >>> from us130_app import load, partition, simulate
         >>> table = simulate(partition(load("synthetic", rows=500), 2), rounds=1).by_clinic()
@@ -253,13 +275,29 @@ class Result:
         return pd.concat([_headline(tested), _headline(self.evidence).rename(index="{}, out of fold".format)])
 
     def importance(self) -> pd.DataFrame:
-        """By feature: how far the probability moves, on average, when its values are shuffled."""
+        """By feature: how far the prediction moves, on average, when its values are shuffled."""
         return pd.DataFrame(self.findings["importance"])
 
-    def odds_ratios(self) -> pd.DataFrame:
-        if not (estimated := self.model.odds_ratios_and_caveat()):
-            raise InputError("only the model logistic-exact has standard errors; use it, or see importance()")
+    def effects(self) -> pd.DataFrame:
+        """Of the model `exact`: each column's odds ratio, difference, rate ratio or hazard ratio, with intervals.
+
+        >>> from clients import Number, Task
+        >>> from us130_app import load, partition, simulate
+        >>> task = Task([Number("age", centre=55, unit=10)], "died", kind="survival", time="days")
+        >>> result = simulate(partition(load("synthetic", rows=300, task=task), 2), "exact", baselines=False)
+        >>> result.effects().columns[:4].tolist()
+        ['feature', 'hazard_ratio', 'ci_low', 'ci_high']
+        """
+        if not (estimated := self.model.effects_and_caveat()):
+            exact = name_for("logistic-exact", self.model.task.target)
+            raise InputError(f"only the model {exact} has standard errors; use it, or see importance()")
         return estimated[0]
+
+    def odds_ratios(self) -> pd.DataFrame:
+        """The `effects`, for a yes-or-no outcome."""
+        if not self.model.task.target.has_classes:
+            raise InputError(f"the effects on {self._terms.outcome} are {self._terms.effect.title}s; call effects()")
+        return self.effects()
 
     def plot(self, kind: str = "course") -> "Figure":
         """One of: models, gain, adapted, roc, calibration, decision, recall, drivers, course, weights."""
@@ -320,8 +358,8 @@ class Result:
             "rounds.json": json_text(rounds),
             "importance.csv": csv_text(self.importance().assign(**model.mark)),
         }
-        if "odds_ratios" in self.findings:
-            texts["odds_ratios.csv"] = csv_text(self.odds_ratios().assign(**model.mark))
+        if self._terms.effects in self.findings:
+            texts[f"{self._terms.effects}.csv"] = csv_text(self.effects().assign(**model.mark))
         page = render([self.findings], cohort=cohort_for_report(self.federation, self.plan.privacy))
         write_folder(out, texts | {"report.html": page})
         return out / "report.html"

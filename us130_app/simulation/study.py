@@ -111,7 +111,7 @@ class Study:
                 plan,
                 replace(run, notes=notes),
                 Scored.joined([part.scored for part in (*scores, on_test_rows)]),
-                training.course(scores or [on_test_rows], federation.judged.rows.labels),
+                training.course(scores or [on_test_rows], federation.judged.rows),
                 self.attack,
                 list(self.attackers),
                 adapted_out_of_fold=np.concatenate([part.adapted for part in scores]) if scores else None,
@@ -161,7 +161,7 @@ class Study:
 @listing_settings
 def simulate(
     clinics: Federation,
-    model: Any = "logistic",
+    model: Any = None,
     aggregator: Any = None,
     *,
     options: Mapping[str, Any] | None = None,
@@ -177,7 +177,7 @@ def simulate(
         clinics: What `partition` gives.
         model: A name; a torch factory such as a class `Net(n_inputs)`, whose module gives one logit a row; a
             `Learner` class; or a torch module or an unfitted scikit-learn linear model or forest, which is copied
-            and never changed.
+            and never changed. By default `logistic`; or, for another kind of outcome, `linear` or else `exact`.
         aggregator: A name, an instance, a rule function or a `Method`; by default, the model's own. It is
             never changed.
         options: Those of `us130 run --option`, such as `{"trim": 2, "client.lr": 0.1}`.

@@ -9,7 +9,7 @@ from aggregators.kernels.devices import Array
 from clients.learners.base import Predictor
 from clients.run.plan import Plan
 from clients.stage import EndedRound
-from clients.targets.ranking import Ranking
+from clients.tasks.cohort import Cohort
 from us130_app.data.folds import Split
 from us130_app.evidence.analysis import Baselines, Scored
 from us130_app.evidence.evidence import Evidence
@@ -28,7 +28,7 @@ class SplitScores:
     """What one run's models make of the rows that its split scores."""
 
     scored: Scored
-    #: By round, the global model's scores, which are not calibrated yet.
+    #: By round, what the global model predicts, under the run's last calibration.
     by_round: dict[int, Array]
 
 
@@ -68,7 +68,9 @@ def train(
     run = federate(split.clinics, plan, faulty, observe, lambda reply: on_round(done, set_aside_in(reply)))
     scored = Scored.of(run.model, split.test)
     by_round = {
-        number: predictor.scores(split.test) if plan.rounds > 1 else scored.probabilities
+        number: run.model.from_scores(predictor.scores(split.test), split.test)
+        if plan.rounds > 1
+        else scored.probabilities
         for number, predictor in checkpoints.items()
     }
     return run, SplitScores(scored, by_round)
@@ -91,8 +93,8 @@ def train_without(absent: str, split: Split, plan: Plan, attackers: list[str], a
     return Scored.of(federate(others, plan, faults(others, faulty, attack, plan)).model, split.test)
 
 
-def course(splits: Sequence[SplitScores], labels: Array) -> dict[int, float]:
-    """By round, the AUROC of all these splits' scores together. A run that has ended keeps its last scores."""
+def course(splits: Sequence[SplitScores], rows: Cohort) -> dict[int, float]:
+    """By round, the leading figure of all these splits' rows together. A run that has ended keeps its last scores."""
 
     def latest(by_round: dict[int, Array], number: int) -> Array:
         return by_round[max((own for own in by_round if own <= number), default=min(by_round))]
@@ -100,6 +102,8 @@ def course(splits: Sequence[SplitScores], labels: Array) -> dict[int, float]:
     if not all(split.by_round for split in splits):
         return {}
     return {
-        number: Ranking(np.concatenate([latest(split.by_round, number) for split in splits]), labels).figures()[0]
+        number: rows.task.target.lead(
+            np.concatenate([latest(split.by_round, number) for split in splits]), rows.outcomes
+        )
         for number in sorted({number for split in splits for number in split.by_round})
     }

@@ -20,10 +20,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 TABLE_FILE, PLOT_FILE = "tuning.csv", "tuning.svg"
-_COLUMNS = ["auroc", "difference", "low", "high", "verdict", "auprc", "brier", "note"]
+_VERDICT = ["difference", "low", "high", "verdict"]
 _PLOT_MARK = "<!-- us130 tune -->"
 #: How each file begins, which tells it from someone's own file of that name.
-OPENINGS = {TABLE_FILE: rf"[^\r\n]*,{','.join(_COLUMNS)}".encode(), PLOT_FILE: rf"<\?xml.*{_PLOT_MARK}".encode()}
+OPENINGS = {
+    TABLE_FILE: rf"[^\r\n]*,{','.join(_VERDICT)},[\w,]+,note".encode(),
+    PLOT_FILE: rf"<\?xml.*{_PLOT_MARK}".encode(),
+}
 _QUESTION = "Which setting is best?"
 
 
@@ -41,7 +44,7 @@ class Tuning:
 
     @property
     def best(self) -> dict[str, Any]:
-        """The options of the setting with the highest AUROC, fixed ones included, for `simulate(options=...)`.
+        """The options of the setting with the highest leading figure, fixed ones included, for `simulate(options=...)`.
 
         The rounds are no option, so if they were tuned, take `arguments`.
         """
@@ -59,21 +62,24 @@ class Tuning:
     def table(self) -> pd.DataFrame:
         """A line for each setting, with a column for each option of the grid, and the out-of-fold figures.
 
-        `difference` is its AUROC less the best one, and `low` and `high` are the ends of the paired 95% interval.
-        `verdict` is best, tie, worse or failed. `note` says why it failed, or what went amiss in one of its runs.
+        `difference` is its leading figure, such as AUROC, less the best one, and `low` and `high` are the ends of the
+        paired 95% interval. `verdict` is best, tie, worse or failed. `note` says why it failed, or what went amiss in
+        one of its runs.
         """
         best, lines = words.best_of(self.trials), []
+        lead, *others = (figure.name for figure in best.terms.figures)
+        columns = [lead, *_VERDICT, *others, "note"]
         for trial in self.trials:
             gap = trial.versus_best
             ends = (gap["value"], gap["low"], gap["high"]) if gap else (np.nan,) * 3
             note = trial.failure or trial.note
-            lines.append([trial.auroc, *ends, words.verdict(trial, best), trial.auprc, trial.brier, note])
+            lines.append([trial.lead, *ends, words.verdict(trial, best), *map(trial.figure, others), note])
         options = {
             # A team may have an option called `low`, as one of the figures is.
-            f"option {name}" if name in (*_COLUMNS, "data") else name: _column(name, self.trials)
+            f"option {name}" if name in (*columns, "data") else name: _column(name, self.trials)
             for name in self.grid.listed
         }
-        return pd.DataFrame(options).join(pd.DataFrame(lines, columns=_COLUMNS))
+        return pd.DataFrame(options).join(pd.DataFrame(lines, columns=columns))
 
     def plot(self) -> "Figure":
         """Each setting's distance from the best, with its interval."""

@@ -13,13 +13,12 @@ from clients.errors import InputError, RunError
 from clients.run.plan import Plan
 from clients.run.settings import listing_settings
 from clients.run.spec import RunSpec
-from clients.targets.ranking import Ranking
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
 from us130_app.data.folds import Split, fold_splits
 from us130_app.data.giveaways import giveaways
 from us130_app.data.partitions import Federation
-from us130_app.evidence.analysis import can_judge
+from us130_app.evidence.analysis import can_judge, enough
 from us130_app.evidence.standings import standings
 from us130_app.report.tuning import Trial
 from us130_app.runtime.federate import Run, federate
@@ -34,7 +33,7 @@ class _Fold(NamedTuple):
 
     #: Of that fold's rows.
     risks: Array
-    #: A sentence for each clinic that had no part in some round, which AUROC alone would not show.
+    #: A sentence for each clinic that had no part in some round, which its figures alone would not show.
     absences: list[str]
     notes: list[str]
 
@@ -51,8 +50,8 @@ def _absences(run: Run, readable: list[str]) -> list[str]:
 
 def _score_fold(split: Split, readable: list[str], plan: Plan) -> _Fold:
     run = federate(split.clinics, plan)
-    if not np.isfinite(risks := run.model.probabilities(split.test)).all():
-        raise RunError("some of its risks are not numbers")
+    if not np.isfinite(risks := run.model.predictions(split.test)).all():
+        raise RunError(f"some of its {plan.task.target.terms.prediction}s are not numbers")
     return _Fold(risks, _absences(run, readable), run.notes)
 
 
@@ -72,8 +71,8 @@ class Search:
         readable = federation.readable
         if not can_judge(rows := Cohort.joined(list(readable.values()))):
             raise InputError(
-                f"{len(rows):,} training rows are too few to tell settings apart, so the best would be luck: that "
-                "takes 100 rows of at least 20 patients, with 10 rows of each outcome; keep the default settings"
+                f"{len(rows):,} training rows are too few to tell settings apart, so the best would be luck: "
+                f"{enough('rows', rows.task.target.terms)}; keep the default settings"
             )
         candidates, refusals = list(grid.candidates), []
         for place, plan in grid.plans.items():
@@ -100,9 +99,9 @@ class Search:
         # With one finished setting there is no rival, and so no standing.
         stand = standings([{0: own} for own in risks.values()], [None] * len(risks), self.rows)
         for (place, own), standing in zip(risks.items(), stand, strict=True):
-            auroc, auprc, brier = Ranking(own, self.rows.labels).figures()
+            figures = self.rows.task.target.figures(own, self.rows.outcomes)
             gap = standing["versus_best"] if standing else None
-            trials[place] = replace(trials[place], auroc=auroc, auprc=auprc, brier=brier, versus_best=gap)
+            trials[place] = replace(trials[place], figures=figures, versus_best=gap)
         leaks = [f"POSSIBLE LEAK: {sentence}" for sentence in giveaways(self.rows)]
         leaks += [leak_warning(self.rows.leaks)] if self.rows.leaks else []
         return Tuning(self.grid, trials, len(self.rows), self.rows.synthetic, leaks)
@@ -110,7 +109,8 @@ class Search:
     def _trials(self, progress: Progress) -> tuple[list[Trial], dict[int, Array]]:
         """Each setting, as yet without figures; and by their place, the out-of-fold risks of those that finished."""
         grid = self.grid
-        trials = [Trial(one.values, one.plan if isinstance(one.plan, str) else None) for one in grid.candidates]
+        terms = self.rows.task.target.terms
+        trials = [Trial(one.values, terms, one.plan if isinstance(one.plan, str) else None) for one in grid.candidates]
         risks: dict[int, Array] = {}
         label = f"tuning {grid.first_plan.model.name}"
         with Workers.for_table(len(self.rows), len(self.rows.task.column_names), __name__, self.runs) as workers:
@@ -137,7 +137,7 @@ class Search:
 @listing_settings
 def tune(
     clinics: Federation,
-    model: Any = "logistic",
+    model: Any = None,
     aggregator: Any = None,
     *,
     grid: Mapping[str, Any],

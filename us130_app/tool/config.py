@@ -157,10 +157,8 @@ class ToolInput(AppInputConfig):
 
 @dataclass
 class ToolOutput(AppOutputConfig):
-    predictions: Any = Field(default=None, description="Each held-out or new row's probability.", title="CSV")
-    coefficients: Any = Field(
-        default=None, description="Coefficients, odds ratios or feature importances.", title="CSV"
-    )
+    predictions: Any = Field(default=None, description="Each held-out or new row's prediction.", title="CSV")
+    coefficients: Any = Field(default=None, description="Coefficients, effects or feature importances.", title="CSV")
     explanation: Any = Field(default=None, description="The global model against this clinic's own.", title="HTML")
     report: Any = Field(default=None, description="A short summary.", title="TEXT")
 
@@ -179,15 +177,15 @@ def _as_text(default: Any) -> str:
     return str(default).lower() if isinstance(default, bool) else str(default)
 
 
-def app_yml(name: str, question: str, defaults: Mapping[str, Any], own_models: Sequence[str]) -> str:
-    """`question` is what the task predicts, and `defaults` take the place of those in `ToolConfig`."""
+def app_yml(name: str, question: str, defaults: Mapping[str, Any], models: Sequence[str]) -> str:
+    """`question` is what the task predicts, and `models` can do that. `defaults` replace those in `ToolConfig`."""
     hyperparameters = [
         {
             "name": key,
             "type": _form_type(key, field),
             "description": field.description,
             "default": _as_text(defaults.get(key, field.default)),
-            "options": [*own_models, *field.examples] if key == "model" else field.examples or [],
+            "options": list(models) if key == "model" else field.examples or [],
         }
         for key, field in _described(ToolConfig).items()
     ]

@@ -1,19 +1,15 @@
 """The metrics that the platform's Evaluation tab reads, and the clinic's own log of the run."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from scipy.special import expit
-
-from aggregators.kernels import scores
 from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from clients.model.model import Model
 from clients.run.plan import Plan
 from clients.run.record import Record
 from clients.stage import EndedRound
-from clients.targets.ranking import evaluate
 from clients.tasks.cohort import Cohort
 from us130_app.evidence.analysis import can_judge
 from us130_app.evidence.findings import History, Point, SetAside
@@ -45,6 +41,10 @@ class Monitor:
         held_out: Cohort,
     ) -> None:
         self._send_metric, self.client_id, self.train, self.held_out = send_metric, client_id, train, held_out
+        self._target = target = train.task.target
+        # The platform has names only for a yes-or-no outcome's figures. It stores others, but does not chart them.
+        own = {f"val_{figure.name}": figure.name for figure in target.terms.figures}
+        self._validation: Mapping[Any, str] = _VALIDATION if target.has_classes else own
         self.course: list[Point] = []
         self.weights: list[float | None] = []
         self.rejections: Counter[str] = Counter()
@@ -57,17 +57,18 @@ class Monitor:
 
     def _evaluate(self, probabilities: Array, rows: Cohort, threshold: float) -> dict[str, float | None]:
         """The figures of these rows that may be sent."""
-        return evaluate(probabilities, rows.labels, threshold)
+        return self._target.figures(probabilities, rows.outcomes, threshold)
 
     def _event_rate(self) -> float | None:
-        # Rounded, since an exact rate would give the counts away.
-        return round(float(self.held_out.labels.mean()), 2) if secure_count(len(self.held_out)) else None
+        if not self._target.has_classes or not secure_count(len(self.held_out)):
+            return None
+        return round(float(self.held_out.labels.mean()), 2)  # an exact rate would give the counts away
 
     def _figures(self, rows: Cohort, train: Array, held_out: Array, threshold: float) -> dict[Any, float | None]:
         trained = self._evaluate(train, rows, threshold)
         validated = self._evaluate(held_out, self.held_out, threshold)
         return {name: trained.get(key) for name, key in _TRAINING.items()} | {
-            name: validated.get(key) for name, key in _VALIDATION.items()
+            name: validated.get(key) for name, key in self._validation.items()
         }
 
     def after_round(self, ended: EndedRound) -> None:
@@ -77,11 +78,12 @@ class Monitor:
         predictor, options = ended.predictor(), ended.learner.calibration
         # With early stopping, the learner has only some of the training rows.
         rows, train = ended.learner.cohort, ended.learner.training_scores()
-        counts = scores.histograms(train, rows.labels)
-        slope, intercept = scores.platt(*counts, options["max_slope"]) if options.get("fit", True) else (1.0, 0.0)
-        threshold = expit(slope * scores.best_cut(*counts) + intercept)
-        held_out = predictor.scores(self.held_out)
-        figures = self._figures(rows, expit(slope * train + intercept), expit(slope * held_out + intercept), threshold)
+        slope, intercept, threshold = self._target.fitted_locally(train, rows.outcomes, options)
+        train, held_out = (
+            self._target.predicted(slope * scores + intercept, own.outcomes)
+            for scores, own in ((train, rows), (predictor.scores(self.held_out), self.held_out))
+        )
+        figures = self._figures(rows, train, held_out, threshold)
         costs = {
             MetricName.ROUND_SECONDS: ended.seconds,
             MetricName.COMM_SECONDS: ended.waited,
@@ -89,7 +91,8 @@ class Monitor:
         }
         self._send(figures | costs, ended.round)
         self.report = ended.reply["report"]
-        self.course.append({"round": ended.round, "auroc": figures[MetricName.VAL_AUC]})
+        name, lead = next(iter(self._validation.items()))
+        self.course.append({"round": ended.round, lead: figures[name]})
         self.weights.append(ended.reply.weight)
         self.rejections.update(filter(None, [ended.reply.rejection]))
 
@@ -105,12 +108,12 @@ class Monitor:
     def finish(self, model: Model, local: Model | None) -> None:
         """The federation's calibrated model is the last point; the clinic's own stands at round 0, if rows allow."""
         final = self._figures(
-            self.train, model.probabilities(self.train), model.probabilities(self.held_out), model.calibration.threshold
+            self.train, model.predictions(self.train), model.predictions(self.held_out), model.calibration.threshold
         )
         self._send(final, len(self.course) + 1)
         if local is not None and can_judge(self.held_out):
-            own = self._evaluate(local.probabilities(self.held_out), self.held_out, local.calibration.threshold)
-            self._send({name.local(): own.get(key) for name, key in _VALIDATION.items()}, 0)
+            own = self._evaluate(local.predictions(self.held_out), self.held_out, local.calibration.threshold)
+            self._send({"local_" + name: own.get(key) for name, key in self._validation.items()}, 0)
 
     def history(self, plan: Plan, record: Record) -> History:
         weights = {self.client_id: self.weights} if any(weight is not None for weight in self.weights) else {}
@@ -140,12 +143,12 @@ class SecureMonitor(Monitor):
         if not can_judge(rows):
             return {}
         figures = super()._evaluate(probabilities, rows, threshold)
-        return figures if _has_many_of_each_outcome(rows) else {name: figures[name] for name in ("auroc", "auprc")}
+        rankings = (self._target.terms.lead, *self._target.terms.further)
+        return figures if _has_many_of_each_outcome(rows) else {one.name: figures[one.name] for one in rankings}
 
     def _event_rate(self) -> float | None:
         return super()._event_rate() if _has_many_of_each_outcome(self.held_out) else None
 
 
 def _has_many_of_each_outcome(rows: Cohort) -> bool:
-    events = int(rows.labels.sum())
-    return secure_count(min(events, len(rows) - events)) > 0
+    return secure_count(rows.task.target.telling_rows(rows.outcomes)) > 0

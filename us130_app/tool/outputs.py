@@ -21,6 +21,7 @@ from us130_app.evidence.findings import Drivers, History, Metrics, RunLog
 from us130_app.report import privacy, screening
 from us130_app.report.answer import SYNTHETIC_NOTICE, answer, giveaway_warnings
 from us130_app.report.page import render, render_prediction
+from us130_app.report.rows import across_clinics
 from us130_app.report.who_gains import chance_warning
 from us130_app.tool import withholding
 from us130_app.tool.config import ToolOutput
@@ -34,11 +35,12 @@ _PERSONAL = (
 
 
 def coefficients_of(model: Model, otherwise: pd.DataFrame) -> pd.DataFrame:
-    if estimated := model.odds_ratios_and_caveat():
+    if estimated := model.effects_and_caveat():
         return estimated[0]
     if (weights := model.predictor.column_weights()) is None:
         return otherwise
-    table = pd.DataFrame({"feature": model.task.column_names, "coefficient": model.calibration.slope * weights})
+    scale = model.task.target.reported_scale[1] * model.calibration.slope
+    table = pd.DataFrame({"feature": model.task.column_names, "coefficient": scale * weights})
     return model.merges.noted(table, model.task) if model.merges else table
 
 
@@ -114,9 +116,8 @@ def opening(trained: Trained, run: Metrics) -> list[str]:
     lines += screening.findings(run)
     if run["at_chance"]:
         lines.append(f"Warning: {chance_warning(run['at_chance'])}.")
-    overall = trained.evaluation.overall if trained.evaluation else None
-    if overall and not overall.suppressed:
-        lines.append(f"Across all clinics: AUROC {overall.auroc}, AUPRC {overall.auprc}, Brier {overall.brier}.")
+    if overall := across_clinics(trained.evaluation, trained.model.task.target.terms):
+        lines.append(overall)
     return lines
 
 
@@ -143,7 +144,8 @@ def after_training(
     lines += [f"{question} {text}" for question, text in answers.items()] + run["notes"] + run["data"]["notes"]
     lines += privacy.remarks(run["privacy"], simulated=False)
     advice, kept = adapted(trained, clinic, evidence.shifts[clinic])
-    predictions = model.predict(held_out).assign(adapted_probability=evidence.adapted(clinic).probabilities(held_out))
+    column = f"adapted_{model.task.target.terms.prediction_column}"
+    predictions = model.predict(held_out).assign(**{column: evidence.adapted(clinic).predictions(held_out)})
     page = render([run], answers=answers, federation=trained.evaluation)
     return with_coefficients(place, model, predictions, run, page, [*lines, advice], kept)
 
@@ -164,12 +166,14 @@ def after_prediction(
     """`model` is already adapted by `shift`. Under a `protection`, only the risks themselves describe single rows."""
     count = f"About {secure_count(len(rows)):,}" if secure_count(len(rows)) else "Under 100"
     scored = f"{count} {model.task.words.row}s were scored by {model.name}"
-    summary = f"{scored}; the threshold is {model.calibration.threshold:.1%}."
+    target = model.task.target
+    summary = f"{scored}; the threshold is {model.calibration.threshold:.1%}." if target.has_classes else f"{scored}."
     if shift:
         summary += f" The model is adapted to this clinic by an intercept shift of {shift:g}."
     drivers, synthetic = analysis.drivers(model, rows), model.synthetic or rows.synthetic
     if protection:
-        summary += f" The output predictions holds each row's id and risk, which {protection} does not protect."
+        held = f"each row's id and {target.terms.prediction}"
+        summary += f" The output predictions holds {held}, which {protection} does not protect."
         drivers, notes = withholding.rounded(drivers, rows), withholding.notes(notes, protection, "predict")
     page = render_prediction(model.name, summary, drivers, synthetic, too_few_rows=not secure_count(len(rows)))
     return with_coefficients(place, model, model.predict(rows), drivers, page, [summary, *notes])

@@ -12,6 +12,7 @@ from wheel.wheelfile import WheelFile
 
 from aggregators.errors import printable
 from clients.errors import InputError
+from clients.learners.catalogue import models_for
 from clients.privacy.policy import POLICY_FILE
 from clients.storage import write_csv
 from us130_app.namesakes import PACKAGES
@@ -48,7 +49,9 @@ def _write_template(folder: Path, wiring: Wiring) -> None:
         # Dot files are kept under other names, which packaging tools leave alone.
         file = folder / template.name.replace("dot-", ".").removesuffix(".jinja")
         if template.suffix == ".jinja":
-            text = _JINJA.from_string(template.read_text(encoding="utf-8")).render(wiring=wiring)
+            text = _JINJA.from_string(template.read_text(encoding="utf-8")).render(
+                wiring=wiring, models=models_for(wiring.task.target)
+            )
             file.write_text(text, encoding="utf-8")
         elif template.is_file() and (template.name != EXAMPLE or wiring.has_example):
             shutil.copyfile(template, file)
@@ -66,7 +69,9 @@ def _fill(folder: Path, name: str, cuda: bool, wiring: Wiring) -> None:
     if cuda:  # the platform's pipeline passes no build arguments, so the Dockerfile's default must change
         dockerfile = folder / "Dockerfile"
         dockerfile.write_bytes(dockerfile.read_bytes().replace(b"ARG CUDA=false", b"ARG CUDA=true"))
-    declared = app_yml(name, wiring.task.words.question, wiring.defaults, list(wiring.models))
+    declared = app_yml(
+        name, wiring.task.words.question, wiring.defaults, [*wiring.models, *models_for(wiring.task.target)]
+    )
     (folder / "app.yml").write_text(declared, encoding="utf-8")
     write_csv(folder / TEST_DATA, wiring.task.made_up(_TEST_ROWS))
     wheel = _write_wheel(folder / "vendor")

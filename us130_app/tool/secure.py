@@ -10,8 +10,9 @@ from clients.model.model import Model
 from clients.privacy.policy import Policy
 from clients.run.clinic import Trained
 from us130_app.evidence import analysis
-from us130_app.evidence.findings import Metrics, RunLog
+from us130_app.evidence.findings import Metrics, RunLog, terms_of
 from us130_app.report import privacy
+from us130_app.report.rows import judged_on
 from us130_app.report.sheets import render_sheet
 from us130_app.report.verdicts import judge
 from us130_app.tool import outputs, withholding
@@ -26,15 +27,16 @@ _POLICY = "The policy has upload_rows = false, so nothing about single rows is u
 
 def _on_own_patients(run: Metrics, clinic: str) -> str:
     versions, style = run["by_clinic"][clinic], f".{DECIMALS}f"
-    if not (auroc := versions["federated"]["intervals"]["auroc"]):
-        return f"This clinic's own figures are withheld, since it has too few test rows: {analysis.ENOUGH}."
-    text = f"On this clinic's held-out patients, the global model has an AUROC of {auroc['value']:{style}}"
-    if not (gain := versions["federated"]["against_local"]["auroc"]):
+    lead = terms_of(run).lead
+    if not (own := versions["federated"]["intervals"][lead.name]):
+        return f"This clinic's own figures are withheld, since it has too few test rows: {judged_on(run).enough}."
+    text = f"On this clinic's held-out patients, the global model has {lead.title} {own['value']:{style}}"
+    if not (gain := versions["federated"]["against_local"][lead.name]):
         return f"{text}. There is no local model to compare it with."
     # The report's own wording adds decimals to an end near zero, and those must not leave the clinic.
     value, low, high = (f"{end:+z{style}}" for end in (gain["value"], gain["low"], gain["high"]))
     return (
-        f"{text}, and the local one of {versions['local']['auroc']:{style}}. "
+        f"{text}, and the local one {versions['local'][lead.name]:{style}}. "
         f"The verdict on the global model: {judge(gain)} ({value}, 95% interval {low} to {high})."
     )
 
@@ -67,6 +69,7 @@ def after_training(
         remarks=remarks,
         lines=lines,
         federation=trained.evaluation,
+        has_classes=model.task.target.has_classes,
         questions=privacy.sentences(run, drivers["task"], withholds=True),
         synthetic=model.synthetic,
         credit=drivers["task"]["credit"],

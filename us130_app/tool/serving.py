@@ -8,9 +8,8 @@ from typing import Any
 from aggregators.coordinator.coordinator import Coordinator
 from aggregators.errors import AggregationError, printable
 from aggregators.registry import every_aggregator
-from aggregators.sums.levels import RareLevelsAggregator
-from aggregators.sums.rates import CodeRatesAggregator
 from clients.errors import InputError
+from clients.run.plan import stage_aggregators
 from clients.tasks.task import Task
 from clients.tasks.task_file import as_task
 from clients.us130.task import US130
@@ -27,9 +26,7 @@ _TEST_OUTPUTS = "/tmp/fedrun/<clinic>/output"
 def register_tool_aggregators(
     engine_or_runner: Any, extra: Mapping[str, Any], *, task: Task = US130, models: Mapping[str, Any] | None = None
 ) -> None:
-    archive, aggregators = Archive(Team(extra, models or {}, task)), every_aggregator(extra)
-    aggregators.setdefault(CodeRatesAggregator.name, CodeRatesAggregator())
-    aggregators[RareLevelsAggregator.name] = RareLevelsAggregator()
+    archive, aggregators = Archive(Team(extra, models or {}, task)), stage_aggregators(task) | every_aggregator(extra)
     for aggregator in aggregators.values():
         aggregator.random_ids = True
     Coordinator(aggregators, archive.record, archive.save_model).register(engine_or_runner)

@@ -1,4 +1,4 @@
-"""Logistic regression and a linear SVM, trained by local gradient steps and averaged."""
+"""Linear models, such as logistic regression and a linear SVM, trained by local gradient steps and averaged."""
 
 import threading
 from abc import abstractmethod
@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field
-from scipy.special import expit
 
 from aggregators.errors import PayloadError
 from aggregators.kernels.devices import Array
@@ -17,6 +16,7 @@ from clients.learners.base import Predictor
 from clients.learners.descent import DescentLearner, DescentSettings, Steps, Term
 from clients.learners.dialect import Parameters
 from clients.messages import checked
+from clients.targets.base import Outcomes
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 
@@ -65,7 +65,7 @@ class LinearLearner(DescentLearner):
         return 0.0
 
     @abstractmethod
-    def slopes(self, scores: Array, labels: Array) -> Array:
+    def slopes(self, scores: Array, outcomes: Outcomes) -> Array:
         """The derivative of each row's loss by its score."""
 
     def initial(self) -> Parameters:
@@ -79,7 +79,7 @@ class LinearLearner(DescentLearner):
 
     def _gradient(self, weights: Array, bias: float, rows: Array | slice) -> tuple[Array, float]:
         features = self.features[rows]
-        slopes = self.slopes(features @ weights.astype(np.float32) + bias, self.cohort.labels[rows])
+        slopes = self.slopes(features @ weights.astype(np.float32) + bias, self.outcomes.take(rows))
         count = len(slopes)
         return slopes.astype(np.float32) @ features / count + self._decay * weights, float(slopes.sum()) / count
 
@@ -104,7 +104,7 @@ class LinearLearner(DescentLearner):
 
 
 class LogisticLearner(LinearLearner):
-    """Logistic regression, averaged."""
+    """Logistic, linear or Poisson regression, averaged. Its general name is linear."""
 
     name = "logistic"
     default_aggregator = "linear"
@@ -116,9 +116,8 @@ class LogisticLearner(LinearLearner):
     def initial_bias(self) -> float:
         return self.cohort.task.first_guess
 
-    def slopes(self, scores: Array, labels: Array) -> Array:
-        slopes: Array = expit(scores) - labels
-        return slopes
+    def slopes(self, scores: Array, outcomes: Outcomes) -> Array:
+        return self.target.bounded_slopes(scores, outcomes)
 
 
 class SVMLearner(LinearLearner):
@@ -127,6 +126,7 @@ class SVMLearner(LinearLearner):
     name = "svm"
     default_aggregator = "linear_svm"
     settings_kind = SVMSettings
+    needs_classes = True
     #: The squared hinge's score is about half the log-odds.
     calibration = {"max_slope": 2.5}
 
@@ -137,11 +137,11 @@ class SVMLearner(LinearLearner):
         rate = self.cohort.task.usual_rate
         return np.maximum(1 - np.where(labels, scores, -scores), 0), np.where(labels, -1 / rate, 1 / (1 - rate))
 
-    def slopes(self, scores: Array, labels: Array) -> Array:
-        slopes: Array = np.multiply(*self._shortfalls(scores, labels))
+    def slopes(self, scores: Array, outcomes: Outcomes) -> Array:
+        slopes: Array = np.multiply(*self._shortfalls(scores, outcomes.labels))
         return slopes
 
-    def row_losses(self, scores: Array, labels: Array) -> Array:
-        shortfalls, weights = self._shortfalls(scores, labels)
+    def row_losses(self, scores: Array, rows: Cohort) -> Array:
+        shortfalls, weights = self._shortfalls(scores, rows.labels)
         losses: Array = np.abs(weights) * shortfalls**2 / 2
         return losses

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
-from scipy.special import expit
 
 from aggregators.kernels.devices import Array
 from clients.messages import Message
+from clients.targets.base import Outcomes, Target
 
 #: Taking so many at a time bounds the memory, and the rounding error of a long sum.
 _PATIENTS_AT_ONCE = 4096
@@ -24,7 +24,7 @@ class _Block(NamedTuple):
     #: The column of ones, and the other columns that are not sparse.
     dense: Array
     sparse: csr_array
-    labels: Array
+    outcomes: Outcomes
     #: Where each patient's rows start, and where the last one's end.
     starts: Array
 
@@ -37,10 +37,11 @@ class _Block(NamedTuple):
 
 
 class NewtonSums:
-    """Lays the rows out once, so that each round is quick. The arguments are those of `newton_statistics`."""
+    """Lays the rows out once, so that each round is quick. The arguments are as for `newton_statistics`."""
 
-    def __init__(self, features: Array, labels: Array, patients: Array | None) -> None:
-        features, labels = np.asarray(features), np.asarray(labels, np.float64)
+    def __init__(self, features: Array, target: Target, outcomes: Outcomes, patients: Array | None) -> None:
+        features, labels = np.asarray(features), np.asarray(outcomes.labels, np.float64)
+        self._target, outcomes = target, Outcomes(labels, outcomes.times)
         self._rows, self._by_patient = len(labels), patients is not None
         patient = np.arange(len(labels))
         if patients is not None:
@@ -55,19 +56,21 @@ class NewtonSums:
             rows = features[own].astype(np.float32 if features.dtype == np.float32 else np.float64, copy=False)
             dense = np.insert(rows.compress(~is_sparse, axis=1), 0, 1, axis=1)
             sparse = csr_array(rows.compress(is_sparse, axis=1), dtype=np.float64)
-            self._blocks.append(_Block(dense, sparse, labels[own], starts[first : last + 1] - starts[first]))
+            self._blocks.append(_Block(dense, sparse, outcomes.take(own), starts[first : last + 1] - starts[first]))
 
-    def at(self, coefficients: Array) -> Message:
+    def at(self, coefficients: Array, cautious: bool = False) -> Message:
         """With `patient_products` if the patients are known: the sum of u u', where u is one patient's gradient."""
         weights, size = np.asarray(coefficients, np.float64)[self._columns], len(self._columns)
         gradient, hessian, products, loss = np.zeros(size), np.zeros((size, size)), np.zeros((size, size)), 0.0
+        target = self._target
+        curvatures = target.cautious_curvatures if cautious else target.curvatures
         for block in self._blocks:
             width = block.dense.shape[1]
             scores = block.dense @ weights[:width] + block.sparse @ weights[width:]
-            residuals = block.labels - expit(scores)
+            residuals = -target.slopes(scores, block.outcomes)
             gradient += np.append(residuals @ block.dense, block.sparse.T @ residuals)
-            loss += float(np.logaddexp(0, np.where(block.labels, -scores, scores)).sum())
-            hessian += block.products(np.sqrt(expit(scores) * expit(-scores)), np.arange(len(scores) + 1))
+            loss += float(target.losses(scores, block.outcomes).sum())
+            hessian += block.products(np.sqrt(curvatures(scores, block.outcomes)), np.arange(len(scores) + 1))
             if self._by_patient:
                 products += block.products(residuals, block.starts)
         back = self._columns.argsort()

@@ -45,6 +45,7 @@ def _distance(first: Parameters, second: Parameters) -> float:
 class OwnLinearLearner(LogisticLearner):
     """A team's own scikit-learn linear classifier, fitted afresh or warm-started each round."""
 
+    needs_classes = True
     name = "own-linear"
     families = tuple(family for family in LinearLearner.families if family != "gradient")
     #: scikit-learn takes the local steps itself.

@@ -101,9 +101,9 @@ class NetworkLearner(DescentLearner):
         return (rows,)
 
     def batch_loss(self, torch: Any, module: Any, batch: Array) -> Any:
-        rows, labels = (self.on_device(torch, values[batch]) for values in (self.features, self.cohort.labels))
-        logits = one_logit_a_row(module(*self.arguments(rows)), len(batch))
-        return torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
+        scores = one_logit_a_row(module(*self.arguments(self.on_device(torch, self.features[batch]))), len(batch))
+        outcomes = self.outcomes.take(batch)
+        return self.target.batch_loss(torch, scores, outcomes, lambda values: self.on_device(torch, values).float())
 
     def on_device(self, torch: Any, values: Array) -> Any:
         return torch.as_tensor(values, device=self.trained_on)

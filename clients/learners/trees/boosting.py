@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from aggregators.errors import PayloadError
 from aggregators.kernels.boosting import ROWS, SCALE
@@ -21,12 +20,14 @@ from clients.learners.base import Job, Learner
 from clients.learners.trees.boosting_predictor import Boosted, BoostedTree
 from clients.learners.trees.boosting_steps import Step, step_after
 from clients.messages import Message, Reply, checked
+from clients.targets.base import Outcomes, Target
 from clients.tasks.cohort import Cohort
 from clients.tasks.task import Task
 
 #: The levels of a whole model: 112 trees of depth 4. A run grows as many trees at once as it takes to fit them in.
 _LEVELS = 448
 _USUAL_WIDTH = 8
+_DEEP = 6
 _FEWEST_FEATURES = 3
 #: With the handshake, the set-up and calibration, these make 500 exchanges.
 _ROUNDS_FOR_ONE_TREE = 497
@@ -44,8 +45,8 @@ class _Privacy(Schema):
 class HistogramClient:
     """The client of `boosting_histogram`, for any binned features: one row of `binned` a feature."""
 
-    def __init__(self, binned: Array, labels: Array, bins: Array, categorical: Array) -> None:
-        self.labels, self.bins, self.categorical = labels, bins, categorical
+    def __init__(self, binned: Array, outcomes: Outcomes, bins: Array, categorical: Array, target: Target) -> None:
+        self.outcomes, self.bins, self.categorical, self.target = outcomes, bins, categorical, target
         self._binned = np.ascontiguousarray(binned.T)
         self._step: Step | None = None
         self.trees: list[BoostedTree] = []
@@ -54,7 +55,7 @@ class HistogramClient:
         """First the set-up, and then the requested histograms. A bin under `min_bin_rows` rows is sent as empty."""
         if self._step is None:
             kinds = self.categorical.astype(int).tolist()
-            return {"bins": self.bins.tolist(), "categorical": kinds, "positives": int(self.labels.sum())}
+            return {"bins": self.bins.tolist(), "categorical": kinds, **self.target.start_sums(self.outcomes)}
         if self._step.cells is None:
             raise PayloadError("request: asks for no histograms, although the model is not done")
         histograms = self._rows.histograms(self._step.cells)
@@ -67,9 +68,9 @@ class HistogramClient:
         last = self._step
         if raw.get("restart") is True:  # screening has dropped a clinic that had a part in the base score
             last, self.trees = None, []
-        step = self._step = step_after(last, raw, self.bins)
+        step = self._step = step_after(last, raw, self.bins, self.target)
         if last is None:
-            self.scores = np.full(len(self.labels), step.base_score)
+            self.scores = np.full(len(self.outcomes), step.base_score)
         if step.cuts:
             self._rows.split(step.cuts)
         if step.finished:
@@ -81,9 +82,8 @@ class HistogramClient:
 
     def _start_stage(self, width: int) -> None:
         """Each row's gradient and Hessian, as whole multiples of 1/SCALE, which add up alike on any partition."""
-        probabilities = expit(self.scores)
-        gradients = np.rint((probabilities - self.labels) * SCALE)
-        hessians = np.rint(probabilities * (1 - probabilities) * SCALE)
+        gradients = np.rint(self.target.bounded_slopes(self.scores, self.outcomes) * SCALE)
+        hessians = np.rint(self.target.bounded_curvatures(self.scores, self.outcomes) * SCALE)
         self._rows: RowsInTrees = RowsInTrees(self._binned, gradients, hessians, width)
 
     def model(self) -> Boosted:
@@ -102,6 +102,7 @@ class BoostingLearner(Learner):
     unpacks_replies = True
     default_aggregator = "boosting_histogram"
     families, extras = ("histograms",), ("bins",)
+    needs_row_losses = False
     #: The model equals the pooled one, and Platt scaling would change that. So only the threshold is chosen.
     calibration = {"fit": False}
     #: The tool's default of 24 exchanges leaves a secure run 17 rounds. That must be allowed, and 16 make whole trees.
@@ -109,7 +110,9 @@ class BoostingLearner(Learner):
 
     def __init__(self, cohort: Cohort, job: Job) -> None:
         super().__init__(cohort, job)
-        self.client = HistogramClient(cohort.binned(), cohort.labels, cohort.task.bins, cohort.task.categorical)
+        task = cohort.task
+        task.target.require_scale(cohort.outcomes)
+        self.client = HistogramClient(cohort.binned(), cohort.outcomes, task.bins, task.categorical, task.target)
         options = job.contract.options
         self.min_bin_rows = options.get("min_bin_rows", 0)
         if options.get("parallel_trees") == 1 and not options.get("n_trees") and job.rounds < _LEVELS / 2:
@@ -142,15 +145,24 @@ class BoostingLearner(Learner):
         # The usual share of a few features is one or two, with which a tree can find hardly any interaction.
         if _width(contract) > 1 and contract.options["colsample"] * len(task.features) < _FEWEST_FEATURES:
             wishes["colsample"] = min(_FEWEST_FEATURES / len(task.features), 1.0)
-        return wishes
+        # A number says more than a yes or no does, which pays for deeper trees where there are features enough.
+        has_features = contract.options["colsample"] * len(task.features) >= _DEEP
+        if task.target.centre_and_unit and has_features and _width(contract) > 1 and not contract.options["n_trees"]:
+            wishes["max_depth"] = _DEEP
+        return wishes | ({"gradient_bound": bound} if (bound := task.target.gradient_bound) > 1 else {})
 
     @classmethod
     def check_options(cls, options: Mapping[str, Any], rounds: int) -> None:
         if options.get("exchanges", rounds + 1) != rounds + 1:
             raise InputError("option exchanges: must be the number of rounds plus one; set only one of the two")
 
+    @classmethod
+    def check_target(cls, options: Mapping[str, Any], target: Target) -> None:
+        if options.get("gradient_bound", 1) != target.gradient_bound:
+            raise InputError("option gradient_bound: follows from the task's kind of outcome; leave the option out")
+
     def _turn(self) -> AbstractContextManager[Any]:
-        return _TURN if len(self.client.labels) < _FEW_ROWS else nullcontext()
+        return _TURN if len(self.client.outcomes) < _FEW_ROWS else nullcontext()
 
     def payload(self) -> Message:
         with self._turn():

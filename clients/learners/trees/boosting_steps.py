@@ -21,6 +21,7 @@ from aggregators.payloads.fields import Count
 from aggregators.payloads.replies import plain
 from clients.learners.trees.boosting_predictor import BoostedTree, Leaf, Level, Node, Split
 from clients.messages import checked
+from clients.targets.base import Target
 
 
 class _Request(Schema):
@@ -32,6 +33,7 @@ class _Request(Schema):
 
 class _Progress(Schema):
     base_score: Bounded | None = None
+    start_ratio: Bounded | None = None
     tree_done: StrictBool
 
 
@@ -86,14 +88,14 @@ class Step:
     stage: list[_GrowingTree]
 
 
-def step_after(last: Step | None, reply: Mapping[str, Any], bins: Array) -> Step:
+def step_after(last: Step | None, reply: Mapping[str, Any], bins: Array, target: Target) -> Step:
     """`last` is None for the reply to the set-up."""
     text = json.dumps({name: reply[name] for name in _REPLY_FIELDS if name in reply}, default=plain)
-    return _step_after(last, text, tuple(bins.tolist()))
+    return _step_after(last, text, tuple(bins.tolist()), target)
 
 
 @lru_cache(16)
-def _step_after(last: Step | None, text: str, bins: tuple[int, ...]) -> Step:
+def _step_after(last: Step | None, text: str, bins: tuple[int, ...], target: Target) -> Step:
     raw, stage = json.loads(text), last.stage if last else []
     reply: _Reply | _OneTreeReply
     if "requests" in raw:
@@ -102,7 +104,8 @@ def _step_after(last: Step | None, text: str, bins: tuple[int, ...]) -> Step:
     else:
         reply = checked(_OneTreeReply, raw)
         levels, requests, shape = [reply] if stage else [], [reply.request], [len(reply.request.nodes), -1, 3]
-    if (base_score := last.base_score if last else reply.base_score) is None:
+    start = reply.base_score if reply.start_ratio is None else target.intercept_for(reply.start_ratio)
+    if (base_score := last.base_score if last else start) is None:
         raise PayloadError("base_score: is missing")
     if len(levels) != len(stage):
         raise PayloadError(f"levels: must have one entry for each of the {len(stage)} growing trees")

@@ -172,6 +172,7 @@ class ForestLearner(Learner):
     """A random forest: the union of every clinic's trees."""
 
     name = "forest"
+    needs_classes = True
     unpacks_replies = True
     default_aggregator = "forest_union"
     families = extras = ("trees",)

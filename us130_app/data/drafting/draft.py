@@ -4,7 +4,7 @@ import json
 import re
 import textwrap
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,8 @@ from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.storage import write_atomically
 from clients.tables.header import is_unnamed, letters, plain_name
+from clients.tables.numbers import is_number
+from clients.targets.base import Outcomes, Target
 from clients.tasks.encoder import for_training
 from clients.tasks.features import MAX_NAME, Category, Feature, Number, Rate
 from clients.tasks.task import Task
@@ -22,7 +24,7 @@ from clients.tasks.task_file import task_content
 from us130_app.data.dataset import Data
 from us130_app.data.drafting.kinds import draft_feature, has_many_codes, names_each_row, why_no_feature
 from us130_app.data.drafting.levels import MOST_LEVELS, is_checkbox
-from us130_app.data.drafting.outcome import draft_outcome, labels_of
+from us130_app.data.drafting.outcome import draft_outcome
 from us130_app.data.drafting.remarks import LeftOut, Remarks, Unreadable
 from us130_app.data.drafting.sample import Sample, SampleColumn
 from us130_app.data.giveaways import how_it_tells
@@ -35,6 +37,8 @@ _MIN_ROWS_FOR_COPIES = 30
 _HIGH_AUROC, _MIN_ROWS_FOR_AUROC = 0.85, 20
 #: The usual rule of thumb for a logistic regression.
 _ROWS_PER_COEFFICIENT = 10
+#: A number gets an indicator if it is not recorded in this share of the rows, and in so many.
+_OFTEN_MISSING, _MIN_ROWS_FOR_INDICATOR = 0.1, 20
 
 DISCLOSURE = (
     "The levels, centres, units and limits come from the sample, and everyone who gets this file, a model or a report "
@@ -43,10 +47,11 @@ DISCLOSURE = (
 _GUIDE = """\
 A task for `us130 run --task`. Every clinic needs the same file. Edit it freely:
 - To leave a feature out, delete its section, and add its name to `ignore`.
-- A number has a `centre` (a typical value) and a `unit` (about its spread). Odds ratios are for one unit.
+- A number has a `centre` (a typical value) and a `unit` (about its spread). Effects are for one unit.
+- With `indicator = true`, a number gets a second column that says where it is not recorded.
 - A number outside its `limits` counts as not recorded. They are drafted wide, so narrow them to what can be true.
 - A category has `levels`. The first is the reference, and a value that is not listed counts as "other".
-- A section with `rate_of = ["COLUMN"]` is a rate: the run learns the outcome rate of each code in that column.
+- A section with `rate_of = ["COLUMN"]` is a rate: the run learns the share of yes of each code in that column.
 - `missing` lists codes that mean "not recorded", such as [0] or [-9]. Empty cells, ? and NA always do.
 - `title` is the name in reports, and `groups` lists the features by which fairness is reported.
 - Keep only what is known at the moment of predicting: anything recorded later gives the outcome away."""
@@ -62,6 +67,9 @@ class Choices:
     patient: str | None = None
     split: str | None = None
     features: list[str] = field(default_factory=list)
+    kind: str = Task.kind
+    time: str | None = None
+    exposure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,10 +102,10 @@ def _readable(sample: Sample, title: str, labels: Array) -> SampleColumn:
     return column
 
 
-def _gives_away(column: SampleColumn, labels: Array) -> str | None:
+def _gives_away(column: SampleColumn, labels: Array, target: Target) -> str | None:
     """Numbers may be codes, or have words among them, so they are tried as levels too."""
-    how = how_it_tells(column.numbers, labels, ordered=True) if column.is_numeric else None
-    how = how or how_it_tells(column.levels, labels, ordered=False)
+    how = how_it_tells(column.numbers, labels, True, target.terms.sides) if column.is_numeric else None
+    how = how or how_it_tells(column.levels, labels, False, target.terms.sides)
     return how and f"it {how}, as if it were recorded afterwards"
 
 
@@ -111,18 +119,25 @@ def _predicts_very_well(numbers: Array, labels: Array) -> bool:
     return bool(max(auroc, 1 - auroc) > _HIGH_AUROC)
 
 
-def _drafted(sample: Sample, column: SampleColumn, labels: Array, asked_for: bool) -> _Drafted:
+def _drafted(sample: Sample, column: SampleColumn, labels: Array, target: Target, asked_for: bool) -> _Drafted:
     """A column that the user asked for is kept in spite of a doubt, which becomes a remark."""
-    doubt = why_no_feature(column) or _gives_away(column, labels)
+    doubt = why_no_feature(column) or _gives_away(column, labels, target)
     if doubt and not asked_for:
         raise LeftOut(doubt)
     feature, said = draft_feature(column, sample.place)
     if doubt:
         said.append(f"{doubt.partition(';')[0]}; --features keeps it")
     if isinstance(feature, Number):
-        if np.isnan(column.numbers[labels >= 0]).mean() > 0.5:
+        numbers = column.numbers[labels >= 0]
+        codes = [float(code) for code in feature.missing if is_number(str(code)) and code not in column.texts]
+        lacking = np.isnan(numbers) | np.isin(numbers, codes)
+        if lacking.sum() >= max(_OFTEN_MISSING * len(numbers), _MIN_ROWS_FOR_INDICATOR):
+            feature = replace(feature, indicator=True)
+            share = "most rows" if lacking.mean() > 0.5 else "a tenth of the rows or more"
+            said.append(f"it has no number in {share}, so it gets an `indicator` that marks those")
+        elif lacking.mean() > 0.5:
             said.append("it has no number in most rows, where a linear model takes its centre")
-        if not doubt and _predicts_very_well(column.numbers, labels):
+        if target.has_classes and not doubt and _predicts_very_well(column.numbers, labels):
             said.append(f"it has an AUROC above {_HIGH_AUROC} by itself; check that it is known when you predict")
     return _Drafted(column, feature, said)
 
@@ -150,12 +165,18 @@ def _without_copies(drafts: list[_Drafted], site: SampleColumn | None, rows: Arr
 
 
 def _features(
-    sample: Sample, titles: list[str], labels: Array, site: str | None, asked_for: bool, remarks: Remarks
+    sample: Sample,
+    titles: list[str],
+    labels: Array,
+    target: Target,
+    site: str | None,
+    asked_for: bool,
+    remarks: Remarks,
 ) -> list[Feature]:
     drafts = []
     for title in titles:
         try:
-            drafts.append(_drafted(sample, _readable(sample, title, labels), labels, asked_for))
+            drafts.append(_drafted(sample, _readable(sample, title, labels), labels, target, asked_for))
         except LeftOut as cause:
             if asked_for and isinstance(cause, Unreadable):
                 raise InputError(f"--features: column {printable(title, 80)}: {cause}") from None
@@ -170,13 +191,13 @@ def _features(
     return [draft.feature for draft in drafts]
 
 
-def _rates_to_try(sample: Sample, titles: list[str], labels: Array) -> list[str]:
+def _rates_to_try(sample: Sample, titles: list[str], labels: Array, target: Target) -> list[str]:
     """Rates are only suggested, since they cost an exchange, show more of the rows, and rule out epsilon."""
     rates = []
-    for title in titles:
+    for title in titles if target.has_classes else ():
         with suppress(LeftOut, InputError):
             column = _readable(sample, title, labels)
-            if has_many_codes(column) and not _gives_away(column, labels):
+            if has_many_codes(column) and not _gives_away(column, labels, target):
                 rates.append(Rate(title))
     if not rates:
         return []
@@ -196,20 +217,32 @@ def _row_id(sample: Sample, spare: list[str]) -> str:
     return next((title for title in ids if names_each_row(sample.column(title))), Task.row_id)
 
 
-def _on_the_whole(task: Task, labels: Array) -> list[str]:
+def _on_the_whole(task: Task, labels: Array, known: Outcomes) -> list[str]:
     said = []
     if (labels < 0).any():
-        said.append(f"Rows in which {task.outcome} is not recorded are left out of a run.")
+        said.append(f"Rows in which {' or '.join(task.outcome_columns)} is not recorded are left out of a run.")
+    if task.missing:
+        said.append(
+            f"{task.outcome} has {' and '.join(task.missing)} apart from its other values, which is taken to mean 'not "
+            "recorded'. If that is wrong, change `missing` under [outcome]."
+        )
+    if task.horizon:
+        said.append(
+            f"Risks are given for the `horizon`, in the units of {task.time}. Set it to the time that you care about."
+        )
     if task.row_id != Task.row_id:
         said.append(f"{task.row_id} differs in every row, so predictions are listed under it.")
     if task.groups:
         said.append(f"Fairness is reported by {', '.join(task.groups)}. To change that, edit `groups`.")
     # A category's names include the two added levels, which often have no rows.
-    size = sum(len(one.settings()["levels"]) - 1 if isinstance(one, Category) else 1 for one in task.features)
-    if np.bincount(labels[labels >= 0]).min() < _ROWS_PER_COEFFICIENT * size:
+    size = sum(
+        len(one.settings()["levels"]) - 1 if isinstance(one, Category) else len(one.names) for one in task.features
+    )
+    if task.target.telling_rows(known) < _ROWS_PER_COEFFICIENT * size:
         said.append(
-            f"The features need {size} or more coefficients, and the sample has under {_ROWS_PER_COEFFICIENT} rows of "
-            "the rarer outcome for each. Unless the clinics have more, choose fewer features, with --features."
+            f"The features need {size} or more coefficients, and the sample has under {_ROWS_PER_COEFFICIENT} "
+            f"{task.target.terms.telling} for each. Unless the clinics have more, choose fewer features, with "
+            "--features."
         )
     return said
 
@@ -217,23 +250,23 @@ def _on_the_whole(task: Task, labels: Array) -> list[str]:
 def draft_task(data: Data, choices: Choices) -> tuple[Task, list[str]]:
     """The task, and what its reader should check."""
     sample, remarks = Sample(data, choices.outcome), Remarks()
-    outcome = sample.column(sample.title(choices.outcome, "--outcome"))
-    positive, negative = draft_outcome(outcome, choices.positive)
-    labels = labels_of(outcome, positive)
-    given = {"site": choices.site, "patient": choices.patient, "split": choices.split}
+    outcome = sample.title(choices.outcome, "--outcome")
+    given = {role: getattr(choices, role) for role in ("site", "patient", "split", "time", "exposure")}
     roles = {role: sample.title(name, f"--{role}") for role, name in given.items() if name}
-    taken = {outcome.name, *roles.values()}
+    timed: dict[str, str] = {role: roles[role] for role in ("time", "exposure") if role in roles}
+    target, known, labels = draft_outcome(sample, outcome, choices.kind, choices.positive, timed)
+    taken = {outcome, *roles.values()}
     free = [title for title in sample.titles if title not in taken and plain_name(title) != plain_name(Task.row_id)]
     chosen = list(dict.fromkeys(sample.title(name, "--features") for name in choices.features))
-    features = _features(sample, chosen or free, labels, roles.get("site"), bool(chosen), remarks)
+    features = _features(sample, chosen or free, labels, target, roles.get("site"), bool(chosen), remarks)
     used = {feature.column for feature in features}
     spare = [title for title in free if title not in used and not is_unnamed(title)]
     row_id = _row_id(sample, spare)
     task = Task(
         features,
-        outcome.name,
-        positive=positive,
-        negative=negative,
+        outcome,
+        kind=target.kind,
+        **target.settings(),
         site=roles.get("site"),
         patient=roles.get("patient"),
         split=roles.get("split"),
@@ -246,12 +279,14 @@ def draft_task(data: Data, choices: Choices) -> tuple[Task, list[str]]:
     )
     for table in sample.tables:
         for_training(table, task)  # what `run` would refuse is refused here
-    return task, remarks.sentences() + _rates_to_try(sample, chosen or free, labels) + _on_the_whole(task, labels)
+    rates = _rates_to_try(sample, chosen or free, labels, target)
+    return task, remarks.sentences() + rates + _on_the_whole(task, labels, known)
 
 
 def read_as(feature: Feature) -> str:
     if isinstance(feature, Number):
-        return f"a number around {feature.centre:.15g}, in units of {feature.unit:.15g}"
+        indicator = ", with an indicator" if feature.indicator else ""
+        return f"a number around {feature.centre:.15g}, in units of {feature.unit:.15g}{indicator}"
     levels = feature.settings()["levels"]
     separator = "; " if any("," in level for level in levels) else ", "
     return f"one of {printable(separator.join(levels), 100)}"

@@ -113,10 +113,15 @@ def _why_codes(column: SampleColumn) -> str | None:
     return f"it has at most {_MOST_CODES} different numbers" if are_codes else None
 
 
+def is_word_for_missing(column: SampleColumn, text: str) -> bool:
+    """Of a text among a column's numbers."""
+    is_word = len(text) <= MAX_NAME and text.isprintable() and not re.search(r"\d", text)
+    return is_word and bool(column.counts[text] >= MIN_LEVEL_ROWS or _NO_RESULT.fullmatch(letters(text)))
+
+
 def _measurement(column: SampleColumn, place: Callable[[int], str]) -> tuple[Feature, list[str]]:
     for text, cause in column.texts.items():
-        is_word = len(text) <= MAX_NAME and text.isprintable() and not re.search(r"\d", text)
-        if not is_word or not (column.counts[text] >= MIN_LEVEL_ROWS or _NO_RESULT.fullmatch(letters(text))):
+        if not is_word_for_missing(column, text):
             fix = "" if is_number(text) else "; correct or empty such cells"
             raise Unreadable(f"it holds numbers, but the cell in {place(column.first_row(text))} {cause}{fix}")
     feature, said = draft_number(column.name, column.numbers[~np.isnan(column.numbers)], list(column.texts))
