@@ -1,4 +1,4 @@
-"""The level of a model's predictions: how much was observed for each unit that it expects."""
+"""What a model's intercept follows from: how much was observed for each unit that it expects."""
 
 from typing import Any
 
@@ -10,6 +10,13 @@ from aggregators.kernels.mean import shares
 from aggregators.pipeline.round import Outcome, Round
 from aggregators.pipeline.summing import Summands
 from aggregators.sums.base import SumAggregator, SumPayload, Sums, Total
+
+#: A model that is off by more than this factor, either way, cannot be mended by an intercept.
+LARGEST_RATIO = 1e8
+FAR_OFF = (
+    "the model's scores are too far from 0 to find its intercept; if its coefficients keep growing, set l2 above 0, "
+    "and otherwise give each number a centre near its values"
+)
 
 
 def mean_ratio(observed: Array, expected: Array) -> float:
@@ -48,4 +55,6 @@ class InterceptAggregator(SumAggregator[SumPayload, None]):
         return Outcome(self.finalize(self.add_up(this, counts), None), why, shares(counts * this.sizes))
 
     def finalize(self, total: Total, state: None) -> dict[str, float]:
-        return {"ratio": mean_ratio(total["observed"], total["expected"])}
+        if abs(ratio := mean_ratio(total["observed"], total["expected"])) > LARGEST_RATIO:
+            raise AggregationError(FAR_OFF)
+        return {"ratio": ratio}

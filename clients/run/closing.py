@@ -8,7 +8,8 @@ from aggregators.payloads.envelope import Bounded, Schema
 from aggregators.pipeline.round import Outcome
 from aggregators.sdk import secure_count
 from aggregators.sums.base import SumAggregator, SumPayload, Sums, Total
-from aggregators.sums.intercept import InterceptAggregator
+from aggregators.sums.intercept import FAR_OFF, LARGEST_RATIO, InterceptAggregator
+from clients.errors import InputError
 from clients.messages import Reply, Send, checked
 from clients.model.model import Calibration
 from clients.run.stages import Finish
@@ -37,6 +38,8 @@ class Intercept(Finish):
 
         def turn(send: Send) -> Reply:
             sums = target.level_sums(self.scores(site, done), rows.outcomes) if fits else np.zeros((2, 1))
+            if not sums[1].sum() < LARGEST_RATIO * max(sums[0].sum(), 1):
+                raise InputError(FAR_OFF)
             return send({"n_samples": len(rows), "sums": {"observed": sums[0], "expected": sums[1]}})
 
         ratio = checked(_Intercept, channel.exchange(CALIBRATION, self.aggregator, turn)).ratio

@@ -7,7 +7,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression
 
 import aggregators
-from clients import InputError, Learner, Predictor, Rate, RunError
+from clients import InputError, Learner, Number, Predictor, Rate, RunError
 from clients.learners.catalogue import LEARNERS
 from clients.run.aggregating import fitting_aggregators
 from tests.helpers import plan_for
@@ -93,6 +93,13 @@ def test_early_stopping_watches_the_outcomes_own_loss(wards, kind, model):
     losses = {point["round"]: point["loss"] for point in result.findings["validation"]}
     assert min(losses.values()) > 0
     assert result.metrics["best_round"] in (min(losses, key=losses.get), result.cost()["rounds"])
+
+
+@pytest.mark.parametrize("offset", [-2000, 2000])
+def test_a_number_far_from_its_centre_gives_no_wrong_baseline(hospitals, offset):
+    task = task_of("survival").without("age").adding(Number("age", centre=offset, unit=10))
+    with pytest.raises(RunError, match="give each number a centre near its values"):
+        simulate(partition(load(hospitals, task=task)), "exact", baselines=False)
 
 
 class Flat(Predictor):
