@@ -74,6 +74,7 @@ def carriage(clinics, parameters, secure, rounds):
     """The SDK alone, with ready-made texts as long as a session's, and an aggregator that does nothing."""
     from us130_app.runtime import sdk
     from us130_app.runtime.runner import blank_app
+    from us130_app.runtime.thrift import keep_freed_memory
 
     def texts(count, number_bytes):
         size = parameters // count * number_bytes
@@ -94,6 +95,7 @@ def carriage(clinics, parameters, secure, rounds):
         send({}, communication_id="last")  # the SDK writes the last reply to a file
         return times
 
+    keep_freed_memory()
     logging.disable(logging.WARNING)
     payload, reply = texts(1, 8) if secure else texts(20, 4), texts(20, 4)
     apps = {f"clinic_{place}": copy.deepcopy(blank_app()) for place in range(clinics)}

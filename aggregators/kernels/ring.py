@@ -64,7 +64,7 @@ def to_words(values: Array, precision: Precision, clients: int, factor: int = 1,
 
 
 def from_words(words: Array, precision: Precision, clients: int) -> Array:
-    """The flat numbers that a total of so many clients' words stands for.
+    """The flat numbers that a total of so many clients' words stands for. They may take the words' memory.
 
     >>> one, other = (to_words(np.array([value]), "double", 2) for value in (0.25, -1e-12))
     >>> from_words(one + other, "double", 2).tolist()
@@ -76,7 +76,7 @@ def from_words(words: Array, precision: Precision, clients: int) -> Array:
     if precision == "double":
         rounded, remainders = signed.reshape(2, -1)
         return np.asarray((rounded + remainders / _remainder_scale(clients)) / _SCALES[precision])
-    return signed / _SCALES[precision]
+    return np.asarray(np.divide(signed, _SCALES[precision], out=words.view(np.float64)))
 
 
 @lru_cache(16)

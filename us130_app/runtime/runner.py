@@ -32,7 +32,7 @@ from us130_app.runtime.sdk import (
     Subject,
     system_settings,
 )
-from us130_app.runtime.thrift import SendingInTurn, TakingOver, sparing_a_crowd
+from us130_app.runtime.thrift import SendingInTurn, TakingOver, keep_freed_memory, sparing_a_crowd
 
 _BUILDING = threading.Lock()
 _SECONDS_TO_STOP = 10
@@ -174,6 +174,7 @@ def run_clinics(
     The first clinic coordinates and trains. A lone clinic needs a coordinator that does not train.
     Ctrl-C sets `interrupted`, on which the works must raise, or they would go on behind a notebook's back.
     """
+    keep_freed_memory()
     apps = {name: copy.deepcopy(blank_app()) for name in works}
     for name, app in apps.items():
         app.work = works[name]

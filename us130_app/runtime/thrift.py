@@ -12,6 +12,15 @@ from aggregators.sdk import AppAggregator
 _CROWD = 32
 
 
+def keep_freed_memory() -> None:
+    """Each round frees and takes again the same large texts, and memory that is fresh from the system is slow.
+
+    glibc keeps up to twice the largest block under 32 MB that was ever freed, as mallopt(3) describes. So this frees
+    one such block. It touches none of its pages, and with other allocators it does nothing.
+    """
+    bytes(31 << 20)
+
+
 @contextmanager
 def sparing_a_crowd(clinics: int) -> Iterator[None]:
     """Spares many clinics two chores of Python's, which would take a quarter of their run.
