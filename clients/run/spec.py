@@ -40,6 +40,8 @@ class RunSpec(BaseModel, RunSettings):
 
     def __init__(self, **given: Any) -> None:
         stated, policy = set(given), Policy.of(given.get("policy"))
+        if given.get("model") is None:
+            given.pop("model", None)
         given = policy.defaults() | given | {"policy": policy}
         if given.get("epsilon") is None and "delta" not in stated:  # a delta without an epsilon would be refused
             given.pop("delta", None)

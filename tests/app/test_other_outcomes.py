@@ -62,7 +62,10 @@ def assert_no_binary_words(folder, patterns=("*.html", "*.csv", "*.svg", "metric
 def test_from_a_table_to_predictions_and_a_leaderboard(command, kind, tmp_path, no_plots):
     lead, effect, scale, columns = NAMES[kind]
     command("split --task task.toml --data rows.csv --out clinics --holdout test.csv")
-    assert "Does joining help?" in command("run --task task.toml --data clinics --model exact --folds 2 --out out/a")
+    model = "" if kind == "survival" else "--model exact"  # without one, the first that fits is taken
+    said = command(f"run --task task.toml --data clinics {model} --folds 2 --out out/a")
+    assert "Does joining help?" in said
+    assert ("With the model adapted to each clinic, the mean gain is" in said) == (kind != "survival")
     command("run --task task.toml --data clinics --model boosting --rounds 6 --secure --no-baselines --out out/b")
     metrics = json.loads((tmp_path / "out/a/metrics.json").read_text())
     assert metrics["cross_validation"][lead] > {"survival": 0.6}.get(kind, 0.1)
@@ -81,6 +84,8 @@ def test_from_a_table_to_predictions_and_a_leaderboard(command, kind, tmp_path, 
     if kind == "continuous":
         assert own == pytest.approx(r2_score(test.labels, Model.load("out/a").predict(test)["prediction"]))
     command("describe --task task.toml --data rows.csv --out out/cohort")
+    page = (tmp_path / "out/cohort/cohort.html").read_text()
+    assert ('alt="Kaplan-Meier curves: By clinic"' in page and "img-src data:" in page) == (kind == "survival")
     assert_no_binary_words(tmp_path / "out")
 
 
@@ -92,7 +97,9 @@ def test_compare_picks_the_models_that_fit_and_tune_ranks_by_the_leading_figure(
     assert runs.model.tolist() == ["linear", "mlp", "exact", "boosting"][2 * (kind == "survival") :]
     assert runs[[lead, f"local_{lead}", f"pooled_{lead}"]].notna().all().all()
     command("tune --task task.toml --data rows.csv --model exact --option l2=1,1e6 --folds 2 --out out/tuned")
-    assert pd.read_csv("out/tuned/tuning.csv").set_index("l2")[lead].idxmax() == 1 or kind == "survival"
+    tuned = pd.read_csv("out/tuned/tuning.csv").set_index("l2")
+    assert tuned.verdict[tuned[lead].idxmax()] == "best"
+    assert tuned.verdict[1e6] == "worse"
     assert_no_binary_words(tmp_path / "out")
 
 

@@ -40,7 +40,7 @@ def test_curves_are_kaplan_and_meiers_if_rows_are_lost_only_at_the_dots(hospital
     expected |= {} if secure else dict(list(rows.groupby("hospital")))
     assert lines.keys() == expected.keys()
     for name, part in expected.items():
-        times = [time for time in cohort["curves"]["times"] if (part.days > time - 50).sum() >= 10]
+        times = [time for time in cohort["curves"]["times"] if (part.days - part.died / 2 >= time).sum() >= 10]
         assert lines[name] == pytest.approx(kaplan_meier(part, times), abs=5.1e-4), name
 
 
@@ -50,10 +50,8 @@ def test_a_curve_stays_close_if_rows_are_lost_between_the_dots(hospitals):
     assert shares == pytest.approx(kaplan_meier(rows, cohort["curves"]["times"][:12]), abs=0.006)
 
 
-@pytest.mark.parametrize("rare", [0, 1])
-def test_a_clinic_has_no_curve_if_few_of_its_rows_have_an_event_or_lack_one(hospitals, rare):
-    is_few = (hospitals.hospital == "d") & (hospitals.groupby("hospital").cumcount() < 6)
-    died = hospitals.died.mask(hospitals.hospital == "d", 1 - rare).mask(is_few, rare)
+def test_a_clinic_with_few_events_has_no_curve(hospitals):
+    died = hospitals.died.mask(hospitals.hospital == "d", hospitals.groupby("hospital").cumcount() < 9).astype(int)
     clinics = described(hospitals.assign(died=died), "survival")[0]["curves"]["panels"]["By clinic"]
     assert clinics["d"] is None
     assert clinics["a"]

@@ -120,7 +120,6 @@ def run(
 ) -> None:
     """Train one model: federated, pooled and at each clinic alone."""
     settings = _given(**settings, policy=policy)
-    model = model or _module("code").default_model(policy)
     scenario = _scenario(data, test_data, clinics, partition, task, folds=folds)
     options = (option or []) + ([] if prox_mu is None else [f"client.prox_mu={prox_mu}"])
     _module("running").run(

@@ -13,7 +13,6 @@ from clients.errors import InputError
 from clients.learners.base import Learner
 from clients.learners.catalogue import is_subclass
 from clients.learners.choice import Named
-from clients.privacy.policy import Policy
 from clients.tasks.task import Task
 from clients.tasks.task_file import read_task
 from clients.us130.task import US130
@@ -124,8 +123,3 @@ def chosen_task(target: str | None) -> Task:
             f'--task {printable(target)}: is a {type(task).__name__}; name a Task, such as US130.without("race")'
         )
     return task
-
-
-def default_model(policy: Path | None) -> str:
-    """`logistic`, unless a policy lists only others."""
-    return str(Policy.of(policy).defaults().get("model", "logistic"))

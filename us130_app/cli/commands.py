@@ -55,7 +55,8 @@ def predict(
         summary = f"{predictions['predicted'].sum():,} flagged at a risk of {model.calibration.threshold:.1%} or more"
     else:
         mean = target.terms.shown(predictions[target.terms.prediction_column].mean())
-        summary = f"with a mean {target.terms.prediction} of {mean} for {model.task.words.question}"
+        summary = f"with a mean {target.terms.prediction} of {mean}"
+        say(f"The model predicts {model.task.words.question}.")
     say(f"{len(predictions):,} {model.task.words.row}s, {summary}: {out}")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from aggregators.kernels.devices import Array
 from aggregators.sdk import secure_count
 from clients.model.model import Model
 from clients.targets.base import Target
-from clients.targets.terms import Terms
+from clients.targets.terms import OBSERVED_OVER_EXPECTED, Terms
 from clients.tasks.cohort import Cohort
 from clients.tasks.derivation import leak_warning
 from us130_app.evidence import curves, flagging
@@ -113,7 +114,11 @@ def drivers(model: Model, rows: Cohort) -> Drivers:
 
 def _mean_of(figures: list[Figures]) -> Figures:
     known = {name: [value for one in figures if (value := one[name]) is not None] for name in figures[0]}
-    return {name: float(np.mean(values)) if values else None for name, values in known.items()}
+    means = {name: float(np.mean(values)) if values else None for name, values in known.items()}
+    # One model that expects nearly nothing would swamp a mean of ratios. So it is the expectations that are averaged.
+    if ratios := known.get(name := OBSERVED_OVER_EXPECTED.name):
+        means[name] = harmonic_mean(ratios)
+    return means
 
 
 def _versions(federated: Scored, baselines: Baselines) -> dict[str, list[Scored]]:

@@ -8,6 +8,8 @@ from us130_app.evidence.findings import Interval
 
 #: The normal quantile of a 95% interval.
 Z = 1.96
+#: Two equal models can differ by so much in a figure, through the order of their sums alone.
+_ROUNDING = 1e-12
 
 
 def patient_draws(patients: Array, count: int) -> Array:
@@ -22,6 +24,7 @@ def patient_draws(patients: Array, count: int) -> Array:
 
 def interval(samples: Array) -> Interval | None:
     """From one figure's value under each line of `patient_draws`."""
+    samples = np.where(np.abs(samples) < _ROUNDING, 0.0, samples)
     resamples = samples[1:][np.isfinite(samples[1:])]
     if not np.isfinite(samples[0]) or not len(resamples):
         return None

@@ -97,7 +97,9 @@ class Evidence:
 
     def _by_clinic(self) -> ByClinic:
         clinics = {name: self._own_patients(name) for name in self.training}
-        versions = ("federated", "left_out") if self.left_out else ("federated",)
+        versions = ["federated", *(["left_out"] if self.left_out else [])]
+        if self._target.centre_and_unit:  # a shift changes how much of a number is explained, but changes no ranking
+            versions.append("adapted")
         return {
             "by_clinic": {
                 name: {version: own.figures(version) for version in own.samples} for name, own in clinics.items()

@@ -10,7 +10,7 @@ from us130_app.evidence.suppression import SMALL
 
 
 def curve(table: Array) -> list[float] | None:
-    """The share without an event at the end of each stretch, for as long as enough rows begin the stretch.
+    """The share without an event at the end of each stretch, for as long as enough rows are left then.
 
     `table` is a target's `life_table`. A row that was last seen within a stretch counts as at risk for half of it.
     None if the events are too few to show.
@@ -20,21 +20,16 @@ def curve(table: Array) -> list[float] | None:
     """
     events, lost, _ = table[:, :-1]
     at_risk = table.sum(axis=0)[::-1].cumsum()[::-1][:-1]
-    shown = at_risk >= SMALL
+    shown = at_risk - events - lost >= SMALL
     if events[shown].sum() < SMALL:
         return None
     shares: list[float] = np.cumprod(1 - events[shown] / (at_risk - lost / 2)[shown]).round(3).tolist()
     return shares
 
 
-def curves(time: str, times: Array, tables: Mapping[str, Mapping[str, Array | None]]) -> dict[str, Any]:
-    """`tables` has the life tables of each panel's lines, with None for one that must stay hidden."""
+def curves(time: str, times: Array, tables: Mapping[str, Mapping[str, Array]]) -> dict[str, Any]:
+    """`tables` has the life tables of each panel's lines."""
     panels = {
-        title: {
-            name: None if table is None else curve(table)
-            for name, table in lines.items()
-            if table is None or table.any()
-        }
-        for title, lines in tables.items()
+        title: {name: curve(table) for name, table in lines.items() if table.any()} for title, lines in tables.items()
     }
     return {"time": time, "times": times.tolist(), "panels": panels}

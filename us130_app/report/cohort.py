@@ -122,18 +122,15 @@ def outcome_as_number(task: Task) -> Number | None:
     return Number(task.outcome, task.words.question, *scale) if scale else None
 
 
-def _curves(task: Task, tables: Mapping[str, Array], outcome: Json) -> Json | None:
-    """`tables` has each column's life tables. A curve's steps could give back a count that `outcome` hides."""
+def _curves(task: Task, tables: Mapping[str, Array]) -> Json | None:
+    """`tables` has each column's life tables."""
     nobody = Cohort.empty(task)
     if not (empty := task.target.life_table(nobody.outcomes)):
         return None
-    columns = {
-        name: None if any(line["counts"][place] is None for line in outcome["levels"]) else own[0]
-        for place, (name, own) in enumerate(tables.items())
-    }
+    columns = {name: own[0] for name, own in tables.items()}
     groups = dict(zip(nobody.groups(occurring=False), tables[OVERALL][1:], strict=True))
     panels = {"By clinic" if len(columns) > 1 else "All clinics": columns}
-    for column in task.groups if columns[OVERALL] is not None else ():
+    for column in task.groups:
         lines = {name: groups[name] for name in nobody.groups(False, [column])}
         panels[f"By {column}"] = {OVERALL: columns[OVERALL], **lines}
     return curves(str(task.target.time), empty[0], panels)
@@ -188,7 +185,7 @@ def tabulate(
     _add_differences(variables, columns, rows, squares / rows)
     tables = {name: one["life tables"] for name, one in zip(columns, sums, strict=True) if "life tables" in one}
     return {
-        **({"curves": _curves(task, tables, variables[0])} if tables else {}),
+        **({"curves": _curves(task, tables)} if tables else {}),
         "columns": columns,
         "row": task.words.row,
         "rows": rows,

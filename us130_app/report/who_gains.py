@@ -79,11 +79,10 @@ def _counts(run: Metrics, version: str) -> str:
 def counts_in_words(run: Metrics) -> list[str]:
     """What the report's table of clinics holds, for a terminal or a notebook."""
     lines = [f"Of {_counts(run, 'federated')}."] if _judged(run) and len(run["by_clinic"]) > 1 else []
-    if gain := run["mean_gain"].get("left_out"):
-        lines.append(
-            f"With the clinic left out of training, the mean gain is {gain['value']:+.3f}; "
-            f"of {_counts(run, 'left_out')}."
-        )
+    others = {"adapted": "the model adapted to each clinic", "left_out": "the clinic left out of training"}
+    for version, how in others.items():
+        if gain := run["mean_gain"].get(version):
+            lines.append(f"With {how}, the mean gain is {gain['value']:+.3f}; of {_counts(run, version)}.")
     return lines
 
 
