@@ -170,6 +170,3 @@ def _in_range(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise InputError(f"{name}: must be a number from {low:g} to {high:g}, not {printable(value, 40)}")
     return float(value)
-
-
-NO_PRIVACY = Privacy()

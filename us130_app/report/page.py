@@ -67,7 +67,6 @@ def render_prediction(model: str, summary: str, drivers: Drivers, synthetic: boo
         "attack": None,
         "data": data,
         "too_few_rows": too_few_rows,
-        "giveaways": [],
         **drivers,
     }
     page = _environment(run).get_template("prediction.html")
