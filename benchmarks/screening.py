@@ -190,7 +190,7 @@ def limits(asked):
     risk = ours.model.probabilities(federation.test).mean()
     print(f"1 of 5, a false event rate: {ours.figures(federation.test).round(4)}, mean risk {risk:.3f}")
     print(f"  named {ours.suspects}", flush=True)
-    for clinics, words in ((5, ["race: Asian"]), (10, ["age: [20-30)", "age: [30-40)"])):
+    for clinics, words in ((5, ["race: Asian"]), (10, ["age: 20-29", "age: 30-39"])):
         scheme, count = SCENES[clinics]
         federation = us130_app.partition(real(), clinics, scheme)
         liars, task = list(federation.readable)[:count], federation.dataset.task

@@ -172,6 +172,9 @@ class Screens(Aggregator[P, S]):
             return found.model_copy(update={"skipped": _SECURE})
         if not (number := self.training_round(this)) or (excluded and room < 1):
             return found
+        if excluded and found.mode == "warn":
+            # The suspect goes on bending the model. At a wrecked one, honest clinics would vote against each other.
+            return found
         if len(this.entries) < FEWEST_CLINICS:
             return found.model_copy(update={"skipped": _TOO_FEW})
         ids, (testimony, early, unchecked, false_losses) = this.ids, self.case(this)

@@ -134,6 +134,12 @@ def test_after_a_drop_the_fit_and_its_errors_are_the_honest_clinics(lie, finding
         np.testing.assert_allclose(reply[errors], newton(clinics)[errors], rtol=1e-6)
 
 
+def test_warn_votes_no_more_once_a_suspect_is_bending_the_model():
+    clinics, lies = honest([600] * 7), {"c0": scaled(gradient=-10), "c1": scaled(start=3, gradient=-300)}
+    assert named(newton(clinics, lies, screen="warn")) == ["c0"]
+    assert named(newton(clinics, lies, screen="drop")) == ["c0", "c1"]
+
+
 def test_shuffled_labels_are_found_though_they_do_little_harm():
     clinics = honest()
     clinics["c4"] = clinics["c4"][0], np.random.default_rng(0).permutation(clinics["c4"][1])
