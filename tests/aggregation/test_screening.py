@@ -18,6 +18,8 @@ from aggregators.kernels.screening import harms, suspects
 from aggregators.kernels.testimony import HistogramTestimony, NewtonTestimony
 from clients.learners.linear.newton_sums import NewtonSums
 from clients.learners.trees.boosting import HistogramClient
+from clients.targets.base import Outcomes
+from clients.targets.binary import Binary
 
 SIZES, TRUTH = (900, 1500, 400, 2500, 700), np.array([1.0, -0.8, 0.6, 0.0])
 
@@ -28,6 +30,10 @@ def rows_of(place, size):
     random = np.random.default_rng(place)
     features = random.normal(0.3 * (place % 3 - 1), size=(size, 4))
     return features, (random.random(size) < expit(features @ TRUTH - 0.5 * (place % 4))).astype(int)
+
+
+def sums_of(features, labels, patients):
+    return NewtonSums(features, Binary(""), Outcomes(labels), patients)
 
 
 def honest(sizes=SIZES):
@@ -44,7 +50,7 @@ def scaled(start=1, **factors):
 
 def newton(clinics, lies=None, arrange=list, server=None, **options):
     server = server or aggregators.create("logistic_newton", l2=1, **options)
-    sums = {name: NewtonSums(*rows, np.arange(len(rows[1]))) for name, rows in clinics.items()}
+    sums = {name: sums_of(*rows, np.arange(len(rows[1]))) for name, rows in clinics.items()}
     reply = {"coefficients": np.zeros(5)}
     for number in range(1, 13):
         payloads = {name: own.at(reply["coefficients"]) | {"round": number} for name, own in sums.items()}
@@ -215,7 +221,7 @@ def test_a_halved_step_makes_no_honest_loss_look_false():
     server, clinics, losses = aggregators.create("logistic_newton", screen="drop"), honest(), []
     point, notes = np.zeros(5), []
     for number in range(1, 9):
-        sums = {name: NewtonSums(*rows, None).at(point) for name, rows in clinics.items()}
+        sums = {name: sums_of(*rows, None).at(point) for name, rows in clinics.items()}
         # All understate their curvature alike, so the step overshoots.
         reply = server.aggregate([one | {"hessian": one["hessian"] / 8, "client_id": n} for n, one in sums.items()])
         point, notes = np.array(reply["coefficients"]), notes + reply["report"]["notes"]
@@ -323,7 +329,7 @@ def test_the_rise_in_loss_that_a_judge_predicts_is_close_to_the_true_one():
     """The vote rests on a quadratic. Near the optimum it must agree with the log-loss itself."""
     clinics = honest()
     point = pooled(clinics)
-    sums = [NewtonSums(*rows, None).at(point) for rows in clinics.values()]
+    sums = [sums_of(*rows, None).at(point) for rows in clinics.values()]
     gradients, hessians = np.array([one["gradient"] for one in sums]), [one["hessian"] for one in sums]
     testimony = NewtonTestimony(np.array(SIZES), gradients, hessians, point, np.ones(5), True)
     step, (features, labels) = np.array([[0.2, 0.1, -0.1, 0.05, 0.1]]), clinics["c1"]
