@@ -261,13 +261,18 @@ def boost(clinics, exchanges, width, **options):
     server = aggregators.create("boosting_histogram", exchanges=exchanges, max_depth=2, colsample=0.5, **options)
     bins, kinds, reply = np.full(4, 7), np.zeros(4, bool), {"done": False}
     clients = {
-        name: HistogramClient(np.digitize(x, [-9, -1, -0.4, 0, 0.4, 1]).T.astype(np.uint8), y, bins, kinds)
+        name: HistogramClient(
+            np.digitize(x, [-9, -1, -0.4, 0, 0.4, 1]).T.astype(np.uint8), Outcomes(y), bins, kinds, Binary("")
+        )
         for name, (x, y) in clinics.items()
     }
     while not reply["done"]:
         common = {"options": {"parallel_trees": width, "learning_rate": 0.3}}
         reply = server.aggregate(
-            [one.payload() | common | {"client_id": n, "n_samples": len(one.labels)} for n, one in clients.items()]
+            [
+                one.payload() | common | {"client_id": n, "n_samples": len(one.outcomes.labels)}
+                for n, one in clients.items()
+            ]
         )
         for client in clients.values():
             client.receive(reply)
