@@ -117,7 +117,7 @@ def censoring_weights(times: Array, events: Array, horizon: float) -> Array:
 
     The mean of the weights of the events up to the horizon is Kaplan and Meier's estimate of the risk.
 
-    >>> censoring_weights(np.array([1, 2, 3, 9]), np.array([1, 0, 1, 0]), horizon=5).tolist()
+    >>> censoring_weights(np.array([1, 2, 3, 9]), np.array([1, 0, 1, 0]), horizon=5).round(9).tolist()
     [1.0, 0.0, 1.5, 1.5]
     """
     is_lost = (events != 1) & (times < horizon)

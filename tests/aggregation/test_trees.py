@@ -166,7 +166,7 @@ def boost(parts, tamper=lambda number, payloads: payloads, categorical=(0, 0, 0,
     ]
     while not (replies and replies[-1]["done"]):
         payloads = [
-            client.payload(options.get("min_bin_rows", 0)) | {"client_id": i, "n_samples": len(client.labels)}
+            client.payload(options.get("min_bin_rows", 0)) | {"client_id": i, "n_samples": len(client.outcomes)}
             for i, client in enumerate(clients)
         ]
         replies.append(through_the_wire(aggregator.aggregate(tamper(len(replies) + 1, payloads), len(clients))))

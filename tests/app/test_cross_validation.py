@@ -209,7 +209,7 @@ def test_the_command_pairs_seeds_whose_folds_differ(us130, table, tmp_path, no_p
     code, said, _ = us130("compare", *flags.split(), "--folds", 2)
     assert (code, "AUROC out of fold" in said, "test rows" in said) == (0, True, False)
     for run in json.loads((tmp_path / "c/report.json").read_text())["runs"]:
-        assert run["standing"]["auroc"] == pytest.approx(np.mean([seed["federated"] for seed in run["seeds"]]))
+        assert run["standing"]["value"] == pytest.approx(np.mean([seed["federated"] for seed in run["seeds"]]))
         assert not run["seeds_keep_clinics"]
     code, _, error = us130("run", "--folds", 1)
     assert (code, "from 2 to 20" in error) == (2, True)

@@ -59,6 +59,8 @@ def test_in_the_tools_outputs(model, eight, tmp_path):
         "weighting": "",
         "best_round": None,
         "set_aside": [],
+        "suspects": [],
+        "screening": None,
         "notes": [],
         "privacy": account(plan, trained.record),
     }

@@ -110,7 +110,7 @@ SOLUTION_CLAIMS = {
     ],
     "9": ['rematch.differences()["verdict"].item() != "better"'],
     "10": ['(found.loc["Rate"] - found.loc["no ward"] > 0.05).all()'],
-    "11": ['ignoring["hazard_ratio"].iloc[1] > 1'],
+    "11": ['pooled.model.predict(patient.assign(age=65))["hazard_ratio"].item() > 1'],
 }
 
 

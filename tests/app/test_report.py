@@ -111,7 +111,7 @@ def test_the_pages_counts_are_those_of_by_clinic(folder):
     table = re.search(r'(?s)<table id="counts">.*?</table>', page)[0]
     assert re.findall(r"</th><td>(\d)</td><td>(\d)</td>", table) == [(str(won), str(lost)) for won, lost in counts]
     assert content["runs"][0].keys() >= Findings.__required_keys__
-    assert content["runs"][0].keys() <= Findings.__annotations__.keys()
+    assert content["runs"][0].keys() <= {*Findings.__annotations__, "auroc"}  # `lead` stands under its own name too
 
 
 def test_compare_runs_each_attack_on_the_models_that_it_fits(us130, frame, tmp_path, no_plots):

@@ -125,7 +125,7 @@ def test_a_clinics_own_figures_are_rounded_and_withheld_for_few_rows(deployed):
     rows = us130_app.load(files["b"]).cohort
     rows = rows.take(held_out(rows.patients, 0.2))
     auroc = roc_auc_score(rows.labels, Model.load(large.volumes / "output").probabilities(rows))
-    assert f"the global model has an AUROC of {auroc:.2f}," in large.outputs["report"]
+    assert f"the global model has AUROC {auroc:.2f}," in large.outputs["report"]
     assert [value for name, value in metrics_of(large) if name == "val_auc"][-1] == round(auroc, 2)
 
 

@@ -15,6 +15,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 import aggregators
 import us130_app
 from clients import InputError, Number, RunError, Task
+from clients.targets.binary import Binary
 from clients.tasks.cohort import Cohort
 from us130_app.data.folds import deal_folds
 from us130_app.report.tuning import Trial, edges, troubles, which_is_best
@@ -233,7 +234,7 @@ def test_saving_replaces_its_own_files_and_spares_a_teams_plot(tuning, tmp_path)
 
 def trials(values, aurocs):
     return [
-        Trial({"x": x}, auroc=auroc) if auroc else Trial({"x": x}, "no")
+        Trial({"x": x}, Binary.terms, figures={"auroc": auroc}) if auroc else Trial({"x": x}, Binary.terms, "no")
         for x, auroc in zip(values, aurocs, strict=True)
     ]
 

@@ -104,7 +104,9 @@ def test_the_paired_interval_is_delongs_and_copies_of_a_patients_row_do_not_narr
     error = np.sqrt(sum((first - second).mean(axis=axis).var() / first.shape[1 - axis] for axis in (0, 1)))
     for copies in (1, 3):
         at = np.repeat(np.arange(1000), copies)
-        value, low, high = standings({n: expit(s[at]) for n, s in scores.items()}, labels[at], at)["x"].differences["y"]
+        table = pd.DataFrame({"x": 0, "y": labels[at], "id": at})
+        rows = load(table, task=Task([Number("x")], "y", patient="id")).cohort
+        value, low, high = standings({n: expit(s[at]) for n, s in scores.items()}, rows)["x"].differences["y"]
         assert (value - low, high - value) == pytest.approx((1.96 * error,) * 2, rel=0.15)
 
 

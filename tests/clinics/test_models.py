@@ -63,7 +63,7 @@ def test_a_mutated_file_is_refused_or_gives_probabilities(name, clinics, tmp_pat
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "[" * 100_000, "damaged"),
         (lambda text: "[]", "no format_version"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 4'), "newer version"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 5'), "newer version"),
         (lambda text: text.replace('"encoder_version": 1', '"encoder_version": 2'), "newer version"),
         (lambda text: text.replace('"slope": ', '"slope": -'), "calibration.slope"),
     ],

@@ -6,6 +6,8 @@ from scipy.special import expit
 
 from clients import InputError, newton_statistics
 from clients.learners.linear.newton_sums import NewtonSums
+from clients.targets.base import Outcomes
+from clients.targets.binary import Binary
 
 
 @pytest.mark.parametrize("shares", [[0.02, 1, 0, 0.05, 0.5, 0.08], [1, 1], [0.03, 0.03], []])
@@ -29,7 +31,7 @@ def test_they_equal_the_plain_formulas_whichever_columns_are_rare(shares, dtype,
         "loss": -np.log(expit((2 * labels - 1) * (rows @ at))).sum(),
         "patient_products": by_patient.T @ by_patient,
     }
-    found = NewtonSums(features, labels, patients).at(at)
+    found = NewtonSums(features, Binary("y"), Outcomes(labels), patients).at(at)
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, rtol=1e-10, atol=1e-10)

@@ -41,7 +41,7 @@ def payloads(total):
     """One clinic's payloads in `TRIALS` runs. Each number has its own noise, so one long release stands for all."""
     sent = []
 
-    def release(purpose, make, mods):
+    def release(purpose, make, share, mods):
         sent.append(make(ROSTER)["sums"]["training"])
         return Reply({"sums": {"training": sent[0]}, "receipt": {}})
 

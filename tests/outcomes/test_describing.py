@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from outcomes.rows import task_of
 from scipy.stats import CensoredData, ecdf
 
+from tests.outcomes.rows import task_of
 from us130_app import load, partition
 from us130_app.simulation.describing import cohort_table
 

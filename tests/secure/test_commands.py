@@ -35,9 +35,7 @@ def test_run_states_what_was_seen_and_what_it_cost(us130, rows, tmp_path):
 def test_compare_leaves_the_forest_out_unless_it_was_asked_for(us130, rows, tmp_path, monkeypatch):
     code, _, error = us130("compare", "--secure", "--models", "logistic,forest", *rows)
     assert (code, "use boosting" in error) == (2, True)
-    from us130_app.cli.comparing import LEARNERS
-
-    monkeypatch.setattr("us130_app.cli.comparing.LEARNERS", {name: LEARNERS[name] for name in ("svm", "forest")})
+    monkeypatch.setattr("us130_app.cli.comparing.models_for", lambda target: ["svm", "forest"])
     code, out, _ = us130("compare", "--secure", "--option", "secure.colluders=1", *rows)
     assert (code, "Left out: the model forest" in out) == (0, True)
     (run,) = json.loads((tmp_path / "out/report.json").read_text())["runs"]

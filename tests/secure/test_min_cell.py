@@ -224,7 +224,7 @@ def test_what_could_not_keep_to_min_cell_is_refused(wards, monkeypatch):
         def __init__(self):
             super().__init__(min_cell=2)
 
-    monkeypatch.setattr("us130_app.runtime.federate.RareLevelsAggregator", Lax)
+    monkeypatch.setattr("clients.run.plan.RareLevelsAggregator", Lax)
     with pytest.raises(RunError, match="the coordinator has used a min_cell under 10"):
         federate(wards, plan())
 

@@ -237,7 +237,7 @@ def test_an_outcome_is_read_as_it_is_meant(cells, flags, labels, draft):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (range(14), "14 different numbers, but the only kind of outcome is yes-or-no.*--positive.*cut-off"),
+        (range(14), "14 different numbers, and so is not yes-or-no.*--kind count.*--positive.*cut-off"),
         (range(99), "99 different numbers.*To make it yes-or-no, add a column"),
         (["Sepsis", ""], "holds only Sepsis.*write no into it"),
     ],

@@ -54,6 +54,7 @@ def design_by_pandas(table, features):
             numbers = pd.to_numeric(cells.mask(cells.isin(feature["missing"])).str.lstrip("<> "))
             numbers = numbers.where(numbers.between(*feature["limits"]))
             columns.append(((numbers - feature["centre"]) / feature["unit"]).fillna(0))
+            columns += [numbers.isna()] if feature.get("indicator") else []
     return np.column_stack(columns).astype(float)
 
 
