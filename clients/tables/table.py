@@ -73,6 +73,10 @@ class Table:
         recorded = ([value for value in column.values if plain_value(value)] for column in self.columns)
         return decimal_marks(value for values in recorded if all(map(is_number, values)) for value in values)
 
+    def shows_commas(self) -> bool:
+        """Whether some column of numbers clearly has decimal commas."""
+        return "," in self._shown_marks
+
     def uses_points(self) -> bool:
         """Whether the file's separator or its columns of numbers show that its decimal mark is the point."""
         return "," not in self._shown_marks and (self.comma_separated or "." in self._shown_marks)

@@ -21,7 +21,9 @@ def read_numbers(
     """Each row's number, and NaN for none. A number with a `flaw` gets the table refused, with its row."""
     codes = set(map(spelling, missing))
     recorded = {cell for cell in column.values if plain_value(cell) and spelling(cell) not in codes}
-    number = number_reader(recorded, table.decimal, table.uses_points)
+    # A clinic may save with commas although the task says points. Its 1.010 days must then not pass for one day.
+    is_contradicted = table.decimal == "." and table.shows_commas()
+    number = number_reader(recorded, None if is_contradicted else table.decimal, table.uses_points)
 
     def meaning(cell: str) -> float:
         if cell not in recorded:

@@ -206,6 +206,13 @@ def test_an_impossible_outcome_is_refused_with_its_row(hospitals, kind, column, 
         load(table, task=task_of(kind))
 
 
+def test_a_thousand_days_are_not_read_as_one_in_a_file_with_decimal_commas(hospitals, tmp_path):
+    rows = hospitals.head(50).assign(days=["1.010", *["300"] * 49])
+    rows.to_csv(tmp_path / "rows.csv", sep=";", decimal=",", index=False)
+    with pytest.raises(InputError, match="row 2, column days: .* thousands separator"):
+        load(tmp_path / "rows.csv", task=task_of("survival", decimal="."))
+
+
 def test_rows_without_an_outcome_are_left_out_and_counted(hospitals):
     table = hospitals.head(20).astype(object)
     table.loc[:1, "visits"], table.loc[2, "visits"], table.loc[5, "years"] = None, -9, None
