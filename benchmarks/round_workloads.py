@@ -14,7 +14,6 @@ import resource
 import sys
 import tempfile
 import time
-from functools import partial
 
 import numpy as np
 import psutil
@@ -70,11 +69,16 @@ def session(clinics, parameters, secure, rounds):
     return {"seconds": a_round(times, rounds), "megabytes": peak, "extra": peak - before, "model": model}
 
 
-def carriage(clinics, parameters, secure, rounds):
-    """The SDK alone, with ready-made texts as long as a session's, and an aggregator that does nothing."""
+def carriage(clinics, parameters, secure, rounds, carried):
+    """The SDK alone, with ready-made texts as long as a session's, and an aggregator that does nothing.
+
+    If `carried`, it sends in recycled memory, as it does in a simulation.
+    """
     from us130_app.runtime import sdk
+    from us130_app.runtime.allocator import keep_freed_memory
+    from us130_app.runtime.carrier import Carrier
     from us130_app.runtime.runner import blank_app
-    from us130_app.runtime.thrift import keep_freed_memory
+    from us130_app.runtime.thrift import CarriedClinic, CarriedCoordinator
 
     def texts(count, number_bytes):
         size = parameters // count * number_bytes
@@ -88,15 +92,24 @@ def carriage(clinics, parameters, secure, rounds):
         def build_input(self, app, participant):
             return sdk.NoInputConfig()
 
+    class CarriedRunner(Runner):
+        def configure_app(self, app, participant):
+            super().configure_app(app, participant)
+            app.communicator = CarriedClinic(app.communicator, carrier)
+
+        def _build_aggregator_communicator(self):
+            return CarriedCoordinator(super()._build_aggregator_communicator(), carrier)
+
     def work(app):
         numbers = itertools.count()
-        send = partial(app.communicator.aggregate, aggregator_name="idle")
-        _, times = timed_rounds(lambda: send(payload, communication_id=f"round-{next(numbers)}"), rounds)
-        send({}, communication_id="last")  # the SDK writes the last reply to a file
+        send = app.communicator.aggregate
+        _, times = timed_rounds(lambda: send(dict(payload), "idle", f"round-{next(numbers)}"), rounds)
+        send({}, "idle", "last")  # the SDK writes the last reply to a file
         return times
 
     keep_freed_memory()
     logging.disable(logging.WARNING)
+    carrier = Carrier()
     payload, reply = texts(1, 8) if secure else texts(20, 4), texts(20, 4)
     apps = {f"clinic_{place}": copy.deepcopy(blank_app()) for place in range(clinics)}
     for app in apps.values():
@@ -105,7 +118,9 @@ def carriage(clinics, parameters, secure, rounds):
         shared = {"base_dir": folder, "hyper_params": {"federated_rounds": rounds + 2}}
         roles = [{"participant_id": name, "role": "CLIENT" if n else "AGGREGATOR"} for n, name in enumerate(apps)]
         config = {"participants": [role | shared for role in roles], "timeout": 600, "max_polls": 10**6}
-        Runner(sdk.FLNetLocalTestConfigDTO.model_validate(config), {"idle": Idle()}).run(apps)
+        kind = CarriedRunner if carried else Runner
+        runner = kind(sdk.FLNetLocalTestConfigDTO.model_validate(config), {"idle": Idle()})
+        carrier.serve_during(lambda: runner.run(apps))
     return {"seconds": a_round([app.outcome for app in apps.values()], rounds)}
 
 

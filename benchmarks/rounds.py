@@ -48,13 +48,15 @@ def race(title, today, before, floor):
 
 def network(release, secure, floor, most_memory):
     title, job = f"{'secure' if secure else 'plain'}, {NETWORK[0]} x {NETWORK[1]:,}", (*NETWORK, secure, ROUNDS)
-    today, before, bare = in_turns((ROOT, "session", *job), (release, "session", *job), (ROOT, "carriage", *job))
+    carriages = [(ROOT, "carriage", *job, carried) for carried in (False, True)]
+    today, before, bare, carried = in_turns((ROOT, "session", *job), (release, "session", *job), *carriages)
     race(title, today, before, floor)
     share = today["extra"] / before["extra"]
     memory = f"{today['extra']:.0f} MB extra against {before['extra']:.0f} MB"
     verdict(f"{title}: {memory}, {share:.2f} of it, at most {most_memory}", share <= most_memory)
-    carried = f"the SDK alone takes {bare['seconds']:.2f} s, and a round {today['seconds'] / bare['seconds']:.2f} times"
-    print(f"       {title}: {carried} that", flush=True)
+    for how, alone in (("by itself", bare), ("in recycled memory", carried)):
+        ratio = f"takes {alone['seconds']:.2f} s, and a round {today['seconds'] / alone['seconds']:.2f} times that"
+        print(f"       {title}: the SDK alone, {how}, {ratio}", flush=True)
 
 
 def plain(release):

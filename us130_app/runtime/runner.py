@@ -22,7 +22,9 @@ from aggregators.errors import located
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.sdk import AppAggregator
 from clients.errors import InputError, RunError
+from us130_app.runtime.allocator import keep_freed_memory
 from us130_app.runtime.app import ClinicApp, RunConfig
+from us130_app.runtime.carrier import Carrier
 from us130_app.runtime.sdk import (
     AppOutputConfig,
     FLNetLocalParticipantConfigDTO,
@@ -32,7 +34,7 @@ from us130_app.runtime.sdk import (
     Subject,
     system_settings,
 )
-from us130_app.runtime.thrift import SendingInTurn, TakingOver, keep_freed_memory, sparing_a_crowd
+from us130_app.runtime.thrift import CarriedClinic, CarriedCoordinator, TakingOver, sparing_a_crowd
 
 _BUILDING = threading.Lock()
 _SECONDS_TO_STOP = 10
@@ -116,24 +118,27 @@ class _Runner(LocalFederatedRunner):
     def __init__(self, config: FLNetLocalTestConfigDTO, meter: "_TrafficMeter") -> None:
         super().__init__(config, ws_client=meter)
         assert self.controller is not None
-        self._inboxes, self._turn = _Inboxes(config.aggregator_id, len(config.participants) - 1), threading.Lock()
+        self._inboxes, self._carrier = _Inboxes(config.aggregator_id, len(config.participants) - 1), Carrier()
         self.controller.notice_subject.register(self._inboxes)
 
     def configure_app(self, app: Any, participant: FLNetLocalParticipantConfigDTO) -> None:
         super().configure_app(app, participant)
         app.communicator.bind_notice_subject(self._inboxes.by_recipient[participant.participant_id])
-        app.communicator = SendingInTurn(app.communicator, self._turn)
+        app.communicator = CarriedClinic(app.communicator, self._carrier)
 
     def _build_aggregator_communicator(self) -> Any:
         communicator = super()._build_aggregator_communicator()
         communicator.bind_notice_subject(self._inboxes.by_recipient[self.config.aggregator_id])
-        return communicator
+        return CarriedCoordinator(communicator, self._carrier)
 
     def register_aggregator(self, aggregator: AppAggregator, key: str = "default") -> None:
         super().register_aggregator(TakingOver(aggregator), key)
 
     def build_input(self, app: Any, participant: Any) -> NoInputConfig:
         return NoInputConfig()
+
+    def run_and_carry(self, apps: dict[str, SimulatedApp]) -> None:
+        self._carrier.serve_during(lambda: self.run(apps))
 
 
 class _TrafficMeter:
@@ -199,7 +204,7 @@ def run_clinics(
         others = set(threading.enumerate())
         try:
             with sparing_a_crowd(len(names)):
-                runner.run(apps)
+                runner.run_and_carry(apps)
         except KeyboardInterrupt:
             interrupted.set()
             _await(set(threading.enumerate()) - others)

@@ -2,23 +2,15 @@
 
 import gc
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from aggregators.sdk import AppAggregator
+from us130_app.runtime.carrier import Carrier
 
 _CROWD = 32
-
-
-def keep_freed_memory() -> None:
-    """Each round frees and takes again the same large texts, and memory that is fresh from the system is slow.
-
-    glibc keeps up to twice the largest block under 32 MB that was ever freed, as mallopt(3) describes. So this frees
-    one such block. It touches none of its pages, and with other allocators it does nothing.
-    """
-    bytes(31 << 20)
 
 
 @contextmanager
@@ -41,22 +33,28 @@ def sparing_a_crowd(clinics: int) -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-class SendingInTurn:
-    """Stands in front of a clinic's communicator. Clinics send one at a time, and keep nothing while they wait.
+class _Carried:
+    """Stands in front of one of the SDK's communicators, and leaves the sending to the `carrier`."""
 
-    Sending makes three passing copies of a payload. That work holds Python's lock, so taking turns costs no time.
-    """
-
-    def __init__(self, communicator: Any, turn: threading.Lock) -> None:
-        self._communicator, self._turn = communicator, turn
+    def __init__(self, communicator: Any, carrier: Carrier) -> None:
+        self._communicator, self._carrier = communicator, carrier
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._communicator, name)
 
+
+class CarriedClinic(_Carried):
     def aggregate(self, payload: dict[str, Any], name: str, communication_id: str) -> Any:
-        with self._turn:
-            self.send_data_to_aggregator(_taken(payload), name, communication_id=communication_id)
+        """The clinic keeps nothing of its payload while it waits."""
+        send = partial(self.send_data_to_aggregator, aggregator_name=name, communication_id=communication_id)
+        self._carrier.carry(send, _taken(payload))
         return self.await_data_from_aggregator(name, communication_id)
+
+
+class CarriedCoordinator(_Carried):
+    def broadcast(self, communication_id: str, reply: Any, from_aggregator: str) -> None:
+        send = partial(self._communicator.broadcast, communication_id, from_aggregator=from_aggregator)
+        self._carrier.carry(send, reply)
 
 
 class TakingOver(AppAggregator):
