@@ -2,16 +2,16 @@
 
 import platform
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
-import psutil
 import pytest
 from pyfedappwrap.engine.tests.federated.controller import FLNetInMemoryController
 
 from us130_app import run_local
 from us130_app.runtime import carrier
-from us130_app.runtime.allocator import keeping_large_blocks
 
 SIZES = [10, 30, 160]
 VECTORS = np.random.default_rng(0).normal(size=(3, 5000))
@@ -93,21 +93,28 @@ def test_an_interrupt_in_the_middle_of_a_message_leaves_no_thread(at_the_control
     assert set(threading.enumerate()) <= before
 
 
+#: In a process of its own, since earlier tests leave holes in the heap. It prints megabytes beyond those at its start.
+HELD = """
+import psutil
+from us130_app.runtime.allocator import keeping_large_blocks
+
+def show():
+    print((psutil.Process().memory_info().rss - start) >> 20)
+
+block, start = 100 << 20, psutil.Process().memory_info().rss
+with keeping_large_blocks(block):
+    copy, delivered = b"x" * block, b"y" * block
+    del copy
+    show()
+show()
+del delivered
+first, second = b"x" * 3 * block, b"y" * 3 * block
+del first, second
+show()
+"""
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
 def test_freed_blocks_are_kept_only_while_messages_are_sent():
-    block, held = 200 << 20, lambda: psutil.Process().memory_info().rss
-
-    def kept_of_a_freed_block():
-        before = held()
-        assert len(b"x" * block) == block
-        return (held() - before) / block
-
-    with keeping_large_blocks(0):
-        pass  # gives back what earlier tests have freed
-    start = held()
-    with keeping_large_blocks(block):
-        assert kept_of_a_freed_block() > 0.9
-        copy, delivered = b"x" * block, b"y" * (block // 4)
-        del copy  # a hole below a live block, which glibc would not give back by itself
-    assert held() - start < len(delivered) + 0.1 * block
-    assert kept_of_a_freed_block() < 0.1
+    held = subprocess.check_output([sys.executable, "-c", HELD], text=True).split()
+    assert [int(megabytes) for megabytes in held] == pytest.approx([200, 100, 0], abs=10)
