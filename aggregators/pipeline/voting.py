@@ -17,8 +17,8 @@ from aggregators.payloads.envelope import Payload
 P = TypeVar("P", bound=Payload, default=Any)
 Choice = TypeVar("Choice")
 SAME_START = (
-    "let every client start from the same weights: in torch, call torch.manual_seed(0) just before the network is "
-    "made, or load one saved state_dict"
+    "let every client start from the same weights: in torch, make the network once after torch.manual_seed(0), "
+    "before any clinic starts, or load one saved state_dict"
 )
 
 
