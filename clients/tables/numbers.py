@@ -89,14 +89,18 @@ def _number(cell: str, is_decimal: Callable[[str], bool]) -> float:
 
 
 def number_reader(
-    column: Iterable[str], stated: str | None = None, uses_points: Callable[[], bool] = bool
+    column: Iterable[str],
+    stated: str | None = None,
+    file_marks: Callable[[], set[str]] = set,
+    comma_separated: bool = False,
 ) -> Callable[[str], float]:
     """Reads this column's cells. Where 1,234 could mean two things, the other cells decide, or it is refused.
 
     Args:
         column: Its cells.
-        stated: The task's decimal mark, if it has one. It decides, unless the column shows only the other.
-        uses_points: Whether the rest of the file has decimal points, as `Table.uses_points` says. It is asked last.
+        stated: The task's decimal mark, if it has one. It decides, unless the column or its file shows only the other.
+        file_marks: Gives the decimal marks that the file's columns of numbers show. That is slow, so it is asked last.
+        comma_separated: Whether commas separate the file's cells, which suggests decimal points.
 
     >>> number_reader(["2,5", "1,234"])("1,234"), number_reader(["2.5", "1,234"])("1,234")
     (1.234, 1234.0)
@@ -109,19 +113,23 @@ def number_reader(
     def marks() -> set[str]:
         shown = decimal_marks(cells)
         if stated:
+            # A clinic may save with commas although the task says points. Its 1.010 must then not pass for about one.
+            shown = shown or file_marks()
             return shown | {stated} if stated not in shown else {stated}
         if shown or any("," in cell for cell in cells):
             return shown
         # A point is a decimal point, unless whole hundreds beside it suggest that it marks thousands.
         has_hundreds = any(re.fullmatch(r"[+-]?[1-9][0-9]{2}", _figure(cell)) for cell in cells)
-        return {"."} if not has_hundreds or uses_points() else set()
+        if not has_hundreds:
+            return {"."}
+        return {"."} if "," not in file_marks() and (comma_separated or file_marks()) else set()
 
     def is_decimal(text: str) -> bool:
         if len(marks()) == 1:
             return text[-4] in marks()
         fix = 'state the mark in the task, as decimal = "." or decimal = ",", or save'
         if stated:
-            fix = f'the task has decimal = "{stated}", but other cells here have "{_OTHER_MARK[stated]}", so save'
+            fix = f'the task has decimal = "{stated}", but other numbers here have "{_OTHER_MARK[stated]}", so save'
         raise ValueError(
             f"may have a decimal mark or a thousands separator; {fix} the column without separators, and with "
             "points for decimals"

@@ -1,7 +1,7 @@
 """A table of text, with each column's distinct values stored once."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -18,7 +18,7 @@ from clients.tables.files import HEADER_SEARCH_ROWS, CommaSeparated, Rows, fille
 from clients.tables.formats import text_rows
 from clients.tables.header import Header, exact_name, letters, plain_name
 from clients.tables.notes import Note
-from clients.tables.numbers import decimal_marks, is_number
+from clients.tables.numbers import decimal_marks, is_number, number_reader
 
 #: As many as a spreadsheet can hold.
 MAX_COLUMNS = 16_384
@@ -73,13 +73,9 @@ class Table:
         recorded = ([value for value in column.values if plain_value(value)] for column in self.columns)
         return decimal_marks(value for values in recorded if all(map(is_number, values)) for value in values)
 
-    def shows_commas(self) -> bool:
-        """Whether some column of numbers clearly has decimal commas."""
-        return "," in self._shown_marks
-
-    def uses_points(self) -> bool:
-        """Whether the file's separator or its columns of numbers show that its decimal mark is the point."""
-        return "," not in self._shown_marks and (self.comma_separated or "." in self._shown_marks)
+    def number_reader(self, cells: Iterable[str]) -> Callable[[str], float]:
+        """Reads these cells of one column. What they leave open about 1,234, the task and the other columns decide."""
+        return number_reader(cells, self.decimal, lambda: self._shown_marks, self.comma_separated)
 
     def _named(self, name: str, may_stand_in: Callable[[str], bool]) -> list[Column]:
         alike = self._by_name.get(plain_name(name), [])

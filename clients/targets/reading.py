@@ -7,7 +7,7 @@ import numpy as np
 from aggregators.kernels.devices import Array
 from clients.tables.cells import plain_value
 from clients.tables.notes import Note
-from clients.tables.numbers import is_bound, is_number, number_reader, spelling
+from clients.tables.numbers import is_bound, is_number, spelling
 from clients.tables.table import Column, Table
 
 
@@ -21,9 +21,7 @@ def read_numbers(
     """Each row's number, and NaN for none. A number with a `flaw` gets the table refused, with its row."""
     codes = set(map(spelling, missing))
     recorded = {cell for cell in column.values if plain_value(cell) and spelling(cell) not in codes}
-    # A clinic may save with commas although the task says points. Its 1.010 days must then not pass for one day.
-    is_contradicted = table.decimal == "." and table.shows_commas()
-    number = number_reader(recorded, None if is_contradicted else table.decimal, table.uses_points)
+    number = table.number_reader(recorded)
 
     def meaning(cell: str) -> float:
         if cell not in recorded:

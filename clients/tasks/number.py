@@ -11,7 +11,7 @@ import numpy as np
 from aggregators.kernels.devices import Array
 from clients.errors import InputError
 from clients.tables.cells import plain_value
-from clients.tables.numbers import MAX_NUMBER, is_bound, lone_number_reader, number_reader, spelling
+from clients.tables.numbers import MAX_NUMBER, is_bound, lone_number_reader, spelling
 from clients.tables.table import Column, Table
 from clients.tasks.feature_parts import MISSING, Reading, as_texts, checked_column, checked_name, set_fields
 
@@ -107,8 +107,7 @@ class Number:
         if table.private:
             number = lone_number_reader(table.decimal, self.centre)
         else:
-            others = (cell for cell in column.values if cell not in coded)
-            number = number_reader(others, table.decimal, table.uses_points)
+            number = table.number_reader(cell for cell in column.values if cell not in coded)
         low, high = self.limits or (-np.inf, np.inf)
 
         def meaning(cell: str) -> float:

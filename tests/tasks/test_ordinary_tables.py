@@ -136,6 +136,17 @@ def test_what_settles_a_mark_that_could_separate_thousands(read, tmp_path):
         assert_values(load(data, task=Task([x], "y", decimal=",")), [140, 139.526])
 
 
+@pytest.mark.parametrize(("stated", "other"), [".,", ",."])
+def test_a_file_saved_with_the_other_mark_does_not_turn_a_thousand_into_one(read, stated, other):
+    features = [Number(name, unit=1000) for name in ("count", "dose", "weight")]
+    text = f"count;dose;weight;y\n1{stated}010;0{other}5;70;1\n2{stated}500;1;80;1\n"
+    with pytest.raises(InputError, match=f'row 2, column count: .* the task has decimal = "{stated}", but'):
+        read(text, *features, decimal=stated)
+    # Without such a cell nothing is in doubt, and a file that shows both marks does not contradict the task.
+    assert_values(read(text, *features[1:], decimal=stated), [0.5, 70, 1, 80])
+    assert_values(read(text.replace("70", f"70{stated}5"), *features, decimal=stated), [1.01, 0.5, 70.5, 2.5, 1, 80])
+
+
 def test_a_date_is_centred_before_it_is_rounded(read):
     days = np.arange(20240101, 20240108)
     cohort = read(column(*days), Number("x", centre=20240104, unit=2)).cohort
