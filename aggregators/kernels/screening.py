@@ -17,6 +17,8 @@ STANDARD_ERRORS = 3.0
 #: Each judge costs a fit for each suspect. So among many clinics the judges are drawn by lot, and only the clinics that
 #: move the step most are tried. Up to 11 clinics, all judge all.
 _MOST_JUDGES, _MOST_FITS = 32, 128
+#: A clinic is heavy if it weighs over so many times as much as the median one.
+_HEAVY = 2
 #: A column rests on two clinics if they hold this share of it.
 _MOST_OF_A_COLUMN = 0.9
 
@@ -81,8 +83,15 @@ class _Court:
         return [self._on_harm(suspect, self.members, self.fits) for suspect in suspects]
 
     def on_the_two_heaviest(self) -> list[Verdict]:
-        """Two clinics that inflate their size hide each other, so each is tried with the other left out."""
-        pair, verdicts = self.members[np.argsort(-self.testimony.weights(self.members), kind="stable")[:2]], []
+        """Two clinics that inflate their size hide each other, so each is tried with the other left out.
+
+        A second trial, by fewer judges, is a second chance of a false alarm. So it is only for a pair that is heavy.
+        """
+        weights = self.testimony.weights(self.members)
+        heaviest = np.argsort(-weights, kind="stable")[:2]
+        if weights[heaviest].min() <= _HEAVY * np.median(weights):
+            return []
+        pair, verdicts = self.members[heaviest], []
         for suspect, other in (pair, pair[::-1]):
             members = self.members[self.members != other]
             verdicts.append(self._on_harm(suspect, members, self.testimony.fits(members, members[: _MOST_JUDGES + 1])))

@@ -164,6 +164,15 @@ def test_two_that_inflate_their_size_do_not_hide_each_other():
     assert sorted(named(reply, "round", "cause")) == [("c0", 2, "harm"), ("c1", 2, "harm")]
 
 
+@pytest.mark.parametrize(("weight", "tried"), [(1.3, False), (3, True)])
+def test_only_a_heavy_pair_gets_a_second_trial(weight, tried):
+    # The first two pull opposite ways, so either harms the judges only while the other is left out.
+    sizes = np.array([weight, weight, 1, 1, 1]) * 400
+    gradients, hessians = (sizes * [0.5, -0.5, 0, 0, 0])[:, None], [np.eye(1) * size / 4 for size in sizes]
+    testimony = NewtonTestimony(sizes, gradients, hessians, np.zeros(1), np.zeros(1), False)
+    assert bool(list(suspects(testimony, 2, early=False))) == tried
+
+
 @settings(max_examples=25)
 @given(
     liar=st.sampled_from(list(honest())),
