@@ -12,12 +12,15 @@ import numpy as np
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
-#: The settings cannot be read, so they go back to where `keep_freed_memory` has moved them.
+#: The settings cannot be read, so they go back to where `keep_freed_memory` moves them.
 _USUAL = {_MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20, _MMAP_MAX: 65_536}
 
 
 def keep_freed_memory() -> None:
-    """glibc keeps up to twice the largest block under 32 MB that was ever freed. So this frees one, untouched."""
+    """glibc keeps up to twice the largest block under 32 MB that was ever freed. So this frees one, untouched.
+
+    That costs a process up to about 70 MB more, so it is for runs with much traffic: a crowd's, or a team's own app.
+    """
     bytes(31 << 20)
 
 

@@ -14,6 +14,7 @@ from clients.messages import Message, Reply, Send
 from clients.privacy.policy import Policy
 from clients.privacy.settings import Privacy
 from clients.run.session import Session
+from us130_app.runtime.allocator import keep_freed_memory
 from us130_app.runtime.progress import Progress, progress, set_aside_in
 from us130_app.runtime.runner import Failure, SimulatedApp, root_cause, run_clinics
 
@@ -112,6 +113,7 @@ def run_local(
             return function(session, data)
 
     works = {text: partial(work, clinics[name]) for text, name in names.items()}
+    keep_freed_memory()
     with progress() as watched:
         on_reply = _counting(watched, exchanges and exchanges - 1)
         outcomes, _ = run_clinics(works, registered, exchanges or _UNLIMITED, interrupted, on_reply, on_payloads)

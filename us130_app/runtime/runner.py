@@ -22,7 +22,6 @@ from aggregators.errors import located
 from aggregators.pipeline.aggregator import Aggregator
 from aggregators.sdk import AppAggregator
 from clients.errors import InputError, RunError
-from us130_app.runtime.allocator import keep_freed_memory
 from us130_app.runtime.app import ClinicApp, RunConfig
 from us130_app.runtime.carrier import Carrier
 from us130_app.runtime.sdk import (
@@ -179,7 +178,6 @@ def run_clinics(
     The first clinic coordinates and trains. A lone clinic needs a coordinator that does not train.
     Ctrl-C sets `interrupted`, on which the works must raise, or they would go on behind a notebook's back.
     """
-    keep_freed_memory()
     apps = {name: copy.deepcopy(blank_app()) for name in works}
     for name, app in apps.items():
         app.work = works[name]

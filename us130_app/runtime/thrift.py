@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from aggregators.sdk import AppAggregator
+from us130_app.runtime.allocator import keep_freed_memory
 from us130_app.runtime.carrier import Carrier
 
 _CROWD = 32
@@ -23,6 +24,7 @@ def sparing_a_crowd(clinics: int) -> Iterator[None]:
     if clinics < _CROWD:
         yield
         return
+    keep_freed_memory()
     interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
     sys.setswitchinterval(min(clinics / 1000, 0.5))
     gc.set_threshold(500 * clinics)
