@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import traceback
 from pathlib import Path
 
@@ -166,3 +167,11 @@ def us130(monkeypatch, capsys, tmp_path):
         return ended.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def ctrl_c_works():
+    """A shell starts background jobs with the signal ignored, so this installs Python's usual handler."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

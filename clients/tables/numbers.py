@@ -122,7 +122,8 @@ def number_reader(
         has_hundreds = any(re.fullmatch(r"[+-]?[1-9][0-9]{2}", _figure(cell)) for cell in cells)
         if not has_hundreds:
             return {"."}
-        return {"."} if "," not in file_marks() and (comma_separated or file_marks()) else set()
+        file_uses_points = "," not in file_marks() and (comma_separated or "." in file_marks())
+        return {"."} if file_uses_points else set()
 
     def is_decimal(text: str) -> bool:
         if len(marks()) == 1:

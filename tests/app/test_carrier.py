@@ -1,5 +1,6 @@
 """A simulation's large messages are sent by the thread that started it."""
 
+import itertools
 import platform
 import signal
 import subprocess
@@ -69,15 +70,11 @@ def test_an_error_in_sending_is_raised_where_the_message_came_from():
 
 
 @pytest.mark.parametrize("message", [1, 2, 3], ids=["first payload", "last payload", "reply"])
-def test_an_interrupt_in_the_middle_of_a_message_leaves_no_thread(at_the_controller, message, request):
-    # A shell starts background jobs with the signal ignored, so the test installs Python's usual handler.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    large_ones = []
+def test_an_interrupt_in_the_middle_of_a_message_leaves_no_thread(at_the_controller, message, ctrl_c_works):
+    large_ones = itertools.count(1)
 
     def interrupt(large):
-        large_ones.extend([large] * large)
-        if large and len(large_ones) == message:
+        if large and next(large_ones) == message:
             signal.raise_signal(signal.SIGINT)
 
     def for_ever(session, place):

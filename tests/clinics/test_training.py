@@ -264,11 +264,7 @@ def test_slips_in_a_notebook_name_their_fix(frame, dataset, clinics, model):
     assert json.loads(json.dumps(result.settings()))["rounds"] == 2
 
 
-def test_an_interrupt_leaves_no_clinic_training(clinics, request):
-    # A shell starts background jobs with the signal ignored, so the test installs Python's usual handler.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-
+def test_an_interrupt_leaves_no_clinic_training(clinics, ctrl_c_works):
     def interrupt(step):
         if step.round == 1 and step.learner.job.client_id == "clinic_002":
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -1,6 +1,6 @@
-"""Memory that is fresh from the system comes a page at a time, and slowly. These have glibc use freed memory again.
+"""Memory that is fresh from the system comes a page at a time, and slowly. So glibc is made to reuse freed memory.
 
-mallopt(3) describes all that they rely on. Other allocators are left as they are.
+mallopt(3) describes the settings. Other allocators are left as they are.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+#: Never shrink the heap, and take even the largest blocks from it.
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 #: The settings cannot be read, so they go back to where `keep_freed_memory` moves them.
 _USUAL = {_MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20, _MMAP_MAX: 65_536}
@@ -19,14 +20,14 @@ _USUAL = {_MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20, _MMAP_MAX: 65_53
 def keep_freed_memory() -> None:
     """glibc keeps up to twice the largest block under 32 MB that was ever freed. So this frees one, untouched.
 
-    That costs a process up to about 70 MB more, so it is for runs with much traffic: a crowd's, or a team's own app.
+    The process then holds tens of megabytes more. So call it only for runs with much traffic, such as a crowd's.
     """
     bytes(31 << 20)
 
 
 @contextmanager
 def keeping_large_blocks(expected_bytes: int) -> Iterator[None]:
-    """The main thread keeps all that it frees, and the system gets it back at the end. No other thread can do that."""
+    """Within it, the main thread reuses even the largest blocks that it frees. The system gets them back at the end."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return

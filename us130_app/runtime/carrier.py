@@ -21,6 +21,7 @@ LARGE = 16 << 20
 def _characters(message: Any) -> int:
     if isinstance(message, dict | list):
         parts = message.values() if isinstance(message, dict) else message
+        # A linear model has hundreds of floats, and none holds text, so they are spared the call.
         return sum(_characters(part) for part in parts if type(part) is not float)
     return len(message) if isinstance(message, str) else 0
 
@@ -32,7 +33,7 @@ class _Errand:
         self._call, self.size, self.outcome = call, size, Future[Any]()
 
     def run(self) -> None:
-        if self.outcome.done():
+        if self.outcome.done():  # Ctrl-C may come after the call, and before the errand has left the queue
             return
         try:
             self.outcome.set_result(self._call())
@@ -77,7 +78,8 @@ class Carrier:
             if not self._errands:
                 self._bell.get()
                 continue
-            # Three copies are alive at once. When no message waits, the clinics need the memory for their training.
+            # Sending holds three copies at once, and the first message's last copy stays while the next is sent.
+            # The clinics need that memory for their training, so it is kept only while messages are waiting.
             with keeping_large_blocks(4 * self._errands[0].size):
                 while self._errands:
                     self._errands[0].run()

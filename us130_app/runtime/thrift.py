@@ -20,6 +20,8 @@ def sparing_a_crowd(clinics: int) -> Iterator[None]:
 
     Every thread that waits for Python's lock wakes 200 times a second. And the replies of each round are enough
     new objects to set the garbage collector searching all the old ones.
+
+    A crowd also sends many messages, so the memory that they free is kept for the next.
     """
     if clinics < _CROWD:
         yield
